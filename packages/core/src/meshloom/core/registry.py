@@ -114,6 +114,7 @@ ACCELERATORS: Kind[api.Accelerator] = Kind("accelerators", api.Accelerator)
 PLANNERS: Kind[api.Planner] = Kind("planners", api.Planner)
 CALLBACKS: Kind[api.Callback] = Kind("callbacks", api.Callback)
 COMMANDS: Kind[api.Command] = Kind("commands", api.Command)
+AUTOGRAD: Kind[api.AutogradFunction] = Kind("autograd_functions", api.AutogradFunction)
 
 KINDS = (
     MODELS,
@@ -126,6 +127,7 @@ KINDS = (
     PLANNERS,
     CALLBACKS,
     COMMANDS,
+    AUTOGRAD,
 )
 
 

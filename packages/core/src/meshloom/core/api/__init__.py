@@ -1,5 +1,11 @@
 """The contracts between core and its plugins. Importing this does not import torch."""
 
+from meshloom.core.api.autograd import (
+    AutogradFeature,
+    AutogradFunction,
+    Draw,
+    refuse_double_backward,
+)
 from meshloom.core.api.callbacks import Callback, Listener, Request, RunView
 from meshloom.core.api.component import (
     API_VERSION,
@@ -62,6 +68,8 @@ __all__ = [
     "Accelerator",
     "Adapter",
     "Anatomy",
+    "AutogradFeature",
+    "AutogradFunction",
     "Blueprint",
     "Box",
     "Callback",
@@ -75,6 +83,7 @@ __all__ = [
     "DataContext",
     "DataSource",
     "Dimensions",
+    "Draw",
     "Example",
     "Examples",
     "Experts",
@@ -120,5 +129,6 @@ __all__ = [
     "listing",
     "load_recipe",
     "open_model",
+    "refuse_double_backward",
     "rows",
 ]

@@ -7,11 +7,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.checkpoint import checkpoint
 
-from meshloom.core.api import Dimensions
+from meshloom.core.api import Dimensions, refuse_double_backward
 from meshloom.core.parallel.placement import even_part
 
 _FP16_LIFT = 256
@@ -37,7 +36,7 @@ class Head:
         slices = max(math.ceil(logits / logits_per_slice), 1)
         layer = self.layer
         if type(layer) is nn.Linear and layer.bias is None:
-            dtype = _compute_dtype(hidden)
+            dtype = compute_dtype(hidden)
             weight = layer.weight if torch.is_grad_enabled() else layer.weight.detach()
             loss: Tensor = LinearCrossEntropy.apply(hidden, weight, targets, self, slices, dtype)
             return loss
@@ -85,7 +84,8 @@ class Head:
         return loss
 
 
-def _compute_dtype(hidden: Tensor) -> torch.dtype:
+def compute_dtype(hidden: Tensor) -> torch.dtype:
+    """The dtype in which products with `hidden` are formed."""
     kind = hidden.device.type
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
 
@@ -125,8 +125,8 @@ class LinearCrossEntropy(torch.autograd.Function):
         return loss
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_double_backward()
         factor = upstream / ctx.lift
         scaled = [None if saved is None else saved * factor for saved in ctx.saved_tensors]
         return *scaled, None, None, None, None
