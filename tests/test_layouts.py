@@ -4,10 +4,12 @@ import functools
 import itertools
 import math
 
+import probes
 import pytest
 
 import support
 from meshloom.core import registry
+from meshloom.core.launch import local
 from support import LORA, SGD
 
 pytestmark = pytest.mark.distributed
@@ -92,6 +94,21 @@ def test_schedule_with_experts_and_recompute(check, schedule, other):
 def test_first_stages_with_nothing_to_train(check, schedule):
     last_block = (*LORA, "lora.target_modules=['layers.3.{*}_proj']")
     check("llama", {"pp": 2}, last_block, [f"parallel.schedule={schedule}"])
+
+
+def _probe(function, folder, *overrides):
+    local.warm_up(support.PRELOAD)
+    return local.run_ranks(2, function, support.tiny_recipe(folder, "parallel.pp=2", *overrides))
+
+
+def test_a_split_backward_recomputes_each_block_once(tmp_path):
+    options = "parallel.schedule=zbv", "train.recompute=full"
+    assert _probe(probes.attention_runs_per_block_call, tmp_path, *options) == [2, 2]
+
+
+def test_every_group_outlasts_the_timeout(tmp_path):
+    found = _probe(probes.group_timeouts, tmp_path, "parallel.timeout=7200")
+    assert found == [[7260, 7260]] * 2
 
 
 def test_uneven_stages_with_their_own_recompute(check):

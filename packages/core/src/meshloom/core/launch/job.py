@@ -60,6 +60,11 @@ def bind_to_loopback() -> None:
         os.environ.setdefault(variable, "lo" if "lo" in names else "lo0")
 
 
+def patience_of(timeout: float) -> datetime.timedelta:
+    """How long a collective may wait. The watchdog speaks first: it can name the missing rank."""
+    return datetime.timedelta(seconds=timeout + 60)
+
+
 @contextmanager
 def join(
     seat: Seat, accelerator: api.Accelerator, timeout: float, *, needs_group: bool = False
@@ -73,8 +78,7 @@ def join(
         raise api.UserError("meshloom makes its own process group: do not call init_process_group.")
     if seat.local_ranks == seat.world_size:
         bind_to_loopback()
-    # The watchdog speaks first: it can name the rank that is missing.
-    patience = datetime.timedelta(seconds=timeout + 60)
+    patience = patience_of(timeout)
     store = _store(seat, patience)
     # A connection of its own, since the main thread may be blocked in the store.
     line = store.clone()  # type: ignore[attr-defined]
@@ -122,4 +126,5 @@ def _fail(error: Exception, seat: Seat, watchdog: Watchdog) -> None:
     cause = str(error) if expected else f"{type(error).__name__}: {error}"
     if not watchdog.claim_failure(f"rank {seat.rank} failed: {cause}"):
         time.sleep(GRACE_SECONDS)
+        watchdog.relay_failure()
         raise SystemExit(2 if isinstance(error, api.UserError) else 1)

@@ -34,6 +34,7 @@ class Watchdog(threading.Thread):
         self._watched = threading.get_ident()
         self._last_progress = time.monotonic()
         self._finished = threading.Event()
+        self._failure = ""
 
     def tick(self) -> None:
         self._last_progress = time.monotonic()
@@ -54,11 +55,21 @@ class Watchdog(threading.Thread):
         """Tell the other ranks to stop. False when one of them failed first."""
         try:
             if self._store.add("failures", 1) > 1:
+                self._note_failure()
                 return False
             self._store.set("failure", message)
         except dist.DistError:
             pass  # the store's host is gone, so no other report will reach this one's user
         return True
+
+    def _note_failure(self) -> None:
+        """Read the message at once: the store may be gone by the time that it is shown."""
+        self._failure = self._store.get("failure").decode()
+
+    def relay_failure(self) -> None:
+        """Show another rank's failure once on this host, whose user may see no other."""
+        if self._seat.local_rank == 0:
+            self._seat.report(RunError(f"Stopped, because {self._failure}"))
 
     def run(self) -> None:
         try:
@@ -70,9 +81,10 @@ class Watchdog(threading.Thread):
 
     def _look(self) -> None:
         if self._store.check(["failure"]):
-            message = self._store.get("failure").decode()
+            self._note_failure()
             if not self._finished.wait(GRACE_SECONDS):
-                self._abort(f"Stopped, because {message}" if self._seat.local_rank == 0 else "")
+                self.relay_failure()
+                os._exit(1)
         if time.monotonic() - self._last_progress > self._timeout:
             self._store.set("stalled", "")
         if self._store.check(["stalled"]):
@@ -99,8 +111,7 @@ class Watchdog(threading.Thread):
         )
 
     def _abort(self, message: str) -> None:
-        if message:
-            self._seat.report(RunError(message))
+        self._seat.report(RunError(message))
         os._exit(1)  # the main thread is inside a collective that will never return
 
 

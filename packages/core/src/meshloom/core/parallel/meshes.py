@@ -1,5 +1,7 @@
 """The process groups of a layout."""
 
+import datetime
+
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
@@ -23,6 +25,13 @@ class Meshes:
         """This rank and its peer at the pipeline's other end, which share tied weights."""
         if layout.world_size > 1 or layout.uses_fsdp:
             self._connect()
+
+    def set_timeout(self, timeout: datetime.timedelta) -> None:
+        """New groups take torch's default, which may be shorter than `parallel.timeout`."""
+        meshes = self.tp, self.cp, self.pp, self.ep, self.fsdp, self.expert_fsdp
+        groups = [group for mesh in meshes if mesh for group in mesh.get_all_groups()]
+        for group in [*groups, *filter(None, [self.pipeline_ends])]:
+            group.set_timeout(timeout)
 
     def _connect(self) -> None:
         layout = self.layout

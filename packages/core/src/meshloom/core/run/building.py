@@ -3,7 +3,7 @@
 import torch
 
 from meshloom.core import api
-from meshloom.core.launch.job import Job
+from meshloom.core.launch.job import Job, patience_of
 from meshloom.core.model import sources
 from meshloom.core.model.assemble import DTYPES, Options, assemble
 from meshloom.core.model.local import LocalModel
@@ -26,6 +26,7 @@ def model_options(design: Design, device: torch.device) -> Options:
 def empty_model(design: Design, rank: int, device: torch.device) -> LocalModel:
     """All ranks call this together, with a resolved design."""
     meshes = Meshes(design.layout, rank, device.type)
+    meshes.set_timeout(patience_of(design.recipe.sizes.timeout))
     return assemble(design.blueprint, design.stages, meshes, model_options(design, device))
 
 

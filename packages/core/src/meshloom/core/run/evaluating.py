@@ -28,13 +28,14 @@ def _evaluate(seat: Seat, recipe: Recipe, location: str) -> dict[str, float]:
     with ranks.only_the_first_speaks(seat):
         hardware = ranks.find_hardware(recipe, seat.local_ranks)
         plan = Trained(checkpoint).design_for(recipe, seat.world_size)
-        data = ranks.prepare_data(plan, seat)
-        if data.eval is None:
-            raise api.UserError("The recipe's data has no evaluation set. Add data.eval=FILE.")
-        plan = resolve(plan, hardware, steps=1, longest=data.longest)
-        weights, _ = building.choose_weights(plan, checkpoint)
         timeout, needs_group = recipe.sizes.timeout, plan.layout.uses_fsdp
         with join(seat, hardware.accelerator, timeout, needs_group=needs_group) as job:
+            data = ranks.agreed_data(plan, job)
+            if data.eval is None:
+                raise api.UserError("The recipe's data has no evaluation set. Add data.eval=FILE.")
+            plan = resolve(plan, hardware, steps=1, longest=data.longest)
+            with job.unhurried():  # the base may have to be downloaded
+                weights, _ = building.choose_weights(plan, checkpoint)
             model = building.empty_model(plan, seat.rank, job.device)
             model.load(weights, job.tick)
             forward = building.make_forward(plan, model, hardware.accelerator)

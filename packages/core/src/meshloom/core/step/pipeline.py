@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.distributed import pipelining
 
-from meshloom.core.console import log
 from meshloom.core.model.local import LocalModel
 from meshloom.core.model.stage import Stage
 from meshloom.core.step.batch import PackedBatch
@@ -21,7 +20,6 @@ _MULTIPLE = {
     "zbv": pipelining.ScheduleZBVZeroBubble,
     "dualpipev": pipelining.ScheduleDualPipeV,
 }
-_SPLIT_BACKWARD = ("zero_bubble", "zbv", "dualpipev")
 
 
 class Pipeline:
@@ -37,13 +35,6 @@ class Pipeline:
         self._schedule: Any = None
         self._batches: Sequence[PackedBatch] = ()
         self._pass: Pass | None = None
-        kinds = {kind for stage in model.stages for kind in stage.plan.blocks.values()}
-        if (name := model.meshes.layout.schedule) in _SPLIT_BACKWARD and kinds - {"none"}:
-            log.warning(
-                "Under %s, torch recomputes a block once for each of its trained tensors, which "
-                "is slow and saves no memory. Use 1f1b or interleaved, or train.recompute=none.",
-                name,
-            )
 
     def run(self, batches: Sequence[PackedBatch], run: Pass) -> None:
         training = torch.is_grad_enabled()
@@ -74,6 +65,9 @@ class Pipeline:
         meshes = self._model.meshes
         assert meshes.pp
         message = example(1, capacity, stage.size.hidden, dtype=stage.hidden_dtype), example(1)
+        # In a backward pass that is split into inputs and weights, torch would recompute a block
+        # once for each trained tensor. With a `dw_builder` it does all the work in the first half.
+        recomputes = set(stage.plan.blocks.values()) - {"none"}
         return IndexedStage(
             stage,
             stage.plan.index,
@@ -82,6 +76,7 @@ class Pipeline:
             input_args=() if stage.plan.first else message,
             output_args=(example(),) if stage.plan.last else message,
             group=meshes.pp.get_group(),
+            dw_builder=(lambda: lambda: None) if recomputes else None,
             arguments=lambda index: {"batch": self._batches[index], "run": self._pass},
             context=self._model.autocast,
         )
