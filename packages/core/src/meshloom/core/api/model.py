@@ -26,11 +26,14 @@ class Split:
     """How tensor parallelism cuts a parameter."""
 
     dim: int
-    fused: int = 1
-    """The number of equal tensors that lie side by side along `dim`; each is cut separately."""
+    fused: int | tuple[int, ...] = 1
+    """The tensors that lie side by side along `dim`, each cut separately: how many equal ones
+    there are, or their relative sizes."""
 
 
-def columns(*layers: str, fused: int = 1, transposed: bool = False) -> dict[str, Split]:
+def columns(
+    *layers: str, fused: int | tuple[int, ...] = 1, transposed: bool = False
+) -> dict[str, Split]:
     """Cut linear layers by output. `transposed` is for weights stored as [in, out]."""
     weight, bias = Split(int(transposed), fused), Split(0, fused)
     return {f"{n}.weight": weight for n in layers} | {f"{n}.bias": bias for n in layers}
@@ -75,6 +78,12 @@ class Anatomy:
     """Integer attributes that tensor parallelism must divide, along with the weights."""
     experts: Experts | None = None
     lora_targets: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
+    stored_buffers: tuple[str, ...] = ()
+    """Endings of the buffers that are loaded, saved and exported like weights. Each rank holds
+    them whole and in fp32, and they must not change in training."""
+    opaque: bool = False
+    """Whether the model runs as it is, and not through `MicroBatch.attend`. A micro-batch is then
+    one document, and data parallelism is the only kind."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +97,11 @@ class KeyMap:
     stacked: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """From the ending of a parameter [experts, rows, columns] to the endings of each expert's
     keys, with `{}` for its number. Several keys are joined by rows."""
+    renamed: Mapping[str, str] = field(default_factory=dict)
+    """From a run of a name's dotted parts to what stands for it on disk. The first that occurs
+    applies, after `stacked`."""
+    unused: tuple[str, ...] = ()
+    """Regular expressions for stored weights that the model has no use for. They are reported."""
 
 
 @dataclass(frozen=True)
@@ -102,6 +116,8 @@ class Dimensions:
     """The longest sequence, for models that cannot run past it."""
     experts: int = 0
     balance_coefficient: float = 0.0
+    sigmoid_router: bool = False
+    """Whether routers score each expert by a sigmoid, and not all by a softmax."""
 
 
 @dataclass(frozen=True)
@@ -121,13 +137,24 @@ class MicroBatch(Protocol):
     position_ids: Tensor
     """[1, tokens], from 0 in each example."""
     examples: Sequence[Example]
+    lengths: Sequence[int]
+    """Of each run of tokens that attend to each other, over all context-parallel ranks."""
+    held: slice
+    """Which of those tokens this rank has."""
 
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float | None,
+        dropout: float,
+        window: int | None = None,
     ) -> Tensor:
         """Causal attention within each example, also across context-parallel ranks.
 
-        Takes [1, heads, tokens, size] and returns [1, tokens, heads, size].
+        Takes [1, heads, tokens, size] and returns [1, tokens, heads, size]. With a `window`, a
+        token sees that many at most, itself included.
         """
 
 
@@ -145,6 +172,10 @@ class ModelFamily(Component):
 
         `tokenizer` is given when nothing is stored, to supply the vocabulary's size.
         """
+
+    def specialised(self, config: Config) -> ModelFamily:
+        """Return the family that builds `config`, if `anatomy` or `keys` depend on it."""
+        return self
 
     @abstractmethod
     def dimensions(self, config: Config) -> Dimensions:
@@ -165,6 +196,14 @@ class ModelFamily(Component):
     @abstractmethod
     def forward(self, model: nn.Module, batch: MicroBatch) -> Tensor:
         """Run the model up to and including `anatomy.norm`, and return [1, tokens, hidden]."""
+
+    def head(self, model: nn.Module) -> Callable[[Tensor], Tensor]:
+        """Return the function from what `forward` gives to the logits.
+
+        It gets some of the tokens at a time and, under tensor parallelism, a slice of the
+        vocabulary's weights.
+        """
+        return model.get_submodule(self.anatomy.head)
 
     def decoder(self, model: nn.Module) -> Callable[[Tensor], Tensor] | None:
         """Return a function with a cache of its own, from new tokens to their hidden states.

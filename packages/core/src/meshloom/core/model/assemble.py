@@ -1,6 +1,7 @@
 """Turn a blueprint into one rank's part of the model. This file fixes the order of the steps."""
 
 import copy
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from meshloom.core import api
 from meshloom.core.model.local import LocalModel, Shard, local_part
-from meshloom.core.model.parts import Weight, assign, on_stage, weights_of
+from meshloom.core.model.parts import Weight, assign, on_stage, stored_buffers, weights_of
 from meshloom.core.model.stage import Stage
 from meshloom.core.parallel import experts, placement, sharding, tensor
 from meshloom.core.parallel.meshes import Meshes
@@ -64,7 +65,8 @@ def _slice_parameters(
         shape = placement.model_parallel(weight.rule, meshes.layout, meshes.at).local_shape
         dtype = torch.float32 if weight.is_own else frozen_dtype
         values = torch.empty(shape, dtype=dtype, device="meta")
-        assign(model, weight.names, nn.Parameter(values, weight.trainable))
+        held = values if weight.rule.buffer else nn.Parameter(values, weight.trainable)
+        assign(model, weight.names, held)
 
 
 def _hidden_dtype(
@@ -137,7 +139,8 @@ def materialise(
 
 
 def _rebuild_buffers(stage: Stage, device: torch.device) -> None:
-    rebuilt = stage.family.buffers(stage.model)
+    to_load = stored_buffers(stage.model, stage.family.anatomy)
+    rebuilt = {**stage.family.buffers(stage.model), **to_load}
     if lacking := [name for name, _ in stage.model.named_buffers() if name not in rebuilt]:
         raise api.UserError(
             f"The model family {type(stage.family).__name__} does not compute the buffers "
@@ -148,7 +151,7 @@ def _rebuild_buffers(stage: Stage, device: torch.device) -> None:
 
 
 def _shard(stage: Stage, weight: Weight, names: list[str], meshes: Meshes) -> Shard:
-    parameter = stage.model.get_parameter(names[0])
+    parameter = operator.attrgetter(names[0])(stage.model)
     if not meshes.fsdp:  # `to_empty` unties plain parameters
         assign(stage.model, names, parameter)
     where = placement.place(weight.rule, meshes.layout, meshes.at)

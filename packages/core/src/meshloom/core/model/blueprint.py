@@ -14,6 +14,7 @@ def draw(
     transforms: Sequence[api.Transform],
 ) -> api.Blueprint:
     """Return the model's structure. It takes no memory, whatever its size."""
+    family = family.specialised(config)
     with torch.device("meta"):
         module = family.build(config)
         splits = _splits(family.anatomy, module)

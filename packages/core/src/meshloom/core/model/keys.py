@@ -1,5 +1,6 @@
 """Translate between a model's parameters and the keys on disk, by the family's key map."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,6 +19,8 @@ class Match:
     missing: list[str] = field(default_factory=list)
     unexpected: list[str] = field(default_factory=list)
     misshaped: list[str] = field(default_factory=list)
+    unused: list[str] = field(default_factory=list)
+    """Keys that the family expects, and has no use for."""
     fewer_rows: dict[str, LazyTensor] = field(default_factory=dict)
     """Those of the mis-shaped that only lack rows, as after growing the vocabulary."""
 
@@ -30,6 +33,13 @@ class Match:
         return [f"{len(keys)} {kind}: {listing(keys, 20)}" for kind, keys in kinds.items() if keys]
 
 
+def renamed(name: str, keys: KeyMap) -> str:
+    """The key on disk of a name in the model."""
+    dotted = f".{name}."
+    old = next((old for old in keys.renamed if f".{old}." in dotted), None)
+    return dotted.replace(f".{old}.", f".{keys.renamed[old]}.", 1)[1:-1] if old else name
+
+
 def disk_keys(name: str, shape: tuple[int, ...], keys: KeyMap) -> dict[str, Box]:
     """For stacked experts, each key on disk and its place in the parameter; else nothing."""
     ending = next((ending for ending in keys.stacked if name.endswith(f".{ending}")), None)
@@ -38,7 +48,7 @@ def disk_keys(name: str, shape: tuple[int, ...], keys: KeyMap) -> dict[str, Box]
     patterns = keys.stacked[ending]
     rows = shape[1] // len(patterns)
     return {
-        name.removesuffix(ending) + pattern.format(expert): (
+        renamed(name.removesuffix(ending) + pattern.format(expert), keys): (
             slice(expert, expert + 1),
             slice(part * rows, (part + 1) * rows),
             slice(0, shape[2]),
@@ -50,15 +60,17 @@ def disk_keys(name: str, shape: tuple[int, ...], keys: KeyMap) -> dict[str, Box]
 
 def match(weights: Sequence[Weight], stored: Weights, keys: KeyMap) -> Match:
     """Pair parameters with stored tensors. Only tied weights that are stored twice are read."""
-    left = _normalised(_unwrapped(stored, weights[0].name), keys)
+    left = _normalised(_unwrapped(stored, weights[0].name), weights, keys)
     result = Match()
     for weight in weights:
-        present = [name for name in weight.names if name in left]
+        on_disk = [renamed(name, keys) for name in weight.names]
+        # A plain state dict has the model's own names.
+        present = [key for key in dict.fromkeys([*on_disk, *weight.names]) if key in left]
         parts = {} if present else disk_keys(weight.name, weight.rule.shape, keys)
         if parts:
             _match_stacked(weight, parts, left, result)
             continue
-        key, *twins = present or [weight.name]
+        key, *twins = present or on_disk[:1]
         tensor = left.pop(key, None)
         if _fits(key, tensor, weight.rule.shape, result) and tensor:
             result.found[weight.name] = tensor
@@ -68,7 +80,11 @@ def match(weights: Sequence[Weight], stored: Weights, keys: KeyMap) -> Match:
             result.fewer_rows[weight.name] = tensor
         for twin in twins:
             del left[twin]
-    result.unexpected += [f"{key} {list(tensor.shape)}" for key, tensor in left.items()]
+    for key, tensor in left.items():
+        if any(re.search(pattern, key) for pattern in keys.unused):
+            result.unused.append(key)
+        else:
+            result.unexpected.append(f"{key} {list(tensor.shape)}")
     return result
 
 
@@ -80,8 +96,9 @@ def _unwrapped(stored: Weights, known: str) -> Weights:
     return stored
 
 
-def _normalised(stored: Weights, keys: KeyMap) -> dict[str, LazyTensor]:
+def _normalised(stored: Weights, weights: Sequence[Weight], keys: KeyMap) -> dict[str, LazyTensor]:
     headless = not any(key.startswith(keys.optional_prefix) for key in stored)
+    headless &= renamed(weights[0].name, keys) not in stored
     prefix = keys.optional_prefix if headless else ""
     obsolete = tuple(f".{ending}" for ending in keys.obsolete)
     return {prefix + key: tensor for key, tensor in stored.items() if not key.endswith(obsolete)}
@@ -133,7 +150,8 @@ def to_disk(weights: Weights, keys: KeyMap) -> dict[str, LazyTensor]:
     stored: dict[str, LazyTensor] = {}
     for name, tensor in weights.items():
         parts = disk_keys(name, tensor.shape, keys)
-        stored |= {key: _expert(tensor, box) for key, box in parts.items()} or {name: tensor}
+        experts = {key: _expert(tensor, box) for key, box in parts.items()}
+        stored |= experts or {renamed(name, keys): tensor}
     return stored
 
 

@@ -53,7 +53,7 @@ class Observer:
             model.get_submodule(name).register_forward_pre_hook(partial(show, name))
         with torch.no_grad():
             hidden = family.forward(model, batch)
-            if family.anatomy.head in functions:
+            if family.anatomy.head in functions.keys() - results:
                 show(family.anatomy.head, None, (hidden,))
         shared = [results]
         if dist.is_initialized():  # replicas must start from the same bits

@@ -27,8 +27,8 @@ class Weight:
 
     @property
     def is_own(self) -> bool:
-        """Whether the run makes its values, so that no source can supply them again."""
-        return self.trainable or self.added
+        """Whether it is held in fp32, and every checkpoint stores it."""
+        return self.trainable or self.added or self.rule.buffer
 
     @property
     def name(self) -> str:
@@ -60,11 +60,11 @@ def routed_layers(blueprint: Blueprint) -> list[int]:
 
 
 def weights_of(blueprint: Blueprint) -> list[Weight]:
-    """Every parameter once, in the model's order."""
+    """Every parameter once, in the model's order, then the buffers that are stored."""
     names: dict[nn.Parameter, list[str]] = {}
     for name, parameter in blueprint.module.named_parameters(remove_duplicate=False):
         names.setdefault(parameter, []).append(name)
-    return [
+    parameters = [
         Weight(
             tuple(tied),
             _rule(blueprint, tied[0], parameter),
@@ -73,6 +73,13 @@ def weights_of(blueprint: Blueprint) -> list[Weight]:
         )
         for parameter, tied in names.items()
     ]
+    buffers = stored_buffers(blueprint.module, blueprint.family.anatomy).items()
+    return parameters + [Weight((n,), Rule(tuple(b.shape), buffer=True), False) for n, b in buffers]
+
+
+def stored_buffers(model: nn.Module, anatomy: Anatomy) -> dict[str, Tensor]:
+    endings = tuple(f".{ending}" for ending in anatomy.stored_buffers)
+    return {name: buffer for name, buffer in model.named_buffers() if f".{name}".endswith(endings)}
 
 
 def _rule(blueprint: Blueprint, name: str, parameter: nn.Parameter) -> Rule:

@@ -6,6 +6,7 @@ from meshloom.core import api, registry
 from meshloom.core.recipe.sections import ModelSection
 
 _FALLBACK = "huggingface"
+_ANY_MODEL = "transformers"
 
 
 def open_model(source: str) -> api.StoredModel:
@@ -24,7 +25,10 @@ def _format_of(source: str) -> str:
 
 
 def family_name(model: ModelSection, stored: api.StoredModel | None) -> str:
-    """The plugin that `model.family` names, else the one for the source's `model_type`."""
+    """The plugin that `model.family` names, else the one for the source's `model_type`.
+
+    A type without a family of its own goes to the one that runs any model of transformers.
+    """
     if model.family:
         return model.family
     name = stored.config.get("model_type") if stored else None
@@ -33,7 +37,9 @@ def family_name(model: ModelSection, stored: api.StoredModel | None) -> str:
             f"{model.source} has no config.json with a model_type. "
             "Set model.family, and model.config if there is no config.json."
         )
-    if name not in registry.MODELS.names():
+    if name not in (installed := registry.MODELS.names()):
+        if _ANY_MODEL in installed:
+            return _ANY_MODEL
         raise api.UserError(f"{model.source} is a {name!r} model. {registry.MODELS.missing(name)}")
     return name
 

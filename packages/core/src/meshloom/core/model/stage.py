@@ -129,7 +129,7 @@ class Stage(nn.Module):
         balance = run.balance(routes, batch)
         balance = balance + received[1] if received else balance
         if self.plan.last:
-            head = Head(self.model.get_submodule(self.family.anatomy.head), self.size, self.tp)
+            head = Head(self.family.head(self.model), self.size, self.tp)
             return run.loss(hidden, head, balance, batch)
         stand_in = self.model.get_submodule(self.family.anatomy.norm)
         assert isinstance(stand_in, _Exit)

@@ -55,6 +55,8 @@ def _fresh(blueprint: api.Blueprint, weight: Weight, seed: int) -> api.LazyTenso
 
 
 def _report(match: keys.Match, source: str, strict: bool) -> None:
+    if match.unused:
+        log.warning("The model does not use, and will not export: %s", api.listing(match.unused))
     if not (faults := match.faults()):
         return
     message = "\n  ".join([f"The weights of {source} do not fit the model:", *faults])

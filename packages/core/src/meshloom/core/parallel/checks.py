@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
+from operator import attrgetter
 
 from meshloom.core.api import Blueprint, UserError
 from meshloom.core.model.parts import blocks_of
@@ -40,6 +41,11 @@ def _faults(layout: Layout, world_size: int, model: Blueprint, staged: bool) -> 
             f"The layout {layout.describe()} takes {_ranks(layout.world_size)}, and this job has "
             f"{world_size} (set with --nproc, or by torchrun)"
         )
+    if model.family.anatomy.opaque and max(tp, cp, ep, layout.pp) > 1:
+        yield (
+            "No model family describes this model's parts, which parallel.tp, pp, cp and ep "
+            "need. It trains with data parallelism alone"
+        )
     if tp > 1 and not model.family.anatomy.splits:
         yield "This model family declares no rules for parallel.tp"
     if size.heads % tp or size.kv_heads % tp:
@@ -63,8 +69,7 @@ def _faults(layout: Layout, world_size: int, model: Blueprint, staged: bool) -> 
 def _width_faults(tp: int, model: Blueprint) -> Iterator[str]:
     block = blocks_of(model)[0]
     for path in model.family.anatomy.widths:
-        owner, _, attribute = path.rpartition(".")
-        if (width := getattr(block.get_submodule(owner), attribute)) % tp:
+        if (width := attrgetter(path)(block)) % tp:
             yield f"parallel.tp={tp} must divide the model's {path}, {width}"
 
 

@@ -19,6 +19,8 @@ class Rule:
     shape: tuple[int, ...]
     split: Split | None = None
     of_experts: bool = False
+    buffer: bool = False
+    """FSDP leaves a buffer whole."""
 
 
 @dataclass(frozen=True)
@@ -61,13 +63,17 @@ def model_parallel(rule: Rule, layout: Layout, at: Coordinates) -> Placement:
     """The part that tensor and expert parallelism leave a rank, before FSDP."""
     spans: list[Spans] = [(range(size),) for size in rule.shape]
     if rule.split and layout.tp > 1:
-        width = rule.shape[rule.split.dim] // rule.split.fused
-        part = even_part(width, layout.tp, at.tp)
-        starts = range(0, rule.shape[rule.split.dim], width)
-        spans[rule.split.dim] = tuple(range(s + part.start, s + part.stop) for s in starts)
+        spans[rule.split.dim] = _of_each_fused(rule.shape[rule.split.dim], rule.split, layout, at)
     if rule.of_experts:
         spans[0] = (even_part(rule.shape[0], layout.ep, at.ep),)
     return Placement(rule.shape, tuple(spans))
+
+
+def _of_each_fused(size: int, split: Split, layout: Layout, at: Coordinates) -> Spans:
+    shares = (1,) * split.fused if isinstance(split.fused, int) else split.fused
+    edges = [size * edge // sum(shares) for edge in itertools.accumulate(shares, initial=0)]
+    parts = ((a, even_part(b - a, layout.tp, at.tp)) for a, b in itertools.pairwise(edges))
+    return tuple(range(start + part.start, start + part.stop) for start, part in parts)
 
 
 def place(rule: Rule, layout: Layout, at: Coordinates) -> Placement:
@@ -91,4 +97,6 @@ def copies(rule: Rule, layout: Layout) -> int:
 
 
 def _shards(rule: Rule, layout: Layout) -> int:
+    if rule.buffer:
+        return 1
     return layout.expert_shards if rule.of_experts else layout.shards

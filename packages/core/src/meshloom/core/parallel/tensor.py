@@ -10,6 +10,7 @@ gradient of every parameter that is not split is summed over the tensor-parallel
 
 from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor, nn
@@ -48,8 +49,8 @@ def split_block(block: nn.Module, anatomy: Anatomy, mesh: DeviceMesh) -> None:
             layer.register_forward_hook(partial(_share_bias, mesh.size()))
     for path in anatomy.widths:
         owner, _, attribute = path.rpartition(".")
-        layer = block.get_submodule(owner)
-        setattr(layer, attribute, getattr(layer, attribute) // mesh.size())
+        holder = attrgetter(owner)(block) if owner else block
+        setattr(holder, attribute, getattr(holder, attribute) // mesh.size())
 
 
 def split_embedding(embedding: nn.Module, held: range, mesh: DeviceMesh) -> None:

@@ -60,7 +60,7 @@ def choose_weights(design: Design, checkpoint: Checkpoint | None) -> tuple[api.W
             f"The checkpoint {checkpoint.location} holds only what was trained, and the weights of "
             f"{model.source} are not those that it was trained on. Restore the original model."
         )
-    relies_on_base = start.complete and not all(weight.trainable for weight in design.weights)
+    relies_on_base = start.complete and not all(weight.is_own for weight in design.weights)
     return {**start.weights, **saved}, start.identity if relies_on_base else None
 
 

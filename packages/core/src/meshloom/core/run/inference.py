@@ -94,8 +94,7 @@ class Standalone:
 
     def _head(self, hidden: Tensor) -> Tensor:
         stage = self.model.stages[0]
-        logits: Tensor = stage.model.get_submodule(stage.family.anatomy.head)(hidden)
-        return logits.float().cpu()
+        return stage.family.head(stage.model)(hidden).float().cpu()
 
 
 def _rounded(tensor: api.LazyTensor, dtype: torch.dtype | None) -> api.LazyTensor:

@@ -72,10 +72,11 @@ def _count(design: Design, weights: Sequence[Weight]) -> Counts:
 def summarise(design: Design, depth: int = 2) -> Summary:
     """Count the parameters of each module down to `depth`."""
     groups: dict[str, list[Weight]] = {}
-    for weight in design.weights:
+    parameters = [weight for weight in design.weights if not weight.rule.buffer]
+    for weight in parameters:
         module = weight.name.split(".")[:-1] or [weight.name]
         groups.setdefault(".".join(module[:depth]), []).append(weight)
-    whole = _count(design, design.weights)
+    whole = _count(design, parameters)
     trained = held_by_rank(design, [weight for weight in design.weights if weight.trainable])
     frozen_bytes = 4 if design.recipe.train.precision in ("fp32", "auto") else 2
     pairs = zip(whole.per_device, trained, strict=True)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.functional import logsigmoid
 
 from meshloom.core.api import Dimensions
 from meshloom.core.step.batch import PackedBatch
@@ -56,6 +57,7 @@ def balance_loss(route: Route, batch: PackedBatch, size: Dimensions) -> tuple[Te
     if batch.meshes.cp:
         dist.all_reduce(counts, group=batch.meshes.cp.get_group())
     factor = size.experts * batch.row_labels / (batch.row_sizes**2 * chosen.shape[1])
-    loss = (logits.float().softmax(-1) * (counts * factor.unsqueeze(1))[rows]).sum()
+    scores = logsigmoid(logits.float()) if size.sigmoid_router else logits.float()
+    loss = (scores.softmax(-1) * (counts * factor.unsqueeze(1))[rows]).sum()
     # Every tensor rank routes the same tokens.
     return loss / batch.meshes.layout.tp, load / batch.meshes.layout.tp

@@ -1,6 +1,7 @@
 """The head and the cross-entropy in one pass, a slice of tokens at a time."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +21,7 @@ _FP16_LIFT = 256
 class Head:
     """The output layer. Under tensor parallelism it holds a slice of the vocabulary."""
 
-    layer: nn.Module
+    layer: Callable[[Tensor], Tensor]
     size: Dimensions
     tp: DeviceMesh | None
 

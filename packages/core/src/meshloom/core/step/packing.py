@@ -1,8 +1,10 @@
 """Deal a step's examples out to ranks and micro-batches. Every rank computes the same deal."""
 
 import heapq
+import itertools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from meshloom.core.api import Example
 from meshloom.core.parallel.layout import Layout
@@ -14,6 +16,15 @@ Deal = list[list[list[Example]]]
 def parts_of(example: Example) -> Sequence[int]:
     """The lengths of the runs of tokens that attend to each other."""
     return example.documents if len(example.documents) else [len(example.input_ids)]
+
+
+def documents_of(examples: Sequence[Example]) -> list[Example]:
+    """Each run of tokens that attend to each other, as an example of its own."""
+    return [
+        replace(e, input_ids=e.input_ids[start:stop], labels=e.labels[start:stop], documents=())
+        for e in examples
+        for start, stop in itertools.pairwise(itertools.accumulate(parts_of(e), initial=0))
+    ]
 
 
 def deal(examples: Sequence[Example], layout: Layout, budget: int, hidden: int) -> Deal:

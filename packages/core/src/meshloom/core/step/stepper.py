@@ -16,7 +16,7 @@ from meshloom.core.step import gradients
 from meshloom.core.step.batch import PackedBatch, count_labels
 from meshloom.core.step.engines import Accumulation, Engine
 from meshloom.core.step.loss_scale import LossScale
-from meshloom.core.step.packing import deal
+from meshloom.core.step.packing import deal, documents_of
 from meshloom.core.step.passes import Pass, Totals
 
 
@@ -58,7 +58,11 @@ class Forward:
 
     def _run(self, examples: Sequence[api.Example], factor: float) -> Pass:
         meshes, device = self.model.meshes, self.model.device
-        mine = deal(examples, meshes.layout, self._budget, self._size.hidden)[meshes.at.dp]
+        budget = self._budget
+        if self.model.blueprint.family.anatomy.opaque:
+            # A micro-batch for each: every rank must call a sharded model equally often.
+            examples, budget = documents_of(examples), 1
+        mine = deal(examples, meshes.layout, budget, self._size.hidden)[meshes.at.dp]
         run = Pass(
             self._objective, self._size, self._routed_layers, self._logits_per_slice, device, factor
         )
