@@ -13,6 +13,7 @@ T = TypeVar("T", bound=api.Component)
 # First-party plugins that an installation may lack, and the extra that brings each.
 _EXTRAS = {
     ("transforms", "lora"): "lora",
+    ("accelerators", "npu"): "npu",
     ("commands", "plan"): "planner",
     ("planners", "search"): "planner",
 }
@@ -20,7 +21,9 @@ _DEFAULT_MEMBERS = {
     ("data", "files"),
     ("checkpoint_formats", "huggingface"),
     ("commands", "data"),
-    *(("models", name) for name in ("gpt2", "llama", "qwen3", "qwen3_moe")),
+    *(("models", name) for name in ("deepseek_v3", "gemma3", "gemma3_text", "gpt2", "llama")),
+    *(("models", name) for name in ("mistral", "mixtral", "phi3", "qwen2", "qwen3", "qwen3_moe")),
+    ("models", "transformers"),
 }
 
 

@@ -1,13 +1,12 @@
 """From config.json and a recipe's overrides to a transformers config."""
 
-import copy
 import inspect
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from meshloom.core import api
 
@@ -16,6 +15,13 @@ _OPTIONAL_KEYS = ("head_dim", "rope_theta", "rope_scaling", "torch_dtype")
 # These choose code to run, which a file must not do.
 _CODE_KEYS = ("auto_map", "attn_implementation", "experts_implementation")
 _TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
+_DECIDE_LAYER_TYPES = {
+    "max_window_layers",
+    "num_hidden_layers",
+    "sliding_window_pattern",
+    "use_sliding_window",
+}
+_TEXT = "text_config"
 
 
 @contextmanager
@@ -28,9 +34,14 @@ def explained() -> Iterator[None]:
         raise api.UserError(f"The model's config is not valid: {cause}") from error
 
 
-def parse(model_class: type[PreTrainedModel], config: api.Config) -> Any:
-    config_class: Any = model_class.config_class
-    return config_class(**copy.deepcopy(dict(config)))
+def parse(model_or_config_class: type, config: api.Config) -> Any:
+    config_class: Any = getattr(model_or_config_class, "config_class", model_or_config_class)
+    return config_class(**json.loads(json.dumps(dict(config)), object_hook=_special_float))
+
+
+def _special_float(value: dict[str, Any]) -> Any:
+    """JSON has no infinity, so transformers writes `{"__float__": "Infinity"}`."""
+    return float(value["__float__"]) if value.keys() == {"__float__"} else value
 
 
 def combine(
@@ -38,27 +49,60 @@ def combine(
     stored: api.Config,
     overrides: api.Config,
     tokenizer: api.Tokenizer | None,
+    config_class: type | None = None,
 ) -> dict[str, Any]:
-    """Return the whole config as JSON."""
+    """Return the whole config as JSON. `config_class` replaces that of the model."""
     if "quantization_config" in stored:
         raise api.UserError("The model's weights are quantised. Use its unquantised original.")
-    defaults = parse(model_class, {})
-    aliases = defaults.attribute_map
-    known = {*defaults.to_dict(), *aliases, *stored, *_OPTIONAL_KEYS}.difference(_CODE_KEYS)
+    with explained():
+        defaults = parse(config_class or model_class, {})
+    values = _layered(defaults, _from_tokenizer(tokenizer), stored, overrides, "model.config")
+    values |= {"architectures": [model_class.__name__], "model_type": defaults.model_type}
+    with explained():
+        whole: dict[str, Any] = json.loads(parse(type(defaults), values).to_json_string())
+    return whole
+
+
+def text_of(config: api.Config) -> api.Config:
+    """The language model's part of a whole config."""
+    return config.get(_TEXT) or config
+
+
+def _known_keys(defaults: Any, stored: api.Config) -> set[str]:
+    known = {*defaults.to_dict(), *defaults.attribute_map, *stored}
+    known |= {key.lstrip("_") for key in known}
+    if hasattr(defaults, "num_experts_per_tok"):
+        known.add("router_aux_loss_coef")
+    return known.union(() if _TEXT in known else _OPTIONAL_KEYS).difference(_CODE_KEYS)
+
+
+def _layered(
+    defaults: Any, base: api.Config, stored: api.Config, overrides: api.Config, where: str
+) -> dict[str, Any]:
+    """Later layers win. A wrapper of a language model hands that model's keys on to it."""
+    known, parts = _known_keys(defaults, stored), {}
+    inherited: dict[str, Any] = {}
+    if isinstance(text := getattr(defaults, _TEXT, None), PreTrainedConfig):
+        of_text = _known_keys(text, stored.get(_TEXT) or {}) - {"model_type"}
+        inherited = {key: value for key, value in overrides.items() if key in of_text}
+        overrides = {k: v for k, v in overrides.items() if k in known or k not in inherited}
     for key in overrides:
         if key not in known:
             hint = api.did_you_mean(key, known)
-            raise api.UserError(f"Unknown recipe key 'model.config.{key}'.{hint}")
+            raise api.UserError(f"Unknown recipe key '{where}.{key}'.{hint}")
+    for key, part in vars(defaults).items():
+        own = overrides.get(key, {})
+        if isinstance(part, PreTrainedConfig) and isinstance(own, dict):
+            first, more = (base, inherited) if key == _TEXT else ({}, {})
+            if first or more or own or stored.get(key):
+                before = stored.get(key) or {}
+                parts[key] = _layered(part, first, before, own | more, f"{where}.{key}")
     values: dict[str, Any] = {}
-    for layer in (_from_tokenizer(tokenizer), stored, overrides):
-        values |= {
-            aliases.get(k, k): v for k, v in layer.items() if k.lstrip("_") not in _CODE_KEYS
-        }
+    for layer in ({} if _TEXT in parts else base, stored, overrides, parts):
+        kept = ((k, v) for k, v in layer.items() if k.lstrip("_") not in _CODE_KEYS)
+        values |= {defaults.attribute_map.get(k, k): v for k, v in kept}
     _drop_what_overrides_outdate(values, overrides)
-    values |= {"architectures": [model_class.__name__], "model_type": defaults.model_type}
-    with explained():
-        whole: dict[str, Any] = json.loads(parse(model_class, values).to_json_string())
-    return whole
+    return values
 
 
 def _from_tokenizer(tokenizer: api.Tokenizer | None) -> dict[str, Any]:
@@ -69,13 +113,14 @@ def _from_tokenizer(tokenizer: api.Tokenizer | None) -> dict[str, Any]:
 
 
 def _drop_what_overrides_outdate(values: dict[str, Any], overrides: api.Config) -> None:
-    if "num_hidden_layers" in overrides and "layer_types" not in overrides:
+    if not _DECIDE_LAYER_TYPES.isdisjoint(overrides) and "layer_types" not in overrides:
         values.pop("layer_types", None)
-    if "rope_theta" in overrides and isinstance(values.get("rope_parameters"), dict):
+    if "rope_theta" in overrides and isinstance(rope := values.get("rope_parameters"), dict):
         # transformers would keep the stored value, and say nothing.
-        values["rope_parameters"] = values["rope_parameters"] | {
-            "rope_theta": values.pop("rope_theta")
-        }
+        theta = {"rope_theta": values.pop("rope_theta")}
+        by_layer_type = rope.get("full_attention")
+        change = {"full_attention": by_layer_type | theta} if by_layer_type else theta
+        values["rope_parameters"] = rope | change
 
 
 def cache_argument(body: Any) -> str:

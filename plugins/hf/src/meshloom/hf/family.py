@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 import transformers
 from torch import Tensor, nn
 
 from meshloom.core import api
-from meshloom.hf import configs, kernels
+from meshloom.hf import configs, kernels, rotary
 
 
 class TransformersFamily(api.ModelFamily):
@@ -27,20 +27,36 @@ class TransformersFamily(api.ModelFamily):
                 f"The model has {size.heads} attention heads, which its {size.kv_heads} key-value "
                 "heads do not divide. Set model.config.num_key_value_heads."
             )
-        if "sliding_attention" in config.get("layer_types", ()) or config.get("use_sliding_window"):
-            raise api.UserError("Sliding-window attention is not supported for this family.")
+        text = configs.text_of(config)
+        if text.get("use_bidirectional_attention") or text.get("is_causal") is False:
+            raise api.UserError(
+                "The model's attention is bidirectional, so it would see the token that it is to "
+                "predict. Use a causal model."
+            )
         return config
 
+    def declaring(self, **declarations: object) -> Self:
+        """This family with another `anatomy` or `keys`, for `specialised` to return."""
+        family: type[Self] = type(type(self).__name__, (type(self),), {"__module__": __name__})
+        for name, value in declarations.items():
+            setattr(family, name, value)
+        return family()
+
+    def body(self, model: nn.Module) -> Any:
+        """The language model without its head: the module that owns the blocks."""
+        return model.get_submodule(self.anatomy.blocks.rpartition(".")[0])
+
     def dimensions(self, config: api.Config) -> api.Dimensions:
-        parsed = configs.parse(self.model_class, config)
+        parsed = configs.parse(self.model_class, config).get_text_config()
+        counts = (getattr(parsed, name, 0) for name in ("num_experts", "num_local_experts"))
         return api.Dimensions(
             hidden=parsed.hidden_size,
             heads=parsed.num_attention_heads,
             kv_heads=getattr(parsed, "num_key_value_heads", parsed.num_attention_heads),
             vocabulary=parsed.vocab_size,
             positions=parsed.max_position_embeddings if self.anatomy.positions else None,
-            experts=parsed.num_experts if self.anatomy.experts else 0,
-            balance_coefficient=parsed.router_aux_loss_coef if self.anatomy.experts else 0.0,
+            experts=max(counts) if self.anatomy.experts else 0,
+            balance_coefficient=getattr(parsed, "router_aux_loss_coef", 0.0),
         )
 
     def build(self, config: api.Config) -> nn.Module:
@@ -52,7 +68,7 @@ class TransformersFamily(api.ModelFamily):
 
     def init(self, config: api.Config, name: str, shape: tuple[int, ...]) -> api.Init:
         if len(shape) > 1:
-            return api.Init("normal", config["initializer_range"])
+            return api.Init("normal", configs.text_of(config).get("initializer_range", 0.02))
         return api.Init("constant", 0.0 if name.endswith("bias") else 1.0)
 
     def buffers(self, model: nn.Module) -> Mapping[str, Tensor]:
@@ -64,25 +80,31 @@ class TransformersFamily(api.ModelFamily):
         return rebuilt
 
     def forward(self, model: nn.Module, batch: api.MicroBatch) -> Tensor:
-        body: Any = model.base_model
-        output = body(
-            input_ids=batch.input_ids,
-            position_ids=batch.position_ids,
-            use_cache=False,
-            output_router_logits=False,
-            micro_batch=batch,
-        )
+        body = self.body(model)
+        with rotary.by_example(body, batch):
+            output = body(
+                input_ids=batch.input_ids,
+                position_ids=batch.position_ids,
+                use_cache=False,
+                output_router_logits=False,
+                micro_batch=batch,
+            )
         hidden: Tensor = output[0]
         return hidden
 
     def decoder(self, model: nn.Module) -> Callable[[Tensor], Tensor]:
-        body: Any = model.base_model
-        cache = transformers.DynamicCache(config=body.config)
-        argument = configs.cache_argument(body)
+        body = self.body(model)
+        cache, seen = transformers.DynamicCache(config=body.config), list[Tensor]()
+        argument, switch = configs.cache_argument(body), rotary.switches_after(body)
 
         def advance(ids: Tensor) -> Tensor:
+            nonlocal cache
+            before, new = cache.get_seq_length(), ids.shape[1]
+            seen.append(ids)
+            if switch and before <= switch < before + new:  # what is cached no longer holds
+                cache, ids = transformers.DynamicCache(config=body.config), torch.cat(seen, dim=1)
             hidden: Tensor = body(input_ids=ids, use_cache=True, **{argument: cache})[0]
-            return hidden
+            return hidden[:, -new:]
 
         return advance
 

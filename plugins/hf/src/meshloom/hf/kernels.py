@@ -4,13 +4,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, scaled_dot_product_attention
+from torch.nn.functional import linear, pad, scaled_dot_product_attention
 from transformers import AttentionInterface
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from meshloom.core import api
 
 NAME = "meshloom"
+
+_UNSUPPORTED = {"softcap": "a soft cap", "s_aux": "sinks", "position_bias": "a position bias"}
 
 
 def attention(
@@ -22,14 +24,26 @@ def attention(
     *,
     scaling: float | None = None,
     dropout: float = 0.0,
+    sliding_window: int | None = None,
     micro_batch: api.MicroBatch | None = None,
-    **unused: Any,
+    **others: Any,
 ) -> tuple[Tensor, None]:
     """Attend within the examples of a micro-batch or, when generating, to the whole cache."""
+    if asked := [what for name, what in _UNSUPPORTED.items() if others.get(name) is not None]:
+        raise api.UserError(
+            f"The model's attention has {asked[0]}, which its family cannot compute. "
+            "Set model.family=transformers to run the model's own."
+        )
     if micro_batch is not None:
-        return micro_batch.attend(query, key, value, scaling, dropout), None
+        # Fused kernels want values as wide as keys; those of latent attention are narrower.
+        width, lacking = value.shape[-1], key.shape[-1] - value.shape[-1]
+        value = pad(value, (0, lacking)) if lacking > 0 else value
+        output = micro_batch.attend(query, key, value, scaling, dropout, sliding_window)
+        return output[..., :width] if lacking > 0 else output, None
     new, total = query.shape[2], key.shape[2]
     visible = torch.ones(new, total, dtype=torch.bool, device=query.device).tril(total - new)
+    if sliding_window:
+        visible = visible.triu(total - new - sliding_window + 1)
     output = scaled_dot_product_attention(
         query, key.to(query.dtype), value.to(query.dtype), visible, scale=scaling, enable_gqa=True
     )
