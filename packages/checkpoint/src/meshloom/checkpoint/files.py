@@ -3,9 +3,9 @@
 import json
 import pickle
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors
 import torch
@@ -87,11 +87,25 @@ def _torch_file(path: Path) -> dict[str, api.LazyTensor]:
     }
 
 
+class _Version(NamedTuple):
+    """Writing to a file, or replacing it, changes this."""
+
+    path: Path
+    size: int
+    inode: int
+    changed_ns: int
+
+
 def _identity(paths: Sequence[Path]) -> str:
+    stats = {path.absolute(): path.stat() for path in paths}
+    return _hash(*(_Version(p, s.st_size, s.st_ino, s.st_ctime_ns) for p, s in stats.items()))
+
+
+@lru_cache(maxsize=16)  # a run opens its base again for the export
+def _hash(*files: _Version) -> str:
     """Hash files of up to 1 GiB whole. Every rank does this, so larger ones are sampled."""
     digest = xxhash.xxh3_128()
-    for path in paths:
-        size = path.stat().st_size
+    for path, size, *_ in files:
         stride, length = (
             (1 << 22, 1 << 22) if size <= _HASHED_WHOLE else (size // _SAMPLES, _SAMPLE_BYTES)
         )
