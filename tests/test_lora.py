@@ -1,6 +1,7 @@
 """Gradients, starting values and exports of adapters, against PEFT."""
 
 import json
+import re
 
 import peft
 import pytest
@@ -29,6 +30,7 @@ COMMON = {"rank": 4, "alpha": 6, "target_modules": "all-linear"}
 PATTERNS = {"rank_pattern": {"v_proj": 2, "0.mlp.up_proj": 6}, "alpha_pattern": {"o_proj": 1}}
 EXPERTS = {"target_modules": ["q_proj"], "target_parameters": ["gate_up_proj", "experts.down_proj"]}
 ENDS = ["embed_tokens", "lm_head"]
+TOKENS = [ROWS[0]["input_ids"][1], 9, 262, ROWS[1]["input_ids"][-1]]
 
 
 def slow(*values):
@@ -108,6 +110,7 @@ def _assert_exports(run, source):
         ("llama", {"use_rslora": True, **PATTERNS, "exclude_modules": ["k_proj"]}),
         ("llama", {"use_dora": True, "modules_to_save": ["norm", *ENDS]}),
         ("gpt2", {"use_dora": True}),
+        slow("llama", {}),
         ("tied", {"target_modules": [*ENDS, "q_proj"]}),
         slow("gpt2", {"target_modules": ["wte", "wpe", "c_proj", "lm_head"]}),
     ],
@@ -244,6 +247,18 @@ def test_calibration_refuses_a_model_that_is_not_finite(tmp_path, sources):
         _train(tmp_path, tmp_path / "model", {"init_lora_weights": "eva"})
 
 
+@pytest.mark.parametrize("init", [True, False, "Gaussian"])
+def test_drawn_factors_are_spread_as_pefts(tmp_path, sources, init):
+    lora = {"init_lora_weights": init, "rank": 32}
+    found = support.stored(_train(tmp_path, sources["llama"], lora, *STILL), 1)
+    theirs = oracles.parameters(_peft(sources["llama"], lora))
+    assert found.keys() == theirs.keys()
+    levels = torch.tensor([0.1, 0.5, 0.9])
+    for name, tensor in found.items():
+        gap = tensor.quantile(levels) - theirs[name].quantile(levels)
+        assert gap.abs().max() <= 0.4 * theirs[name].std(), name
+
+
 def test_orthogonal_factors_are_not_zero_but_their_product_is(tmp_path, sources):
     run = _train(tmp_path, sources["llama"], {"init_lora_weights": "orthogonal"}, *STILL)
     found = support.stored(run, 1)
@@ -266,7 +281,10 @@ def test_orthogonal_factors_are_not_zero_but_their_product_is(tmp_path, sources)
         slow("gpt2", {"init_lora_weights": "eva", "eva_rho": 1.5}),
         slow("tied", {"target_modules": ["lm_head"], "init_lora_weights": "pissa"}),
         slow("gpt2", {"init_lora_weights": "olora", "use_rslora": True}),
-        *(slow("llama", {"init_lora_weights": init}) for init in (True, False, "gaussian")),
+        *(
+            slow("llama", {"init_lora_weights": init})
+            for init in (True, False, "gaussian", "pissa")
+        ),
     ],
 )
 def test_interrupt_resume_and_export(tmp_path, sources, source, lora):
@@ -281,6 +299,70 @@ def test_interrupt_resume_and_export(tmp_path, sources, source, lora):
     assert merged.tie_word_embeddings == (
         source in ("tied", "gpt2") and "target_modules" not in lora
     )
+
+
+def _with_rows(tensors):
+    return {re.sub(r"token_adapter.*", "lora_tokens", name): t for name, t in tensors.items()}
+
+
+@pytest.mark.parametrize(
+    ("source", "theirs"),
+    [
+        ("tied", TOKENS),
+        ("llama", dict.fromkeys(ENDS, TOKENS)),
+        slow("gpt2", TOKENS),
+    ],
+)
+def test_trainable_tokens_have_pefts_gradients(tmp_path, sources, source, theirs):
+    folder = tmp_path / "adapter"
+    model = _random_peft(sources[source], {"trainable_token_indices": theirs}, folder)
+    lora = {"trainable_token_indices": TOKENS, "pretrained_lora_path": str(folder)}
+    run = _train(tmp_path, sources[source], lora, *STILL)
+    assert support.values_of(run) == [pytest.approx(oracles.backward(model, ROWS[:7]), rel=1e-6)]
+    support.assert_close(support.first_gradients(run), _with_rows(oracles.gradients(model)), 1e-5)
+    _assert_logits(_logits(run), oracles.logits(model, IDS))
+    _assert_exports(run, sources[source])
+    merged = transformers.AutoConfig.from_pretrained(run / "export-merged")
+    assert merged.tie_word_embeddings == (source != "llama")
+
+
+@pytest.mark.parametrize("source", ["tied", slow("llama")])
+def test_added_tokens_start_from_their_rows_and_are_all_that_moves(tmp_path, sources, source):
+    support.write_rows(tmp_path / "train.jsonl", [{"input_ids": [7, 264, 9, 263, 11]}] * 7)
+    lora = {"trainable_token_indices": [264, 263, 7], "init_lora_weights": "eva"}
+    grown = (*SGD, "model.config.vocab_size=265", "model.strict=false", "optimizer.lr=0.5")
+    _train(tmp_path, sources[source], lora, *grown, "train.steps=1")
+    run = _train(tmp_path, sources[source], lora, *grown)
+    _assert_exports(run, run / "export/base")
+    base, merged = oracles.load(run / "export/base"), oracles.load(run / "export-merged")
+    ids = torch.tensor([[7, 264, 9, 263, 11]])
+    assert support.values_of(run)[0] == pytest.approx(base(ids, labels=ids).loss.item())
+    for name in ("model.embed_tokens", "lm_head"):
+        moved = base.get_submodule(name).weight != merged.get_submodule(name).weight
+        assert moved.any(1).nonzero().flatten().tolist() == [7, 263, 264]
+
+
+@pytest.mark.parametrize(
+    ("lora", "message"),
+    [
+        ({"trainable_token_indices": [263]}, "set model.config.vocab_size=264"),
+        ({"trainable_token_indices": [1, 1]}, "each token once"),
+        ({"trainable_token_indices": [1], "target_modules": ["lm_head"]}, "Keep one of them"),
+        ({"trainable_token_indices": [1], "modules_to_save": ["lm_head"]}, "Keep one of them"),
+    ],
+)
+def test_trainable_tokens_that_cannot_be(tmp_path, sources, lora, message):
+    with pytest.raises(api.UserError, match=message):
+        _train(tmp_path, sources["tied"], lora)
+
+
+def test_stored_tokens_must_be_in_the_config_and_in_the_vocabulary(tmp_path, sources):
+    _random_peft(sources["tied"], {"trainable_token_indices": [1, 2]}, tmp_path)
+    config = json.loads((path := tmp_path / "adapter_config.json").read_text())
+    for ids, message in [([1], "no adapter_config.json with their"), ([1, 263], "fit no layer")]:
+        path.write_text(json.dumps(config | {"trainable_token_indices": ids}))
+        with pytest.raises(api.UserError, match=message):
+            Standalone.of_source(str(tmp_path))
 
 
 def test_a_random_base_is_shipped_as_it_was_before_pissa(tmp_path):
@@ -329,6 +411,8 @@ def test_a_mindspeed_file_starts_a_run_and_never_overrides_it(tmp_path, sources,
         ("llama", {"use_dora": True}, {}, "differs in use_dora"),
         ("llama", {}, {"modules_to_save": ["norm"]}, "model.norm.weight is missing"),
         ("llama", {"modules_to_save": ["norm"]}, {}, "is not in modules_to_save"),
+        ("tied", {}, {"trainable_token_indices": [1]}, "it has no trainable_token_indices"),
+        ("tied", {"trainable_token_indices": [2, 1]}, {}, "has the trainable_token_indices 2, 1"),
         ("tied", {"modules_to_save": ENDS}, {"modules_to_save": ENDS}, "the model ties it"),
     ],
 )

@@ -15,6 +15,12 @@ KINDS = {
     "eva": ("lora.init_lora_weights=eva",),
     "corda": ("lora.init_lora_weights=corda", "lora.use_dora=true"),
     "orthogonal": ("lora.init_lora_weights=orthogonal", "lora.modules_to_save=[lm_head]"),
+    "tokens": ("lora.trainable_token_indices=[200, 3, 131, 130, 66]",),
+    # The second tensor rank holds none of these.
+    "tied-tokens": (
+        "model.config.tie_word_embeddings=true",
+        "lora.trainable_token_indices=[66, 3]",
+    ),
     "tied-ends": (
         "model.config.tie_word_embeddings=true",
         "lora.target_modules=[embed_tokens, lm_head]",
@@ -28,10 +34,13 @@ GATE = [
     ("pissa-dora", "llama", "tp"),
     ("tied-ends", "llama", "tp"),
     ("eva", "llama", "tp"),
+    ("tokens", "llama", "tp"),
 ]
 REST = [
     *((kind, "llama", sizes) for kind in KINDS for sizes in ("dp_shard", "pp", "cp")),
     ("orthogonal", "llama", "tp"),
+    ("tied-tokens", "llama", "tp"),
+    ("tied-tokens", "llama", "tp pp dp_shard"),
     ("pissa-dora", "llama", "tp dp_shard"),
     ("pissa-dora", "gpt2", "tp"),
     ("corda", "gpt2", "tp"),

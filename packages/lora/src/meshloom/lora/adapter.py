@@ -1,6 +1,7 @@
 """A trained adapter: written as PEFT reads it, or merged into its base."""
 
 import json
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,12 +12,15 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from meshloom.core import api
-from meshloom.lora import experts
+from meshloom.lora import experts, tokens
+from meshloom.lora.quantized import Quantized
+from meshloom.lora.quantizing import Record
 from meshloom.lora.section import Lora
 from meshloom.lora.update import Update
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 PEFT_PREFIX = "base_model.model."
+PEFT_ROWS = "token_adapter.trainable_tokens_delta"
 UNTIED = {"tie_word_embeddings": False}
 
 
@@ -70,6 +74,9 @@ class LoraAdapter:
     """The parameters that are trained whole, under all of their names."""
     ties: Mapping[str, str]
     """From each further name of a tied parameter to the one under which it is stored."""
+    codecs: Mapping[str, Quantized]
+    ends: Mapping[str, str]
+    """With trainable tokens: from the embedding and the head to the stored name of their weight."""
 
     @property
     def merged_config(self) -> api.Config:
@@ -83,6 +90,9 @@ class LoraAdapter:
         tensors = {name: weights[self.ties.get(name, name)].whole() for name in self.saved}
         for target, update in zip(self.targets, updates, strict=True):
             tensors |= _peft_tensors(self._peft_name(target), target, update, rank, alpha / rank)
+        # PEFT ties the rows where the model ties the weights, and stores them once.
+        ends = [name for name, weight in self.ends.items() if weight == f"{name}.weight"]
+        tensors |= {f"{end}.{PEFT_ROWS}": weights[f"{end}.{tokens.ROWS}"].whole() for end in ends}
         prefixed = {PEFT_PREFIX + key: tensor.contiguous() for key, tensor in tensors.items()}
         (folder / WEIGHTS_FILE).write_bytes(save(prefixed, metadata={"format": "pt"}))
         config = {
@@ -101,7 +111,23 @@ class LoraAdapter:
         }
         if fused := [target.name for target in self.targets if target.is_fused]:
             config["target_parameters"] = fused  # older releases of PEFT do not know the key
+        if ends:
+            ids = self.settings.trainable_token_indices
+            config["trainable_token_indices"] = dict.fromkeys(ends, ids)
         (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n", "utf-8")
+        self._record_quantization(folder, base)
+
+    def _record_quantization(self, folder: Path, base: str) -> None:
+        if not (kind := self.settings.quantization):
+            return
+        weights = {name: codec.transposed for name, codec in self.codecs.items()}
+        Record(quantize=kind, weights=weights).write(folder)
+        if not (folder / "base").is_dir():
+            logging.getLogger("meshloom").info(
+                "The adapter was trained on %s in %s, and gives other logits on the unquantised "
+                "model. `meshloom export --merge` writes the model as it was trained.",
+                *(base, kind),
+            )
 
     def _peft_name(self, target: Target) -> str:
         """PEFT wraps a module once for each adapted parameter, the first innermost."""
@@ -122,8 +148,12 @@ class LoraAdapter:
         return endings if {key.removesuffix(".weight") for key in keys} == set(names) else names
 
     def merge(self, weights: api.Weights) -> api.Weights:
-        added = tuple(target.prefix for target in self.targets)
+        rows = {weight: tokens.stored_name(weight) for weight in self.ends.values()}
+        added = (*(target.prefix for target in self.targets), *rows.values())
         plain = {name: tensor for name, tensor in weights.items() if not name.startswith(added)}
+        for weight, name in rows.items():
+            ids = self.settings.trainable_token_indices or ()
+            plain[weight] = tokens.replaced(weights[weight], ids, weights[name].whole())
         if self.merged_config:
             plain |= {name: weights[stored] for name, stored in self.ties.items()}
         for target in self.targets:

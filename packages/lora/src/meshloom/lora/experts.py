@@ -1,16 +1,17 @@
 """Adapters on fused experts, whose weights are one parameter [experts, outputs, inputs]."""
 
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
-from meshloom.lora.update import Update
+from meshloom.lora.product import compute_dtype
+from meshloom.lora.quantized import Quantized
 
-FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
-"""transformers' fused parameters in their order, and the layers that files store in their place."""
+FUSED = ("gate_up_proj", "down_proj")
+"""transformers' fused parameters, in their order."""
 
 
 def adapt(experts: nn.Module, parameter: str, rank: int, scale: float) -> None:
@@ -18,24 +19,48 @@ def adapt(experts: nn.Module, parameter: str, rank: int, scale: float) -> None:
     count, outputs, inputs = experts.get_parameter(parameter).shape
     for factor, shape in {"A": (count, rank, inputs), "B": (count, outputs, rank)}.items():
         experts.register_parameter(f"{parameter}_lora_{factor}", nn.Parameter(torch.empty(shape)))
+    _take_over(experts)
+    vars(experts)["lora_scales"][parameter] = scale
+
+
+def quantize(experts: nn.Module, parameter: str, codec: Quantized) -> None:
+    _take_over(experts)
+    vars(experts)["codecs"][parameter] = codec
+
+
+def with_attributes(module: nn.Module, base: Any, **others: Any) -> Any:
+    """A stand-in for `module`, of the class `base`, that has other values for some attributes."""
+    view = object.__new__(base)
+    vars(view).update(vars(module), **others)
+    return view
+
+
+def _take_over(experts: nn.Module) -> None:
     if "lora_scales" not in vars(experts):
         base: Any = type(experts)
         experts.__class__ = _adapted(base)
-    vars(experts).setdefault("lora_scales", {})[parameter] = scale
+        vars(experts).update(lora_scales={}, codecs={})
 
 
 @functools.cache
 def _adapted(base: Any) -> Any:
     """A subclass whose forward sees the adapted weights, so that the model's own kernels run."""
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        view = object.__new__(base)
-        vars(view).update(vars(self))
+    def run(self: Any, tokens: Tensor, *args: Any, **kwargs: Any) -> Any:
+        weights = {name: getattr(self, name) for name in (*self.codecs, *self.lora_scales)}
+        for name, codec in self.codecs.items():
+            if weights[name].dtype == torch.uint8:  # calibration has plain values
+                weights[name] = codec.decode(weights[name], compute_dtype(tokens))
         for name, scale in self.lora_scales.items():
             a, b = (getattr(self, f"{name}_lora_{factor}") for factor in "AB")
-            vars(view)[name] = getattr(self, name).baddbmm(b, a, alpha=scale)
-        return base.forward(view, *args, **kwargs)
+            weights[name] = weights[name].baddbmm(b, a, alpha=scale)
+        return base.forward(with_attributes(self, base, **weights), tokens, *args, **kwargs)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.codecs:  # those kernels would keep the decoded weights for the backward pass
+            return checkpoint(run, self, *args, use_reentrant=False, **kwargs)
+        return run(self, *args, **kwargs)
 
     return type(base.__name__, (base,), {"forward": forward})
 
@@ -47,12 +72,3 @@ def to_peft(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 
 def from_peft(a: Tensor, b: Tensor, rank: int) -> tuple[Tensor, Tensor]:
     return a.unflatten(0, (-1, rank)), b.unflatten(1, (rank, -1)).permute(2, 0, 1)
-
-
-def unfused(name: str, update: Update) -> Iterator[tuple[str, Update]]:
-    """The update of each layer of each expert, for a base that stores them apart."""
-    module, _, parameter = name.rpartition(".")
-    layers = FUSED[parameter]
-    for expert, (a, b) in enumerate(zip(update.a, update.b, strict=True)):
-        for layer, rows in zip(layers, b.tensor_split(len(layers)), strict=True):
-            yield f"{module}.{expert}.{layer}", Update(a, rows, update.scale)

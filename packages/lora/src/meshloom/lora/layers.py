@@ -5,6 +5,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional
 
+from meshloom.lora.product import quantized_linear
+from meshloom.lora.quantized import Quantized
+
 SMALLEST_NORM = 1e-12
 """A pruned row of a weight is all zero, and DoRA divides by its length."""
 
@@ -22,32 +25,55 @@ def is_transposed(module: nn.Module) -> bool:
     return type(module).__name__ == "Conv1D"
 
 
-class LoraLinear(nn.Module):
-    """`base(x) + scale * B A x`. The base's parameters keep their names."""
+class FrozenLinear(nn.Module):
+    """A linear layer whose weight may be held as bytes. Its parameters keep their names."""
 
     weight: nn.Parameter
     bias: nn.Parameter | None
+    codec: Quantized | None = None
 
-    def __init__(self, base: nn.Module, rank: int, scale: float, dropout: float) -> None:
+    def __init__(self, base: nn.Module) -> None:
         super().__init__()
         for name, value in vars(base).items():  # sizes that the model may read
             if type(value) is int:
                 setattr(self, name, value)
         self.weight = base.get_parameter("weight")
         self.register_parameter("bias", getattr(base, "bias", None))
-        self.transposed, self.scale, self.dropout = is_transposed(base), scale, dropout
+        self.transposed = is_transposed(base)
+
+    def _matrix(self) -> Tensor:
+        weight: Tensor = self.weight
+        if self.codec and weight.dtype == torch.uint8:
+            weight = self.codec.decode(weight)
+        return weight.T if self.transposed else weight
+
+    def _linear(self, rows: Tensor, bias: Tensor | None) -> Tensor:
+        if not (self.codec and self.weight.dtype == torch.uint8):  # calibration has plain values
+            return functional.linear(rows, self._matrix(), bias)
+        output = quantized_linear(rows, self.weight, self.codec)
+        return output if bias is None else output + bias.to(output.dtype)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        output = self._linear(hidden.flatten(0, -2), self.bias)
+        result: Tensor = output.unflatten(0, hidden.shape[:-1])
+        return result
+
+
+class LoraLinear(FrozenLinear):
+    """`base(x) + scale * B A x`."""
+
+    def __init__(self, base: nn.Module, rank: int, scale: float, dropout: float) -> None:
+        super().__init__(base)
+        self.scale, self.dropout = scale, dropout
         outputs, inputs = self._matrix().shape
         self.lora_A = nn.Parameter(torch.empty(rank, inputs))
         self.lora_B = nn.Parameter(torch.empty(outputs, rank))
-
-    def _matrix(self) -> Tensor:
-        return self.weight.T if self.transposed else self.weight
 
     def forward(self, hidden: Tensor) -> Tensor:
         rows = hidden.flatten(0, -2)
         # The weight is frozen, so autograd neither forms its gradient nor needs this result,
         # and the update can be added in place.
-        output = functional.linear(rows, self._matrix(), self.bias)
+        output = self._linear(rows, self.bias)
         low = functional.linear(functional.dropout(rows, self.dropout, self.training), self.lora_A)
         output.addmm_(low * self.scale, self.lora_B.T.to(output.dtype))
         result: Tensor = output.unflatten(0, hidden.shape[:-1])
@@ -94,7 +120,7 @@ class ExtendedLinear(LoraLinear):
         return functional.linear(functional.linear(hidden, a) * self.scale, b)
 
     def _frozen(self, hidden: Tensor) -> Tensor:
-        output = functional.linear(hidden, self._matrix())
+        output: Tensor = self._linear(hidden.flatten(0, -2), None).unflatten(0, hidden.shape[:-1])
         if self.lora_A0 is None or self.lora_B0 is None:
             return output
         return output - self._low_rank(hidden, self.lora_A0, self.lora_B0)

@@ -1,15 +1,17 @@
 """A PEFT adapter folder as a `model.source`: its base model with the adapter merged in."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from meshloom.core import api
-from meshloom.lora import experts
+from meshloom.lora import tokens
 from meshloom.lora.adapter import CONFIG_FILE, UNTIED
 from meshloom.lora.reading import StoredAdapter, read_adapter
-from meshloom.lora.update import Update, lazy
+from meshloom.lora.update import lazy
 
 # transformers' names for the two modules that a causal language model may tie.
 _HEAD, _EMBEDDINGS = "lm_head.weight", ("embed_tokens.weight", "wte.weight")
@@ -43,7 +45,8 @@ class _Merged:
     @property
     def _unties(self) -> bool:
         changed = [*self.adapter.whole, *(f"{name}.weight" for name in self.adapter.updates)]
-        return any(name.endswith((_HEAD, *_EMBEDDINGS)) for name in changed)
+        has_own_rows = _HEAD.removesuffix(".weight") in self.adapter.tokens
+        return has_own_rows or any(name.endswith((_HEAD, *_EMBEDDINGS)) for name in changed)
 
     @property
     def config(self) -> Mapping[str, Any]:
@@ -54,8 +57,13 @@ class _Merged:
         return self.base.generation_config
 
     def weights(self) -> api.StoredWeights:
-        base = self.base.weights()
-        tensors, unfit = self._renamed(base.tensors), []
+        base = api.by_parameter(self.base)
+        tensors, unfit = dict(base.tensors), list[str]()
+        is_tied = _HEAD not in tensors
+        record = self.adapter.quantization
+        if record and not (self.folder / "base").is_dir():  # a shipped base is rounded already
+            rounded, unfit = record.rounded(tensors)
+            tensors |= rounded
         if self._unties and (tied := [key for key in tensors if key.endswith(_EMBEDDINGS)]):
             tensors.setdefault(_HEAD, tensors[tied[0]])
         for key, tensor in self.adapter.whole.items():
@@ -63,7 +71,13 @@ class _Merged:
                 tensors[key] = lazy(tensor)
             else:
                 unfit.append(key)
-        for name, update in self._updates(tensors):
+        for key, (ids, rows) in self._rows(is_tied and _HEAD in tensors).items():
+            shape = tensors[key].shape if key in tensors else (0,)
+            if shape[1:] == rows.shape[1:] and max(ids) < shape[0]:
+                tensors[key] = tokens.replaced(tensors[key], ids, rows)
+            else:
+                unfit.append(f"the trained rows of {key}")
+        for name, update in self.adapter.updates.items():
             key = name if name in tensors else f"{name}.weight"
             transposed = self._is_transposed(name)
             if key in tensors and tensors[key].shape == update.shape[:: -1 if transposed else 1]:
@@ -76,20 +90,12 @@ class _Merged:
             )
         return api.StoredWeights(tensors, f"{base.identity}+{self.adapter.identity}")
 
-    def _updates(self, tensors: api.Weights) -> Iterator[tuple[str, Update]]:
-        for name, update in self.adapter.updates.items():
-            if len(update.shape) == 3 and name not in tensors:
-                yield from experts.unfused(name, update)
-            else:
-                yield name, update
-
-    def _renamed(self, tensors: api.Weights) -> dict[str, api.LazyTensor]:
-        """A base that was stored without its head lacks the first part of each name."""
-        for name in (*self.adapter.updates, *(k.rpartition(".")[0] for k in self.adapter.whole)):
-            prefix, _, rest = f"{name}.weight".partition(".")
-            if rest in tensors and f"{name}.weight" not in tensors:
-                return {f"{prefix}.{key}": tensor for key, tensor in tensors.items()}
-        return dict(tensors)
+    def _rows(self, has_tied_copy: bool) -> dict[str, tuple[list[int], Tensor]]:
+        """A tied head that has no trained rows of its own follows the embedding."""
+        rows = {f"{end}.weight": found for end, found in self.adapter.tokens.items()}
+        if has_tied_copy and rows:
+            rows.setdefault(_HEAD, next(iter(rows.values())))
+        return rows
 
     def _is_transposed(self, name: str) -> bool:
         # PEFT stores the flag of the last layer that it adapted, which may be GPT-2's head.

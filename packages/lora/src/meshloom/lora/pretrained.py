@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from meshloom.core import api
+from meshloom.lora import tokens
 from meshloom.lora.adapter import LoraAdapter, Target
 from meshloom.lora.reading import StoredAdapter, read_adapter
 from meshloom.lora.update import Update, lazy
@@ -16,12 +17,19 @@ def start_from(location: str, adapter: LoraAdapter, outset: api.Outset) -> api.W
     """The values with which the model computes what the stored adapter does."""
     stored = read_adapter(location)
     faults = [*_layer_faults(stored, adapter, outset), *_whole_faults(stored, adapter, outset)]
+    faults += _token_faults(stored, adapter, outset)
     if faults:
         raise api.UserError(
             f"lora.pretrained_lora_path: {location} does not fit the recipe: "
             f"{api.listing(faults, 4)}. Give the lora section the adapter's own settings."
         )
     values = {adapter.ties.get(name, name): stored.whole[name] for name in adapter.saved}
+    values |= {f"{end}.{tokens.ROWS}": rows for end, (_, rows) in stored.tokens.items()}
+    if stored.quantization and stored.quantization.quantize != adapter.settings.quantize:
+        logging.getLogger("meshloom").warning(
+            "%s was trained with lora.quantize=%s, and computes something else without it.",
+            *(location, stored.quantization.quantize),
+        )
     ratios = {
         target.name: stored.updates[target.name].scale / target.scale if stored.settings else 1.0
         for target in adapter.targets
@@ -55,6 +63,19 @@ def _layer_faults(stored: StoredAdapter, adapter: LoraAdapter, outset: api.Outse
             yield f"{target.name} has rank {update.rank} and not {target.rank}"
         elif (update.magnitude is not None) != bool(adapter.settings.use_dora):
             yield f"{target.name} differs in use_dora"
+
+
+def _token_faults(stored: StoredAdapter, adapter: LoraAdapter, outset: api.Outset) -> Iterator[str]:
+    """An untied head may have no rows: by default PEFT trains only the embedding's."""
+    wanted = adapter.settings.trainable_token_indices
+    if wanted and not stored.tokens:
+        yield "it has no trainable_token_indices"
+    for end, (ids, rows) in stored.tokens.items():
+        ours = outset.weights.get(f"{end}.{tokens.ROWS}")
+        if ids != wanted:
+            yield f"{end} has the trainable_token_indices {api.listing(map(str, ids))}"
+        elif ours is None or ours.shape != rows.shape:
+            yield f"the trained rows of {end} {list(rows.shape)} fit no parameter"
 
 
 def _whole_faults(stored: StoredAdapter, adapter: LoraAdapter, outset: api.Outset) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Read an adapter that PEFT, MindSpeed-MM or an export wrote."""
 
+import contextlib
 import json
 import math
 import re
@@ -15,13 +16,15 @@ from torch import Tensor
 
 from meshloom.core import api
 from meshloom.lora import experts
-from meshloom.lora.adapter import CONFIG_FILE, PEFT_PREFIX, WEIGHTS_FILE
+from meshloom.lora.adapter import CONFIG_FILE, PEFT_PREFIX, PEFT_ROWS, WEIGHTS_FILE
+from meshloom.lora.quantizing import RECORD_FILE, Record, read_record
 from meshloom.lora.update import Update
 
 _OLD_WEIGHTS_FILE = "adapter_model.bin"
 # With any of these, PEFT computes something that the tensors alone do not tell.
 _UNSUPPORTED = ("layer_replication", "alora_invocation_tokens", "use_qalora")
 _CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
+_WRAPPER = re.compile(r"\.(base_layer|token_adapter|modules_to_save\.default)(?=\.)")
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?(A|B|magnitude_vector)(?:\.default)?(?:\.weight)?")
 
 
@@ -35,6 +38,10 @@ class StoredAdapter:
     settings: dict[str, Any]
     """The content of adapter_config.json; empty for a bare file."""
     identity: str
+    tokens: dict[str, tuple[list[int], Tensor]]
+    """By embedding or head: the trained tokens and their rows."""
+    quantization: Record | None
+    """How the base was quantised in training, if the export tells."""
 
 
 def read_adapter(location: str) -> StoredAdapter:
@@ -55,6 +62,8 @@ def _download(repository: str) -> Path:
 
     try:
         revision = Path(hf_hub_download(repository, CONFIG_FILE)).parent.name
+        with contextlib.suppress(errors.EntryNotFoundError):
+            hf_hub_download(repository, RECORD_FILE, revision=revision)
         try:
             return Path(hf_hub_download(repository, WEIGHTS_FILE, revision=revision)).parent
         except errors.EntryNotFoundError:
@@ -119,13 +128,15 @@ def _tensors(path: Path) -> tuple[dict[str, Tensor], str]:
 def _parse(path: Path, settings: dict[str, Any]) -> StoredAdapter:
     tensors, identity = _tensors(path)
     layers: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    embeddings, whole = set(), {}
+    embeddings, whole, tokens = set(), {}, {}
     for key, tensor in tensors.items():
         if match := _FACTOR.fullmatch(key):
             layers[match[1]][match[3]] = tensor
             embeddings |= {match[1]} if match[2] else set()
+        elif (end := key.removesuffix(f".{PEFT_ROWS}")) != key:
+            tokens[end] = _token_ids(path, end, tensor, settings), tensor
         else:
-            whole[re.sub(r"\.(base_layer|modules_to_save\.default)(?=\.)", "", key)] = tensor
+            whole[_WRAPPER.sub("", key)] = tensor
     if not layers:
         raise api.UserError(f"{path} holds no LoRA factors: no key has lora_A or lora_B in it.")
     updates = {}
@@ -134,7 +145,22 @@ def _parse(path: Path, settings: dict[str, Any]) -> StoredAdapter:
         updates[fused or layer] = _update(path, fused or layer, parts, settings, bool(fused))
     if any(updates[name].magnitude is not None for name in embeddings):
         raise api.UserError(f"{path} has DoRA on an embedding. Merge it with PEFT.")
-    return StoredAdapter(updates, embeddings, whole, settings, identity)
+    record = read_record(path.parent) if settings else None
+    return StoredAdapter(updates, embeddings, whole, settings, identity, tokens, record)
+
+
+def _token_ids(path: Path, end: str, rows: Tensor, settings: dict[str, Any]) -> list[int]:
+    """PEFT lists the embedding's, or each module's under the end of its name."""
+    ids = settings.get("trainable_token_indices")
+    if isinstance(ids, dict):
+        ids = next((value for name, value in ids.items() if end.endswith(name)), None)
+    is_list = isinstance(ids, list) and all(type(id_) is int and id_ >= 0 for id_ in ids)
+    if not (is_list and ids and rows.dim() == 2 and len(set(ids)) == len(ids) == len(rows)):
+        raise api.UserError(
+            f"{path} has trained rows of {end}, and no {CONFIG_FILE} with their "
+            "trainable_token_indices."
+        )
+    return list(ids)
 
 
 def _fused_parameter(layer: str, settings: dict[str, Any]) -> str | None:

@@ -7,9 +7,14 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from meshloom.core import api
 
-_METHODS = ("gaussian", "orthogonal", "olora", "pissa", "eva", "corda")
+_METHODS = ("gaussian", "orthogonal", "olora", "pissa", "eva", "corda", "loftq")
 
-_USED_BY = {"calibration_tokens": ["eva", "corda"], "eva_rho": ["eva"], "corda_method": ["corda"]}
+_USED_BY = {
+    "calibration_tokens": ["eva", "corda"],
+    "eva_rho": ["eva"],
+    "corda_method": ["corda"],
+    "loftq_iter": ["loftq"],
+}
 
 
 def _as_list(value: Any) -> Any:
@@ -25,6 +30,14 @@ def _method(value: Any) -> Any:
     raise ValueError(f"should be true, false, {', '.join(_METHODS)} or pissa_niter_N (N < 1000)")
 
 
+def _each_once(ids: list[int]) -> list[int]:
+    if len(set(ids)) < len(ids):
+        raise ValueError("should name each token once")
+    return ids
+
+
+Quantization = Literal["nf4", "int8"]
+TokenIds = Annotated[list[api.Natural], Field(min_length=1), AfterValidator(_each_once)]
 Name = Annotated[str, Field(min_length=1)]
 Names = Annotated[list[Name], BeforeValidator(_as_list)]
 # A key that is off has no value, so a run that was stored without the key has the same recipe.
@@ -50,6 +63,10 @@ class Lora(api.Transform):
     """Module types or names. A target that is none of them is an error."""
     modules_to_save: Names | None = None
     """Modules that are trained whole, and exported with the adapter."""
+    trainable_token_indices: TokenIds | None = None
+    """Tokens whose rows of the embedding and of the head are trained, such as added ones."""
+    quantize: Quantization | None = None
+    """QLoRA: hold the frozen matrices of the blocks in this form."""
     rank_pattern: dict[Name, api.Count] = Field(default_factory=dict)
     """Other ranks for some targets. Of several patterns that match, the longest counts."""
     alpha_pattern: dict[Name, api.Positive] = Field(default_factory=dict)
@@ -61,13 +78,15 @@ class Lora(api.Transform):
     loraplus_lr_ratio: api.Positive | None = None
     """LoRA+: B learns at this multiple of the learning rate."""
     init_lora_weights: Annotated[bool | str, BeforeValidator(_method)] = True
-    """true, false, gaussian, orthogonal, olora, pissa, pissa_niter_N, eva or corda."""
+    """true, false, gaussian, orthogonal, olora, pissa, pissa_niter_N, eva, corda or loftq."""
     calibration_tokens: api.Count | None = None
     """How much of the training data `eva` and `corda` look at. The default is 16,384."""
     eva_rho: Annotated[api.Positive, Field(ge=1, le=1024)] | None = None
     """`eva` gives a layer at most this multiple of its rank. The default is 2."""
     corda_method: Literal["ipm", "kpm"] | None = None
     """Train the directions that matter most for the data (the default), or least."""
+    loftq_iter: Annotated[api.Count, Field(le=1000)] | None = None
+    """How often `loftq` quantises and decomposes in turn. The default is 1."""
     pretrained_lora_path: Name | None = None
     """An adapter that a new run starts from: a PEFT folder, a Hub id or a MindSpeed-MM file."""
 
@@ -76,6 +95,11 @@ class Lora(api.Transform):
         """The initialisation that computes the factors; false if they are simply drawn."""
         init = self.init_lora_weights
         return isinstance(init, str) and init != "gaussian" and init.partition("_")[0]
+
+    @property
+    def quantization(self) -> Quantization | None:
+        """`loftq` implies nf4."""
+        return self.quantize or ("nf4" if self.method == "loftq" else None)
 
     @model_validator(mode="after")
     def _one_start(self) -> Self:

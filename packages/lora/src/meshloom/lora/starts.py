@@ -37,7 +37,7 @@ def check_rank(settings: Lora, target: Target, shape: tuple[int, ...]) -> None:
         raise api.UserError(
             f"lora.init_lora_weights=orthogonal needs an even rank, and {target.name} has {rank}."
         )
-    if method in WITH_OFFSET and rank > min(shape):
+    if method in (*WITH_OFFSET, "loftq") and rank > min(shape):
         raise api.UserError(
             f"lora.init_lora_weights={method} needs a rank of at most {min(shape)} for "
             f"{target.name}, which has {rank}. Lower lora.rank, or use lora.rank_pattern."
@@ -71,7 +71,8 @@ def as_parameters(
 
 def magnitudes(adapter: LoraAdapter, outset: api.Outset) -> api.Weights:
     """DoRA starts from the lengths that the rows have, so that it changes nothing."""
-    weights = outset.weights
+    rounded = {name: codec.rounded(outset.weights[name]) for name, codec in adapter.codecs.items()}
+    weights = {**outset.weights, **rounded}
 
     def read(target: Target, box: api.Box) -> Tensor:
         update = target.update(weights)

@@ -1,13 +1,13 @@
 """Put adapters into a blueprint."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from torch import nn
 
 from meshloom.core import api
-from meshloom.lora import calibrated, experts, pretrained, starts
+from meshloom.lora import calibrated, experts, loftq, pretrained, quantizing, starts, tokens
 from meshloom.lora.adapter import LoraAdapter, Target
 from meshloom.lora.layers import ExtendedLinear, LoraEmbedding, LoraLinear, is_transposed
 from meshloom.lora.section import Lora
@@ -26,21 +26,34 @@ def add_adapters(settings: Lora, blueprint: api.Blueprint) -> None:
         find_experts(settings, blueprint, saved),
     )
     targets = _describe(settings, model, layers, fused, ties)
+    codecs = quantizing.choose_codecs(settings, blueprint, layers, saved)
     model.requires_grad_(False)
     for name in saved:
         model.get_parameter(name).requires_grad_()
     for target in targets:
         (_adapt_experts if target.is_fused else _adapt)(settings, blueprint, target)
-    blueprint.adapter = adapter = LoraAdapter(settings, targets, saved, ties)
+    quantizing.hold_as_bytes(blueprint, codecs)
+    ends = {}
+    if ids := settings.trainable_token_indices:
+        ends = tokens.add_rows(ids, blueprint, [*saved, *(t.weight for t in targets)], ties)
+        blueprint.starters.append(partial(tokens.first_rows, ids, ends))
+    blueprint.adapter = adapter = LoraAdapter(settings, targets, saved, ties, codecs, ends)
+    blueprint.starters += [partial(starter, adapter) for starter in _starters(settings)]
+    if settings.method == "loftq":
+        blueprint.rewritten |= codecs.keys() & {target.weight for target in targets}
+
+
+def _starters(settings: Lora) -> list[Callable[[LoraAdapter, api.Outset], api.Weights]]:
     if location := settings.pretrained_lora_path:
-        blueprint.starters.append(partial(pretrained.start_from, location, adapter))
-        return
-    if settings.use_dora:  # first, because calibration runs the model; no method changes a length
-        blueprint.starters.append(partial(starts.magnitudes, adapter))
-    if settings.method:
-        from_inputs = {"eva": calibrated.eva, "corda": calibrated.corda}
-        start = from_inputs.get(settings.method, starts.from_weights)
-        blueprint.starters.append(partial(start, adapter))
+        return [partial(pretrained.start_from, location)]
+    lengths = [starts.magnitudes] if settings.use_dora else []
+    if settings.method == "loftq":
+        return [loftq.loftq, *lengths]
+    if not settings.method:
+        return [*lengths]
+    # No other method changes a length, and calibration runs the model, which needs them.
+    from_inputs = {"eva": calibrated.eva, "corda": calibrated.corda}
+    return [*lengths, from_inputs.get(settings.method, starts.from_weights)]
 
 
 def _ties(model: nn.Module) -> dict[str, str]:

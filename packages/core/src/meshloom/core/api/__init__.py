@@ -7,6 +7,7 @@ from meshloom.core.api.autograd import (
     refuse_double_backward,
 )
 from meshloom.core.api.callbacks import Callback, Listener, Request, RunView
+from meshloom.core.api.codec import Codec
 from meshloom.core.api.component import (
     API_VERSION,
     Choice,
@@ -49,7 +50,7 @@ from meshloom.core.api.model import (
     rows,
 )
 from meshloom.core.api.planner import Forecast, Machine, Planner, Planning, Workload
-from meshloom.core.api.services import count_rows, load_recipe, open_model
+from meshloom.core.api.services import by_parameter, count_rows, load_recipe, open_model
 from meshloom.core.api.training import Accelerator, Loss, Objective, Optimizer, Predictions, Purpose
 from meshloom.core.api.weights import (
     Box,
@@ -75,6 +76,7 @@ __all__ = [
     "Callback",
     "CheckpointFormat",
     "Choice",
+    "Codec",
     "Command",
     "Component",
     "Computed",
@@ -123,6 +125,7 @@ __all__ = [
     "UserError",
     "Weights",
     "Workload",
+    "by_parameter",
     "columns",
     "count_rows",
     "did_you_mean",

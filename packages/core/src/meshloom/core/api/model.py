@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, TypeVar, runtime_checkable
 
+from meshloom.core.api.codec import Codec
 from meshloom.core.api.component import Choice, Component
 from meshloom.core.api.data import Example, Tokenizer
 from meshloom.core.api.weights import LazyTensor, Weights
@@ -279,10 +280,16 @@ class Blueprint:
     """Modules that run in training mode even when the model's own dropout is off."""
     adapter: Adapter | None = None
     starters: list[Callable[[Outset], Weights]] = field(default_factory=list)
-    """Each returns other starting values for some added or trainable parameters. They are called
-    in order, and never for a run that resumes."""
+    """Each returns other starting values for some added, trainable or `rewritten` parameters. They
+    are called in order, and never for a run that resumes."""
     lr_factors: dict[str, float] = field(default_factory=dict)
     """Multiples of the learning rate, by parameter name."""
+    codecs: dict[str, Codec] = field(default_factory=dict)
+    """Frozen parameters that the ranks hold as bytes. `module` and all `Weights` keep their plain
+    shapes, and their modules must compute with either form."""
+    rewritten: set[str] = field(default_factory=set)
+    """Frozen parameters to which a starter gives other values. Checkpoints store them, and an
+    adapter's export ships its base."""
 
 
 class Transform(Choice):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from meshloom.core.api.weights import StoredModel
+from meshloom.core.api.weights import StoredModel, StoredWeights
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -25,6 +25,16 @@ def open_model(source: str) -> StoredModel:
     from meshloom.core.model import sources
 
     return sources.open_model(source)
+
+
+def by_parameter(model: StoredModel) -> StoredWeights:
+    """A model's weights under the names of its parameters, with experts fused and ties once.
+
+    If they do not fit the family of its config, they keep their keys on disk.
+    """
+    from meshloom.core.model import starting
+
+    return starting.by_parameter(model)
 
 
 def count_rows(groups: Tensor, count: int) -> list[int]:

@@ -62,8 +62,8 @@ def _slice_parameters(
     model: nn.Module, weights: Sequence[Weight], meshes: Meshes, frozen_dtype: torch.dtype
 ) -> None:
     for weight in weights:
-        shape = placement.model_parallel(weight.rule, meshes.layout, meshes.at).local_shape
-        dtype = torch.float32 if weight.is_own else frozen_dtype
+        shape = placement.model_parallel(weight.held, meshes.layout, meshes.at).local_shape
+        dtype = torch.uint8 if weight.codec else torch.float32 if weight.is_own else frozen_dtype
         values = torch.empty(shape, dtype=dtype, device="meta")
         held = values if weight.rule.buffer else nn.Parameter(values, weight.trainable)
         assign(model, weight.names, held)
@@ -154,7 +154,7 @@ def _shard(stage: Stage, weight: Weight, names: list[str], meshes: Meshes) -> Sh
     parameter = operator.attrgetter(names[0])(stage.model)
     if not meshes.fsdp:  # `to_empty` unties plain parameters
         assign(stage.model, names, parameter)
-    where = placement.place(weight.rule, meshes.layout, meshes.at)
+    where = placement.place(weight.held, meshes.layout, meshes.at)
     assert local_part(parameter).numel() == where.count, f"{weight.name} is sharded unexpectedly"
     on_both_ends = len(names) < len(weight.names)
     copies = placement.copies(weight.rule, meshes.layout) * (2 if on_both_ends else 1)

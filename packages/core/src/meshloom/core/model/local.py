@@ -69,7 +69,8 @@ class LocalModel:
     def load(self, weights: api.Weights, tick: Callable[[], None] = lambda: None) -> None:
         """Read this rank's part of each parameter. `tick` is called after each."""
         for shard in self.shards:
-            fill(shard.parameter, shard.placement, weights[shard.weight.name])
+            values, codec = weights[shard.weight.name], shard.weight.codec
+            fill(shard.parameter, shard.placement, codec.encoded(values) if codec else values)
             tick()
 
     def set_training(self, training: bool) -> None:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, cast
 
-from meshloom.core.api import Anatomy, Blueprint
+from meshloom.core.api import Anatomy, Blueprint, Codec
 from meshloom.core.parallel.placement import Rule
 from meshloom.core.parallel.stages import StagePlan
 
@@ -23,11 +23,17 @@ class Weight:
     rule: Rule
     trainable: bool
     added: bool = False
-    """Whether a transform added it."""
+    """Whether a transform added or rewrote it."""
+    codec: Codec | None = None
+
+    @property
+    def held(self) -> Rule:
+        """The rule for what the ranks hold: with a codec, its bytes."""
+        return replace(self.rule, shape=self.codec.encoded_shape) if self.codec else self.rule
 
     @property
     def is_own(self) -> bool:
-        """Whether it is held in fp32, and every checkpoint stores it."""
+        """Whether every checkpoint stores it. Unless it has a codec, it is then held in fp32."""
         return self.trainable or self.added or self.rule.buffer
 
     @property
@@ -69,7 +75,8 @@ def weights_of(blueprint: Blueprint) -> list[Weight]:
             tuple(tied),
             _rule(blueprint, tied[0], parameter),
             parameter.requires_grad,
-            tied[0] in blueprint.added,
+            tied[0] in blueprint.added or tied[0] in blueprint.rewritten,
+            blueprint.codecs.get(tied[0]),
         )
         for parameter, tied in names.items()
     ]

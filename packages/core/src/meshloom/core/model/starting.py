@@ -5,11 +5,13 @@ from functools import partial
 
 import torch
 
-from meshloom.core import api
+from meshloom.core import api, registry
 from meshloom.core.console import log
-from meshloom.core.model import keys
+from meshloom.core.model import keys, sources
+from meshloom.core.model.blueprint import draw
 from meshloom.core.model.parts import Weight, weights_of
 from meshloom.core.model.random import RandomTensor, derive_seed
+from meshloom.core.recipe.sections import ModelSection
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,18 @@ def starting_weights(
             values[name] = api.Computed(values[name].shape, partial(_grown, tensor, values[name]))
             log.warning("%s keeps its %d stored rows; the rest are new.", name, tensor.shape[0])
     return Start(values | match.found, opened.identity, len(match.found) == len(own))
+
+
+def by_parameter(stored: api.StoredModel) -> api.StoredWeights:
+    """Implements `api.by_parameter`. What does not fit is reported when a model is loaded."""
+    opened = stored.weights()
+    try:
+        family = registry.MODELS.load(sources.family_name(ModelSection(source="base"), stored))()
+        blueprint = draw(family, family.configure(stored.config, {}, None), None, [])
+    except api.UserError:
+        return opened
+    match = keys.match(weights_of(blueprint), opened.tensors, blueprint.family.keys)
+    return opened if match.faults() else api.StoredWeights(match.found, opened.identity)
 
 
 def _by_vocabulary(anatomy: api.Anatomy) -> tuple[str, ...]:

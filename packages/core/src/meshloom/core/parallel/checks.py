@@ -56,6 +56,7 @@ def _faults(layout: Layout, world_size: int, model: Blueprint, staged: bool) -> 
     if size.heads % (tp * cp):
         yield f"parallel.cp={cp} times tp={tp} must divide the model's {size.heads} attention heads"
     yield from _width_faults(tp, model)
+    yield from _tile_faults(tp, model)
     if ep > 1 and not size.experts:
         yield f"parallel.ep={ep} needs a model with experts"
     if size.experts % ep:
@@ -71,6 +72,21 @@ def _width_faults(tp: int, model: Blueprint) -> Iterator[str]:
     for path in model.family.anatomy.widths:
         if (width := attrgetter(path)(block)) % tp:
             yield f"parallel.tp={tp} must divide the model's {path}, {width}"
+
+
+def _tile_faults(tp: int, model: Blueprint) -> Iterator[str]:
+    """Encoding each rank's slice apart would make the answer depend on the layout."""
+    for name, codec in model.codecs.items():
+        if tp == 1 or not (split := model.splits.get(name)):
+            continue
+        shares = (1,) * split.fused if isinstance(split.fused, int) else split.fused
+        side = codec.tile[split.dim]
+        for size in (codec.shape[split.dim] * share // sum(shares) for share in shares):
+            if size % (tp * side):
+                yield (
+                    f"parallel.tp={tp} would cut through the blocks in which {name} is quantised: "
+                    f"{size} / {tp} is no multiple of {side}"
+                )
 
 
 def _nearest(wanted: Layout, world_size: int, model: Blueprint) -> Layout:

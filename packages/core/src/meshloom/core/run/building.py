@@ -46,6 +46,8 @@ def choose_weights(design: Design, checkpoint: Checkpoint | None) -> tuple[api.W
     saved = checkpoint.tensors(MODEL) if checkpoint else {}
     if checkpoint:
         _check_fit(design, saved, checkpoint)
+        codecs = design.blueprint.codecs
+        saved = {n: codecs[n].decoded(data) if n in codecs else data for n, data in saved.items()}
         if checkpoint.state.base_identity is None:
             return saved, None
     model = design.recipe.model
@@ -76,7 +78,7 @@ def first_weights(
 
 def _check_fit(design: Design, saved: api.Weights, checkpoint: Checkpoint) -> None:
     has_frozen = checkpoint.state.base_identity is None
-    wanted = {w.name: w.rule.shape for w in design.weights if w.is_own or has_frozen}
+    wanted = {w.name: w.held.shape for w in design.weights if w.is_own or has_frozen}
     found = {name: tensor.shape for name, tensor in saved.items()}
     if wrong := [name for name in wanted | found if wanted.get(name) != found.get(name)]:
         shapes = (f"{n} (stored {found.get(n)}, model {wanted.get(n)})" for n in wrong)

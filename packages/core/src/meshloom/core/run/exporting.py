@@ -104,9 +104,8 @@ def _write(
     if not adapter:
         return write_model(trained, folder, dtype, shard_bytes)
     base = str(blueprint.source)
-    is_changed = (
-        trained.checkpoint.state.base_identity is None or trained.design.recipe.model.config
-    )
+    is_whole = trained.checkpoint.state.base_identity is None
+    is_changed = is_whole or blueprint.rewritten or trained.design.recipe.model.config
     if is_changed or not sources.is_hugging_face(base):
         log.info("PEFT cannot load the adapter's base model from model.source: exporting it too.")
         own = {n: tensor for n, tensor in trained.parameters.items() if n not in blueprint.added}

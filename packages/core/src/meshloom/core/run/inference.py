@@ -37,6 +37,11 @@ class Standalone:
     def of_source(cls, source: str, *, exact: bool = False) -> Self:
         """Load a `model.source`: with `exact`, in fp32 on the CPU."""
         plan = design(recipe_for(source).with_values(_EXACT if exact else {}), 1)
+        run = plan.stored
+        if isinstance(run, Trained) and run.design.blueprint.codecs and not exact:
+            # Merged, a quantised model would take several times the memory that it trained in.
+            recipe = run.design.recipe.with_values({"train.precision": "auto"})
+            return cls._load(dataclasses.replace(run.design, recipe=recipe), run.parameters)
         return cls._load(plan, building.choose_weights(plan, None)[0])
 
     @classmethod

@@ -49,14 +49,14 @@ def readable(count: float) -> str:
     return f"{count / 2**30:,.2f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
 
 
-def held_by_rank(design: Design, weights: Sequence[Weight]) -> list[int]:
-    """How many values of `weights` each rank stores."""
+def held_by_rank(design: Design, weights: Sequence[Weight], *, encoded: bool = False) -> list[int]:
+    """How many values of `weights` each rank stores or, if `encoded`, how many codecs' bytes."""
     layout, anatomy, stages = design.layout, design.blueprint.family.anatomy, design.stages
     rules = [collections.Counter[Rule]() for _ in range(layout.pp)]
     for pp_rank, counter in enumerate(rules):
         for stage in (stages[index] for index in layout.stages_of(pp_rank)):
             here = (w for w in weights if any(on_stage(n, anatomy, stage) for n in w.names))
-            counter.update(weight.rule for weight in here)
+            counter.update(weight.held if encoded else weight.rule for weight in here)
     return [
         sum(place(rule, layout, at).count * times for rule, times in rules[at.pp].items())
         for at in map(layout.coordinates, range(layout.world_size))
@@ -79,9 +79,11 @@ def summarise(design: Design, depth: int = 2) -> Summary:
     whole = _count(design, parameters)
     trained = held_by_rank(design, [weight for weight in design.weights if weight.trainable])
     frozen_bytes = 4 if design.recipe.train.precision in ("fp32", "auto") else 2
-    pairs = zip(whole.per_device, trained, strict=True)
+    plain = held_by_rank(design, [weight for weight in parameters if not weight.codec])
+    encoded = held_by_rank(design, [w for w in parameters if w.codec], encoded=True)
+    sizes = zip(plain, trained, encoded, strict=True)
     memory = {
-        "weights": [4 * part + frozen_bytes * (held - part) for held, part in pairs],
+        "weights": [4 * part + frozen_bytes * (held - part) + data for held, part, data in sizes],
         "gradients": [4 * part for part in trained],
         "optimizer": [4 * design.recipe.optimizer.state_tensors * part for part in trained],
     }

@@ -65,7 +65,10 @@ class Trained:
     def parameters(self) -> api.Weights:
         """Every parameter of the model as it was trained, in the model's order."""
         found = choose_weights(self.design, self.checkpoint)[0]
-        return {weight.name: found[weight.name] for weight in self.design.weights}
+        return {
+            w.name: w.codec.rounded(found[w.name]) if w.codec else found[w.name]
+            for w in self.design.weights
+        }
 
     @property
     def config(self) -> Mapping[str, Any]:

@@ -1,0 +1,57 @@
+"""LoftQ: the adapter starts as the part of the quantisation error that its rank can hold."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from meshloom.core import api
+from meshloom.lora.adapter import LoraAdapter, Target
+from meshloom.lora.starts import Factors, as_parameters, balanced
+
+_TINY = 1e-30
+
+
+def loftq(adapter: LoraAdapter, outset: api.Outset) -> api.Weights:
+    """The quantised weights and their factors. Only the layer that is being loaded is held."""
+
+    @functools.lru_cache(maxsize=1)
+    def solve(target: Target) -> tuple[Tensor, Factors]:
+        return _alternate(adapter, target, outset.weights)
+
+    def start(target: Target) -> api.Weights:
+        codec = adapter.codecs[target.weight]
+        data = api.Computed(codec.encoded_shape, lambda box: solve(target)[0][box])
+        factors = as_parameters(target, lambda: solve(target)[1], outset.weights)
+        return {target.weight: codec.decoded(data), **factors}
+
+    starts = (start(target) for target in adapter.targets if target.weight in adapter.codecs)
+    return {name: tensor for values in starts for name, tensor in values.items()}
+
+
+def _alternate(
+    adapter: LoraAdapter, target: Target, weights: api.Weights
+) -> tuple[Tensor, Factors]:
+    """In fp64: ranks with other thread counts must round each weight to the same code."""
+    codec, weight = adapter.codecs[target.weight], weights[target.weight].whole().double()
+    if not weight.isfinite().all():
+        raise api.UserError(f"{target.weight} is not finite. Check the weights of model.source.")
+    rest = weight
+    for _ in range(adapter.settings.loftq_iter or 1):
+        data = codec.encoded(api.Computed(codec.shape, rest.__getitem__)).whole()
+        u, s, vh = _largest(weight - codec.decode(data), target.rank)
+        rest = weight - (u * s) @ vh
+    u, vh = (vh.T, u.T) if target.transposed else (u, vh)
+    a, b = balanced(u, s, vh, target.scale)
+    return data, (a.float(), b.float())
+
+
+def _largest(matrix: Tensor, rank: int) -> tuple[Tensor, Tensor, Tensor]:
+    """A truncated SVD, from the smaller Gram matrix, which is several times quicker."""
+    if len(matrix) > matrix.shape[1]:
+        v, s, uh = _largest(matrix.T, rank)
+        return uh.T, s, v.T
+    u = torch.linalg.eigh(matrix @ matrix.T).eigenvectors[:, -rank:].flip(1)
+    scaled = u.T @ matrix
+    s = scaled.norm(dim=1)
+    return u, s, scaled / s.clamp_min(_TINY).unsqueeze(1)

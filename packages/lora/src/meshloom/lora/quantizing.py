@@ -1,0 +1,103 @@
+"""Quantise a blueprint's frozen weights, and tell the readers of an export which they were."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field, StrictBool, ValidationError
+
+from meshloom.core import api
+from meshloom.lora import experts
+from meshloom.lora.layers import FrozenLinear, is_linear, is_transposed
+from meshloom.lora.quantized import Quantized, kernels
+from meshloom.lora.section import Lora, Quantization
+
+RECORD_FILE = "quantization.json"
+
+
+def choose_codecs(
+    settings: Lora, blueprint: api.Blueprint, targets: Sequence[str], saved: Sequence[str]
+) -> dict[str, Quantized]:
+    """By parameter name. `loftq` without `quantize` takes only the layers that it adapts."""
+    if not (kind := settings.quantization):
+        return {}
+    kernels()
+    adapted = {f"{name}.weight" for name in targets}
+    codecs = {
+        name: Quantized(kind, tuple(blueprint.module.get_parameter(name).shape), transposed)
+        for name, transposed in _matrices(blueprint)
+        if name not in saved and (settings.quantize or name in adapted)
+    }
+    if not codecs:
+        key = "quantize" if settings.quantize else "init_lora_weights=loftq"
+        raise api.UserError(
+            f"lora.{key} finds no frozen linear layer in the model's blocks to quantise. "
+            "Check target_modules and modules_to_save."
+        )
+    return codecs
+
+
+def _matrices(blueprint: api.Blueprint) -> Iterator[tuple[str, bool]]:
+    """Those of the blocks. A router's rounding would send tokens to other experts."""
+    anatomy = blueprint.family.anatomy
+    blocks = blueprint.module.get_submodule(anatomy.blocks)
+    for name, module in blocks.named_modules(prefix=anatomy.blocks):
+        is_router = anatomy.experts and name.endswith(f".{anatomy.experts.router}")
+        if is_linear(module) and not is_router:
+            yield f"{name}.weight", is_transposed(module)
+        for own, parameter in module.named_parameters(recurse=False):
+            if own in experts.FUSED and parameter.dim() == 3:
+                yield f"{name}.{own}", False
+
+
+def hold_as_bytes(blueprint: api.Blueprint, codecs: Mapping[str, Quantized]) -> None:
+    """Call this once the adapters are in place."""
+    for name, codec in codecs.items():
+        owner, _, parameter = name.rpartition(".")
+        layer = blueprint.module.get_submodule(owner)
+        if parameter in experts.FUSED:
+            experts.quantize(layer, parameter, codec)
+            continue
+        if not isinstance(layer, FrozenLinear):
+            blueprint.module.set_submodule(owner, layer := FrozenLinear(layer))
+        layer.codec = codec
+    blueprint.codecs |= codecs
+
+
+class Record(BaseModel):
+    """The content of quantization.json. PEFT's own files have no place for it."""
+
+    format_version: Literal[1] = 1
+    quantize: Quantization
+    weights: Annotated[dict[str, StrictBool], Field(min_length=1)]
+    """Each quantised parameter, and whether it is stored as [inputs, outputs]."""
+
+    def write(self, folder: Path) -> None:
+        (folder / RECORD_FILE).write_text(json.dumps(self.model_dump(), indent=2) + "\n", "utf-8")
+
+    def rounded(self, tensors: api.Weights) -> tuple[api.Weights, list[str]]:
+        """The stored tensors as they were in training, and the names that fit none of them."""
+        rounded, unfit = {}, []
+        for name, transposed in self.weights.items():
+            if name in tensors and len(tensors[name].shape) in (2, 3 - transposed):
+                codec = Quantized(self.quantize, tensors[name].shape, transposed)
+                rounded[name] = codec.rounded(tensors[name])
+            else:
+                unfit.append(name)
+        return rounded, unfit
+
+
+def read_record(folder: Path) -> Record | None:
+    if not (path := folder / RECORD_FILE).exists():
+        return None
+    try:
+        return Record.model_validate_json(path.read_bytes())
+    except OSError as error:
+        raise api.UserError(f"Cannot read {path}: {error.strerror}.") from None
+    except ValidationError as error:
+        fault = error.errors()[0]
+        if fault["loc"] == ("format_version",):
+            raise api.UserError(f"{path} has a newer format. Upgrade meshloom.") from None
+        where = "".join(f"{key}: " for key in fault["loc"][:1])
+        raise api.UserError(f"{path} is damaged ({where}{fault['msg']}). Export again.") from None
