@@ -16,9 +16,12 @@ from peft.utils.incremental_pca import IncrementalPCA
 import oracles
 import support
 from meshloom.core import api, export
+from meshloom.core.model.starting import starting_weights
 from meshloom.core.recipe.changes import check_changes
+from meshloom.core.run.design import design
 from meshloom.core.run.inference import Standalone
 from meshloom.core.run.trained import Trained
+from meshloom.lora.section import Lora
 from support import SGD
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -363,6 +366,26 @@ def test_stored_tokens_must_be_in_the_config_and_in_the_vocabulary(tmp_path, sou
         path.write_text(json.dumps(config | {"trainable_token_indices": ids}))
         with pytest.raises(api.UserError, match=message):
             Standalone.of_source(str(tmp_path))
+
+
+def test_what_is_frozen_already_gets_no_adapter(tmp_path, sources):
+    def adapted(**lora):
+        blueprint = design(oracles.from_source(tmp_path, sources["llama"]), 1).blueprint
+        blueprint.module.model.layers[0].requires_grad_(False)
+        Lora(**lora).build(blueprint)
+        return blueprint
+
+    blueprint = adapted(target_modules="all-linear", modules_to_save="input_layernorm")
+    trained = {name for name, p in blueprint.module.named_parameters() if p.requires_grad}
+    assert len(trained) == 15
+    assert all(name.startswith("model.layers.1.") for name in trained)
+    weights = starting_weights(blueprint, None, strict=True, seed=0).weights
+    blueprint.adapter.save(weights, tmp_path, "")
+    theirs = oracles.parameters(oracles.load(sources["llama"], tmp_path))
+    assert _named(theirs).keys() == trained
+    for key in ("target_modules", "modules_to_save"):
+        with pytest.raises(api.UserError, match=r"only frozen modules.*model.vision.freeze=false"):
+            adapted(**{key: "0.mlp.up_proj"})
 
 
 def test_a_random_base_is_shipped_as_it_was_before_pissa(tmp_path):

@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeVar
 
+from torch import nn
+
 from meshloom.core import api
 from meshloom.lora.experts import FUSED
 from meshloom.lora.layers import can_adapt, is_linear
@@ -24,8 +26,14 @@ def find_saved(settings: Lora, blueprint: api.Blueprint) -> list[str]:
     chosen = {
         parameter
         for pattern in settings.modules_to_save or ()
-        for name in _require("modules_to_save", pattern, names, "module with parameters")
+        for name in _unfrozen(
+            "modules_to_save",
+            pattern,
+            _require("modules_to_save", pattern, names, "module with parameters"),
+            model,
+        )
         for parameter in model.get_submodule(name).parameters()
+        if parameter.requires_grad
     }
     return [name for name, p in model.named_parameters(remove_duplicate=False) if p in chosen]
 
@@ -42,6 +50,7 @@ def find_targets(settings: Lora, blueprint: api.Blueprint, saved: Sequence[str])
             found = _all_linear(settings, blueprint)
         else:
             found = _require("target_modules", pattern, layers, "linear layer or embedding")
+        found = _unfrozen("target_modules", pattern, found, blueprint.module)
         # The user did not write the family's defaults, and may well exclude one of them.
         if settings.target_modules and free.isdisjoint(found):
             raise api.UserError(
@@ -62,7 +71,7 @@ def find_experts(settings: Lora, blueprint: api.Blueprint, saved: Sequence[str])
     names = [
         name
         for name, parameter in model.named_parameters()
-        if parameter.dim() == 3 and name.rpartition(".")[2] in FUSED
+        if parameter.dim() == 3 and name.rpartition(".")[2] in FUSED and parameter.requires_grad
         if not name.startswith(excluded) and name not in saved
     ]
     kind = "weight of fused experts outside exclude_modules and modules_to_save"
@@ -76,6 +85,17 @@ def find_experts(settings: Lora, blueprint: api.Blueprint, saved: Sequence[str])
     }
     _check_support(settings, {name: type(owner).__name__ for name, owner in owners.items()})
     return list(owners)
+
+
+def _unfrozen(key: str, pattern: str, names: Sequence[str], model: nn.Module) -> list[str]:
+    """What was frozen before LoRA came, such as a vision tower, stays as it is."""
+    kept = [n for n in names if any(p.requires_grad for p in model.get_submodule(n).parameters())]
+    if names and not kept:
+        raise api.UserError(
+            f"lora.{key}: {pattern!r} matches only frozen modules, such as {names[0]}. Remove it "
+            "or, to train a vision tower, set model.vision.freeze=false."
+        )
+    return kept
 
 
 def _excluded(settings: Lora, blueprint: api.Blueprint) -> tuple[str, ...]:
