@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from meshloom.core.run.generating import generate as generate
     from meshloom.core.run.overview import summary as summary
     from meshloom.core.run.training import train as train
+    from meshloom.core.scaffold import new_plugin as new_plugin
 
 _HOMES = {
     "Recipe": "recipe.schema",
@@ -35,6 +36,7 @@ _HOMES = {
     "installed_plugins": "registry",
     "load_recipe": "recipe.loading",
     "measure_cluster": "calibrate",
+    "new_plugin": "scaffold",
     "parse_recipe": "recipe.loading",
     "summary": "run.overview",
     "train": "run.training",

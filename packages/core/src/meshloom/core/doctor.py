@@ -52,7 +52,17 @@ def _versions() -> Iterator[Finding]:
     yield Finding("python", platform.python_version())
     yield from (Finding(name, installed.get(name, "not installed")) for name in _LIBRARIES)
     members = {
-        f"meshloom-{name}" for name in ("checkpoint", "core", "data", "hf", "lora", "planner")
+        f"meshloom-{name}"
+        for name in (
+            "checkpoint",
+            "conformance",
+            "core",
+            "data",
+            "example",
+            "hf",
+            "lora",
+            "planner",
+        )
     }
     found = {name: installed[name] for name in sorted(members & installed.keys())}
     detail = ", ".join(f"{name} {version}" for name, version in found.items())

@@ -7,6 +7,7 @@ from meshloom.core.api.autograd import (
     refuse_double_backward,
 )
 from meshloom.core.api.callbacks import Callback, Listener, Request, RunView
+from meshloom.core.api.checking import Checker, Outcome, Workbench, workbench
 from meshloom.core.api.codec import Codec
 from meshloom.core.api.component import (
     API_VERSION,
@@ -74,6 +75,7 @@ __all__ = [
     "Blueprint",
     "Box",
     "Callback",
+    "Checker",
     "CheckpointFormat",
     "Choice",
     "Codec",
@@ -105,6 +107,7 @@ __all__ = [
     "Objective",
     "Observer",
     "Optimizer",
+    "Outcome",
     "Outset",
     "Planner",
     "Planning",
@@ -124,6 +127,7 @@ __all__ = [
     "Transform",
     "UserError",
     "Weights",
+    "Workbench",
     "Workload",
     "by_parameter",
     "columns",
@@ -134,4 +138,5 @@ __all__ = [
     "open_model",
     "refuse_double_backward",
     "rows",
+    "workbench",
 ]

@@ -1,0 +1,105 @@
+"""A family's tiny model, built as its author would: whole, in one process and on the CPU."""
+
+import json
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from meshloom.conformance import runs
+from meshloom.conformance.checks import NotApplicable, Request
+from meshloom.conformance.trials import Scratch
+from meshloom.core import api
+
+_BYTE_TOKENS = 257
+
+
+class Subject(Scratch):
+    def __init__(self, request: Request) -> None:
+        self.request, self.bench = request, api.workbench()
+
+    @cached_property
+    def blueprint(self) -> api.Blueprint:
+        tiny = self.bench.load_plugin("models", self.request.name).tiny
+        model = {"family": self.request.name, "config": {**tiny, **self.request.options}}
+        recipe = self.bench.recipe({"model": model, "data": {"train": "unused"}}, ())
+        return self.bench.blueprint(recipe)
+
+    @property
+    def family(self) -> api.ModelFamily:
+        return self.blueprint.family
+
+    @cached_property
+    def size(self) -> api.Dimensions:
+        return self.family.dimensions(self.blueprint.config)
+
+    @property
+    def vocabulary(self) -> int:
+        """The ids that the checks' data uses are below this."""
+        return min(self.size.vocabulary, _BYTE_TOKENS)
+
+    def built(self) -> nn.Module:
+        """The model as its own constructor leaves it."""
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            return self.family.build(self.blueprint.config).eval()
+
+    def weights_of(self, model: nn.Module) -> dict[str, Tensor]:
+        """What a checkpoint holds of a model."""
+        endings = tuple(f".{ending}" for ending in self.family.anatomy.stored_buffers)
+        buffers = {name: b for name, b in model.named_buffers() if f".{name}".endswith(endings)}
+        return {name: p.detach() for name, p in model.named_parameters()} | buffers
+
+    def plain(self, weights: Mapping[str, Tensor] | None = None) -> nn.Module:
+        """The model with `weights`, else with those of `source`."""
+        model, generator = self.built(), torch.Generator().manual_seed(1)
+        for name, tensor in self.weights_of(model).items():
+            if weights is None:  # no constant is left, behind which a mistake could hide
+                tensor += 0.08 * torch.randn(tensor.shape, generator=generator)
+            else:
+                tensor.copy_(weights.get(name, tensor))
+        return model
+
+    @cached_property
+    def source(self) -> Path:
+        """The stored model that every run starts from."""
+        self.bench.store(self.blueprint, self.weights_of(self.plain()), self.folder / "source")
+        return self.folder / "source"
+
+    def sections(self) -> dict[str, Any]:
+        """The recipe's sections for runs that start from `source`."""
+        data = runs.tiny_run(self.folder, self.vocabulary)["data"]
+        model = {"source": str(self.source), "family": self.request.name, "tokenizer": "bytes"}
+        return {"model": model, "data": data | {"eval": str(self.folder / "eval.jsonl")}}
+
+    def examples(self, file: str) -> list[api.Example]:
+        """Those of `train` or `eval`."""
+        runs.tiny_run(self.folder, self.vocabulary)
+        rows = map(json.loads, (self.folder / f"{file}.jsonl").read_text().splitlines())
+        return [api.Example(np.array(row["input_ids"]), np.array(row["labels"])) for row in rows]
+
+    @property
+    def longest_example(self) -> api.Example:
+        return max(self.examples("train"), key=lambda example: len(example.input_ids))
+
+    def logits(self, model: nn.Module, examples: Sequence[api.Example]) -> Tensor:
+        """[1, tokens, vocabulary], of `examples` in one micro-batch."""
+        return self.family.head(model)(self.family.forward(model, self.bench.pack(examples)))
+
+    def needs(self, kind: str, name: str, extra: str) -> None:
+        if name not in self.bench.plugin_names(kind):
+            raise NotApplicable(f'needs: pip install "meshloom[{extra}]"')
+
+
+def ids_of(example: api.Example) -> Tensor:
+    return torch.tensor(example.input_ids)[None]
+
+
+def mean_loss(logits: Sequence[Tensor], examples: Sequence[api.Example]) -> Tensor:
+    """The next-token loss over all labels, from each example's logits."""
+    labels = torch.cat([torch.tensor(example.labels[1:]) for example in examples])
+    return nn.functional.cross_entropy(torch.cat([one[0, :-1] for one in logits]), labels)

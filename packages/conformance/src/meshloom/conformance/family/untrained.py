@@ -1,0 +1,101 @@
+"""The checks of a family that need no training."""
+
+import dataclasses
+import json
+import math
+
+import torch
+from torch import Tensor, nn
+
+from meshloom.conformance.checks import NotApplicable, require
+from meshloom.conformance.compare import assert_close, assert_identical, within
+from meshloom.conformance.family.subject import Subject, ids_of
+from meshloom.core import api
+
+TOLERANCE = 1e-5
+
+
+def declaration(subject: Subject) -> str:
+    """The names and sizes that the family gives are those of its model."""
+    anatomy, model, size = subject.family.anatomy, subject.blueprint.module, subject.size
+    modules = {name for name, _ in model.named_modules(remove_duplicate=False)}
+    parts = [anatomy.embedding, anatomy.blocks, anatomy.head]
+    if not anatomy.opaque:
+        within_block = (f"{anatomy.blocks}.0.{n}" for n in (anatomy.attention, anatomy.mlp))
+        parts += [anatomy.norm, *anatomy.positions, *within_block]
+    absent = [part for part in parts if part not in modules]
+    require(not absent, f"The anatomy names {api.listing(absent)}, which the model lacks.")
+    rows = next(model.get_submodule(anatomy.embedding).parameters()).shape[0]
+    require(rows == size.vocabulary, f"dimensions() has {size.vocabulary} tokens, not {rows}.")
+    config = subject.blueprint.config
+    stored = json.loads(json.dumps(config))
+    again = subject.family.configure(stored, {}, None)
+    changed = sorted(key for key in {*config, *again} if config.get(key) != again.get(key))
+    require(not changed, f"configure() changes {api.listing(changed)} in a config that it made.")
+    return f"{sum(p.numel() for p in model.parameters()):,} parameters"
+
+
+def initial_values(subject: Subject) -> str:
+    """What the family makes of a meta model is what the model's own constructor makes."""
+    plain, meta, family = subject.built(), subject.blueprint.module, subject.family
+    weights = subject.weights_of(plain)
+    require(_ties(meta) == _ties(plain), "The model has other parameters on the meta device.")
+    buffers = {name: buffer for name, buffer in plain.named_buffers() if name not in weights}
+    if buffers:
+        assert_identical(family.buffers(meta), buffers, "buffers")
+    for name, values in weights.items():
+        init = family.init(subject.blueprint.config, name, tuple(values.shape))
+        mean, deviation = float(values.mean()), float(values.std(correction=0))
+        require(
+            _could_draw(init, values),
+            f"init() starts {name} as {init.distribution} {init.value:.3g}. The model's own "
+            f"constructor gives it a mean of {mean:.3g} and a deviation of {deviation:.3g}.",
+        )
+    return f"{len(weights)} weights, {len(buffers)} buffer(s)"
+
+
+def _ties(model: nn.Module) -> list[tuple[list[str], torch.Size]]:
+    names: dict[nn.Parameter, list[str]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names.setdefault(parameter, []).append(name)
+    return [(tied, parameter.shape) for parameter, tied in names.items()]
+
+
+def _could_draw(init: api.Init, values: Tensor) -> bool:
+    """Five standard errors, and a little for rows that are set apart, such as a padding token's."""
+    if init.distribution == "constant":
+        return bool((values == init.value).all())
+    deviation = init.value / (1 if init.distribution == "normal" else math.sqrt(3))
+    slack = deviation * (5 / math.sqrt(values.numel()) + 0.02)
+    spread = values.square().mean().sqrt()
+    return bool(values.mean().abs() <= slack and (spread - deviation).abs() <= slack)
+
+
+def packing(subject: Subject) -> str:
+    """Examples in one micro-batch give what each gives alone, and no token sees a later one."""
+    if subject.family.anatomy.opaque:
+        raise NotApplicable("its examples are never packed")
+    model, examples = subject.plain(), subject.examples("train")[:5]
+    whole = subject.longest_example
+    half = len(whole.input_ids) // 2
+    start = dataclasses.replace(whole, input_ids=whole.input_ids[:half], labels=whole.labels[:half])
+    with torch.no_grad():
+        found = {"of packed examples": subject.logits(model, examples)}
+        found["before later tokens"] = subject.logits(model, [whole])[:, :half]
+        alone = torch.cat([subject.logits(model, [example]) for example in examples], dim=1)
+        expected = dict(zip(found, (alone, subject.logits(model, [start])), strict=True))
+    return f"logits {within(assert_close(found, expected, TOLERANCE, 'logits'))}"
+
+
+def cached_decoding(subject: Subject) -> str:
+    """A prompt, then one token at a time, gives the logits of the whole sequence."""
+    model, example = subject.plain(), subject.longest_example
+    if not (advance := subject.family.decoder(model)):
+        raise NotApplicable("it has no decoder()")
+    ids, head = ids_of(example), subject.family.head(model)
+    with torch.no_grad():
+        pieces = [ids[:, :-4], *ids[:, -4:].split(1, dim=1)]
+        found = torch.cat([head(advance(piece)[:, -1:]) for piece in pieces], dim=1)
+        expected = subject.logits(model, [example])[:, -5:]
+    error = assert_close({"with a cache": found}, {"with a cache": expected}, TOLERANCE, "logits")
+    return f"logits {within(error)}"

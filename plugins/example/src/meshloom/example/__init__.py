@@ -1,0 +1,1 @@
+"""The model family `example` for meshloom."""
