@@ -133,7 +133,7 @@ MISTAKES = {
     "data.train=absent.jsonl": "absent.jsonl",
     "data.train=broken.jsonl": "broken.jsonl:2",
     "model.source=./absent/model": "neither a path that exists nor a Hub id",
-    "model={source: other}": "other is a 'mamba' model",
+    "model={source: other}": "is a 'homemade' model",
     "model={source: .}": "no config.json with a model_type",
     "model={source: broken.jsonl}": "a file in no known format",
     "model={source: bare, tokenizer: bytes}": "set model.init=random",
@@ -162,7 +162,7 @@ def test_a_mistake_gets_one_message_before_any_weight(tmp_path, capsys, monkeypa
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(LocalModel, "load", lambda *_: pytest.fail("weights were loaded"))
     Path("broken.jsonl").write_text('{"text": "a"}\n{"text": \n{"text": "c"}\n')
-    for name, kind in {"other": "mamba", "bare": "llama"}.items():
+    for name, kind in {"other": "homemade", "bare": "llama"}.items():
         Path(name).mkdir()
         Path(name, "config.json").write_text(json.dumps({"model_type": kind}))
     words = mistake.split() if "--" in mistake else [mistake]

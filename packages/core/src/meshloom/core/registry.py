@@ -13,7 +13,6 @@ T = TypeVar("T", bound=api.Component)
 # First-party plugins that an installation may lack, and the extra that brings each.
 _EXTRAS = {
     ("transforms", "lora"): "lora",
-    ("accelerators", "npu"): "npu",
     ("commands", "plan"): "planner",
     ("planners", "search"): "planner",
 }
@@ -42,6 +41,12 @@ class Plugin:
 def _entry_points() -> Any:
     """Scanned once: it reads a file of every installed distribution."""
     return metadata.entry_points()
+
+
+def _installable_extras() -> list[str]:
+    """A first-party accelerator has the extra of its own name."""
+    found = metadata.distributions(name="meshloom")
+    return [extra for one in found for extra in one.metadata.get_all("Provides-Extra") or ()]
 
 
 @dataclass(frozen=True)
@@ -78,7 +83,8 @@ class Kind(Generic[T]):
     def missing(self, name: str) -> str:
         """The message for a name that no installed plugin has."""
         start = f"No {self.name} plugin named {name!r} is installed."
-        if extra := _EXTRAS.get((self.name, name)):
+        is_device = self.base is api.Accelerator and name in _installable_extras()
+        if extra := name if is_device else _EXTRAS.get((self.name, name)):
             return f'{start} Run: pip install "meshloom[{extra}]"'
         if (self.name, name) in _DEFAULT_MEMBERS:
             return f"{start} Run: pip install meshloom"

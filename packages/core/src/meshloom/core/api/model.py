@@ -101,6 +101,8 @@ class KeyMap:
     renamed: Mapping[str, str] = field(default_factory=dict)
     """From a run of a name's dotted parts to what stands for it on disk. The first that occurs
     applies, after `stacked`."""
+    optional_parts: tuple[str, ...] = ()
+    """Dotted parts that the keys of some checkpoints have, and those of others do not."""
     unused: tuple[str, ...] = ()
     """Regular expressions for stored weights that the model has no use for. They are reported."""
 
@@ -189,6 +191,10 @@ class ModelFamily(Component):
     @abstractmethod
     def init(self, config: Config, name: str, shape: tuple[int, ...]) -> Init:
         """Say how a parameter starts when it is not loaded."""
+
+    def own_start(self, config: Config, seed: int) -> Weights:
+        """Return the random starting values that no `Init` describes, by parameter name."""
+        return {}
 
     def buffers(self, model: nn.Module) -> Mapping[str, Tensor]:
         """Compute, by name, every buffer of a model that was built on the meta device."""

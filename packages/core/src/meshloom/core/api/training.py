@@ -75,6 +75,10 @@ class Accelerator(Component):
     """The most logits that the loss holds at once."""
     shared: ClassVar[bool] = False
     """Whether any number of ranks may use the one device, dividing its memory."""
+    interface_variables: ClassVar[tuple[str, ...]] = ()
+    """The environment variables that choose the network interface of the device's collectives."""
+    needs: ClassVar[str] = ""
+    """What must be installed before any device is found, for the message when none is."""
 
     @abstractmethod
     def count(self) -> int:

@@ -22,6 +22,8 @@ class Cuda(api.Accelerator):
     backend: ClassVar[str] = "cpu:gloo,cuda:nccl"
     micro_batch_tokens: ClassVar[int] = 8192
     logits_per_slice: ClassVar[int] = 1 << 28
+    interface_variables: ClassVar[tuple[str, ...]] = ("NCCL_SOCKET_IFNAME",)
+    needs: ClassVar[str] = "NVIDIA's driver, and a build of torch with CUDA"
 
     def count(self) -> int:
         import torch

@@ -23,7 +23,7 @@ def _calibrate(
     nproc: Annotated[
         int | None, typer.Option(min=1, help="Ranks on this host. By default, one per device.")
     ] = None,
-    accelerator: Annotated[str, typer.Option(help="cpu, cuda or a plugin's name.")] = "auto",
+    accelerator: Annotated[str, typer.Option(help="An accelerator plugin's name.")] = "auto",
     seconds: Annotated[float, typer.Option(min=0, max=60, help="For each measurement.")] = 0.5,
 ) -> None:
     """Print a cluster file for this machine. Under torchrun, for all the nodes of the job."""

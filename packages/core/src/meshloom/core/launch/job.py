@@ -53,10 +53,10 @@ class Job:
         return cast(T, self.gather(work() if self.is_first else None)[0])
 
 
-def bind_to_loopback() -> None:
+def bind_to_loopback(accelerator: api.Accelerator) -> None:
     """Keep the sockets of ranks that share a host off the network."""
     names = {name for _, name in socket.if_nameindex()}
-    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+    for variable in ("GLOO_SOCKET_IFNAME", *accelerator.interface_variables):
         os.environ.setdefault(variable, "lo" if "lo" in names else "lo0")
 
 
@@ -77,7 +77,7 @@ def join(
     if dist.is_initialized():
         raise api.UserError("meshloom makes its own process group: do not call init_process_group.")
     if seat.local_ranks == seat.world_size:
-        bind_to_loopback()
+        bind_to_loopback(accelerator)
     patience = patience_of(timeout)
     store = _store(seat, patience)
     # A connection of its own, since the main thread may be blocked in the store.

@@ -41,8 +41,9 @@ def choose_accelerator(name: str, local_ranks: int) -> tuple[str, api.Accelerato
         name = min((n for n, kind in kinds.items() if kind.count()), key=lambda n: kinds[n].shared)
     accelerator = registry.ACCELERATORS.load(name)()
     if not accelerator.shared and (count := accelerator.count()) < local_ranks:
+        remedy = f"Install {accelerator.needs}" if accelerator.needs and not count else None
         raise api.UserError(
             f"This job needs {local_ranks} {name} device(s) on this host, which has {count}. "
-            "Start fewer ranks, or set train.accelerator=cpu."
+            f"{remedy or 'Start fewer ranks'}, or set train.accelerator=cpu."
         )
     return name, accelerator

@@ -42,7 +42,7 @@ def renamed(name: str, keys: KeyMap) -> str:
 
 def disk_keys(name: str, shape: tuple[int, ...], keys: KeyMap) -> dict[str, Box]:
     """For stacked experts, each key on disk and its place in the parameter; else nothing."""
-    ending = next((ending for ending in keys.stacked if name.endswith(f".{ending}")), None)
+    ending = next((ending for ending in keys.stacked if f".{name}".endswith(f".{ending}")), None)
     if ending is None:
         return {}
     patterns = keys.stacked[ending]
@@ -63,12 +63,12 @@ def match(weights: Sequence[Weight], stored: Weights, keys: KeyMap) -> Match:
     left = _normalised(_unwrapped(stored, weights[0].name), weights, keys)
     result = Match()
     for weight in weights:
-        on_disk = [renamed(name, keys) for name in weight.names]
+        on_disk = [_bare(renamed(name, keys), keys) for name in weight.names]
         # A plain state dict has the model's own names.
         present = [key for key in dict.fromkeys([*on_disk, *weight.names]) if key in left]
         parts = {} if present else disk_keys(weight.name, weight.rule.shape, keys)
         if parts:
-            _match_stacked(weight, parts, left, result)
+            _match_stacked(weight, {_bare(k, keys): box for k, box in parts.items()}, left, result)
             continue
         key, *twins = present or on_disk[:1]
         tensor = left.pop(key, None)
@@ -96,7 +96,13 @@ def _unwrapped(stored: Weights, known: str) -> Weights:
     return stored
 
 
+def _bare(key: str, keys: KeyMap) -> str:
+    return ".".join(part for part in key.split(".") if part not in keys.optional_parts)
+
+
 def _normalised(stored: Weights, weights: Sequence[Weight], keys: KeyMap) -> dict[str, LazyTensor]:
+    bare = {_bare(key, keys): tensor for key, tensor in stored.items()}
+    stored = bare if len(bare) == len(stored) else stored  # no tensor may hide another
     headless = not any(key.startswith(keys.optional_prefix) for key in stored)
     headless &= renamed(weights[0].name, keys) not in stored
     prefix = keys.optional_prefix if headless else ""

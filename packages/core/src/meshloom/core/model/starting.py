@@ -29,7 +29,8 @@ def starting_weights(
 ) -> Start:
     """Stored tensors where there are any, and seeded random ones for the rest."""
     weights = weights_of(blueprint)
-    values = {weight.name: _fresh(blueprint, weight, seed) for weight in weights}
+    drawn = blueprint.family.own_start(blueprint.config, seed)
+    values = {w.name: drawn.get(w.name) or _fresh(blueprint, w, seed) for w in weights}
     if stored is None:
         return Start(values, "", complete=False)
     opened = stored.weights()

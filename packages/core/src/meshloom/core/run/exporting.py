@@ -106,7 +106,7 @@ def _write(
     base = str(blueprint.source)
     is_whole = trained.checkpoint.state.base_identity is None
     is_changed = is_whole or blueprint.rewritten or trained.design.recipe.model.config
-    if is_changed or not sources.is_hugging_face(base):
+    if is_changed or not _loads_as_trained(base, blueprint.config):
         log.info("PEFT cannot load the adapter's base model from model.source: exporting it too.")
         own = {n: tensor for n, tensor in trained.parameters.items() if n not in blueprint.added}
         tensors = keys.to_disk(own, blueprint.family.keys)
@@ -116,6 +116,13 @@ def _write(
         base = str(target.absolute() / "base")
     adapter.save(trained.parameters, folder, base)
     return None
+
+
+def _loads_as_trained(source: str, config: api.Config) -> bool:
+    """Not so where the model that was trained is one part of the source's."""
+    if not sources.is_hugging_face(source):
+        return False
+    return sources.open_model(source).config.get("model_type") == config.get("model_type")
 
 
 def write_model(

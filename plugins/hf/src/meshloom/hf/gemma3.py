@@ -1,0 +1,58 @@
+"""Gemma 3 as its 4B, 12B and 27B models are published: the text model beside a vision tower.
+
+The text model trains. The tower never runs, and is exported as it was loaded.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+from transformers import Gemma3ForConditionalGeneration, PreTrainedModel
+
+from meshloom.core.api import Anatomy, Config, KeyMap, UserError
+from meshloom.hf.gemma3_text import Gemma3Text
+
+_TOWER = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "image_size": 32}
+
+
+class Gemma3(Gemma3Text):
+    model_class: ClassVar[type[PreTrainedModel]] = Gemma3ForConditionalGeneration
+    anatomy: ClassVar[Anatomy] = dataclasses.replace(
+        Gemma3Text.anatomy,
+        embedding="model.language_model.embed_tokens",
+        blocks="model.language_model.layers",
+        norm="model.language_model.norm",
+        lora_targets=tuple(f"language_model.{{*}}.{name}_proj" for name in "qkv"),
+    )
+    keys: ClassVar[KeyMap] = KeyMap(
+        renamed={
+            "model.language_model": "language_model.model",
+            "model.vision_tower": "vision_tower.vision_model",
+            "model.multi_modal_projector": "multi_modal_projector",
+            "lm_head": "language_model.lm_head",
+        },
+        optional_parts=("vision_model",),
+    )
+    tiny: ClassVar[Config] = {
+        "text_config": {**Gemma3Text.tiny, "final_logit_softcapping": None},
+        "vision_config": {**_TOWER, "num_attention_heads": 1, "vision_use_head": False},
+        "mm_tokens_per_image": 4,
+    }
+
+    def build(self, config: Config) -> nn.Module:
+        if config["text_config"].get("final_logit_softcapping"):
+            raise UserError(
+                "The model sets final_logit_softcapping, which transformers applies only to "
+                "gemma3_text. To train without it, set model.config.final_logit_softcapping=null."
+            )
+        model = super().build(config)
+        for part in ("vision_tower", "multi_modal_projector"):
+            model.get_submodule(f"model.{part}").requires_grad_(False)
+        return model
+
+    def buffers(self, model: nn.Module) -> Mapping[str, Tensor]:
+        found = ((name, ids) for name, ids in model.named_buffers() if "position_ids" in name)
+        positions = {name: torch.arange(ids.shape[1])[None] for name, ids in found}
+        return {**super().buffers(model), **positions}

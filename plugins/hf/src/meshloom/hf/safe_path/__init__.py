@@ -1,0 +1,1 @@
+"""Any causal model of transformers that has no family, run through its own code."""

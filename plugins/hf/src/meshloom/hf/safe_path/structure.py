@@ -1,0 +1,80 @@
+"""Find in a model what a family would declare: its blocks, and its keys on disk."""
+
+from typing import Any
+
+from torch import nn
+
+from meshloom.core import api
+from meshloom.hf import transformers_private
+
+# Old checkpoints hold masks and tables that are now computed.
+_COMPUTED = r"\.(inv_freq|position_ids|causal_mask|(attn|attention)\.(masked_)?bias)$"
+_OTHER_SENSES = r"(^|\.)(visual|(embed_)?(vision|audio)(_\w+)?|multi_modal_projector)\."
+
+
+def name_of(model: nn.Module, part: nn.Module) -> str:
+    return str(next(name for name, module in model.named_modules() if module is part))
+
+
+def find_blocks(model: Any) -> str:
+    """The largest list of modules, and for choice one with as many as the model has layers."""
+    layers = getattr(model.config.get_text_config(), "num_hidden_layers", None)
+    lists: dict[str, tuple[bool, bool, int]] = {
+        name: ("language_model" in name, len(blocks) == layers, _size(blocks))
+        for name, blocks in model.named_modules()
+        if isinstance(blocks, nn.ModuleList) and all(any(block.children()) for block in blocks)
+    }
+    if not lists:
+        raise api.UserError("it has no list of blocks to shard")
+    return max(lists, key=lists.__getitem__)
+
+
+def _size(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def stored_buffers(model: nn.Module) -> tuple[str, ...]:
+    saved = model.state_dict().keys()
+    return tuple(name for name, _ in model.named_buffers() if name in saved)
+
+
+def check_tensors(model: nn.Module, blocks: str) -> None:
+    """Refuse weights that cannot be sharded or stored."""
+    for name, tensor in model.state_dict().items():
+        if not (tensor.dim() and tensor.numel() and tensor.is_floating_point()):
+            raise api.UserError(f"its weight {name} is not an array of real numbers")
+    owners: dict[nn.Parameter, str] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        in_block = name.startswith(f"{blocks}.")
+        owner = name.removeprefix(f"{blocks}.").partition(".")[0] if in_block else ""
+        if owners.setdefault(parameter, owner) != owner:
+            raise api.UserError(f"its blocks share weights, such as {name}")
+
+
+def key_map(model: Any) -> api.KeyMap:
+    renamed: dict[str, str] = {}
+    experts: dict[str, dict[int, list[str]]] = {}
+    for key, name, place in transformers_private.stored_forms(model):
+        if place is not None:
+            experts.setdefault(name, {}).setdefault(place, []).append(key)
+        elif key != name:
+            renamed[name] = key
+    # A checkpoint that also sees or hears holds this model within a wrapper.
+    is_alone = model.config.get_text_config() is model.config
+    wrapped = (_OTHER_SENSES,) if is_alone else ()
+    return api.KeyMap(
+        optional_prefix=f"{model.base_model_prefix}.",
+        stacked={
+            name: tuple(_pattern(keys) for _, keys in sorted(places.items()))
+            for name, places in experts.items()
+        },
+        renamed=renamed,
+        optional_parts=("language_model",) if is_alone else (),
+        unused=(_COMPUTED, *wrapped, *transformers_private.ignored_keys(model)),
+    )
+
+
+def _pattern(keys: list[str]) -> str:
+    """One key for all experts, with `{}` where theirs differ."""
+    columns = zip(*(key.split(".") for key in keys), strict=True)
+    return ".".join("{}" if len(set(parts)) > 1 else parts[0] for parts in columns)

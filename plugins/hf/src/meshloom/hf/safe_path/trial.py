@@ -1,0 +1,84 @@
+"""Run a model on a few tokens and made-up weights, to learn whether it can be trained rightly."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from meshloom.core import api
+
+_TOKENS = 8
+
+
+def without_weights(build: Callable[[], nn.Module]) -> nn.Module:
+    """Build a model with its buffers on the CPU, and its parameters on the meta device."""
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+        if parameter.is_meta:  # as when two weights are tied
+            return parameter
+        return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    hook: Any = to_meta  # torch's annotation omits the result that its documentation describes
+    with register_module_parameter_registration_hook(hook), torch.random.fork_rng(devices=()):
+        return build()
+
+
+def logits_of(model: nn.Module, ids: Tensor) -> Tensor:
+    logits: Tensor = model(input_ids=ids, use_cache=False, return_dict=True).logits
+    return logits
+
+
+def try_out(model: Any, blocks: nn.ModuleList) -> set[str]:
+    """Return the layers that a block calls, by their names in it. Raise if the model looks ahead.
+
+    `model` comes from `without_weights`, and is of no use afterwards.
+    """
+    called: set[str] = set()
+    for block in _shorten(model, blocks):
+        for name, layer in block.named_modules():
+            layer.register_forward_pre_hook(partial(lambda name, *_: called.add(name), name))
+    _make_up_weights(model)
+    embedded: list[Tensor] = []
+
+    def keep(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        embedded.append(output.detach().requires_grad_())
+        return embedded[-1].clone()
+
+    model.get_input_embeddings().register_forward_hook(keep)
+    with torch.enable_grad():
+        logits = logits_of(model.eval(), torch.arange(_TOKENS)[None] + _TOKENS)
+        early = logits[:, : _TOKENS // 2].square().sum()
+    if logits.shape[:-1] != (1, _TOKENS) or embedded[0].shape[:2] != (1, _TOKENS):
+        raise api.UserError("it does not give one prediction for each token")
+    if torch.autograd.grad(early, embedded[0])[0][:, _TOKENS // 2 :].any():
+        raise api.UserError("its tokens see later ones, so it is not causal")
+    return called
+
+
+def _shorten(model: Any, blocks: nn.ModuleList) -> list[nn.Module]:
+    """Once each kind of block has run, the others repeat the last output. Return those that run."""
+    types = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    kinds = [
+        (*types[index : index + 1], *(name for name, _ in block.named_parameters()))
+        for index, block in enumerate(blocks)
+    ]
+    last, outputs = max(map(kinds.index, kinds)), []
+    blocks[last].register_forward_hook(lambda block, inputs, output: outputs.append(output))
+    for block in list(blocks)[last + 1 :]:
+        block.forward = lambda *args, **kwargs: outputs[-1]
+    return list(blocks)[: last + 1]
+
+
+def _make_up_weights(model: Any) -> None:
+    """Each is a view of one short row of random values, so that a model of any size fits."""
+    generator, head = torch.Generator().manual_seed(0), model.get_output_embeddings()
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            shape = (_TOKENS, *parameter.shape[1:]) if module is head else parameter.shape
+            row = torch.rand(sum(shape) + 1, generator=generator)
+            row = (row - 0.5) / shape[-1] ** 0.5 if len(shape) > 1 else row / 2 + 0.5
+            values = row.as_strided(shape, (1,) * len(shape))
+            setattr(module, name, nn.Parameter(values, requires_grad=False))

@@ -1,0 +1,74 @@
+"""The accelerator `stand_in`, and what its tests run in fresh processes."""
+
+import os
+from typing import ClassVar
+
+from meshloom.core import api
+
+SWITCH = "MESHLOOM_TEST_STAND_IN"
+
+
+class StandIn(api.Accelerator):
+    """Absent unless a test switches it on, or `auto` would choose it everywhere."""
+
+    device_type: ClassVar[str] = "standin"
+    backend: ClassVar[str] = "cpu:gloo,standin:gloo"
+    micro_batch_tokens: ClassVar[int] = 64
+    logits_per_slice: ClassVar[int] = 1 << 12
+
+    def count(self):
+        return 4 if os.environ.get(SWITCH) else 0
+
+    def build(self, local_rank, local_ranks):
+        import stand_in_device
+        import torch
+
+        stand_in_device.install()
+        return torch.device(self.device_type, 0)
+
+    def describe(self):
+        return "a stand-in"
+
+    def has_fast_bf16(self):
+        return False
+
+    def memory(self):
+        return 1 << 33
+
+    def peak_memory(self):
+        return 1
+
+
+def train(seat, recipe):
+    """Return the number of operations that ran on the device."""
+    import stand_in_device
+
+    from meshloom.core.run import training
+
+    os.environ[SWITCH] = "1"
+    training._train(seat, recipe)
+    return stand_in_device.OnDevice.operations
+
+
+def train_with_a_fault(seat, recipe, fault):
+    import torch
+
+    from meshloom.core.step import gradients
+
+    def with_a_stray_tensor(model, factor):
+        model.trainable[-1].parameter.grad.mul_(torch.full((1,), factor))
+
+    def with_a_cuda_call(model, factor):
+        torch.cuda.empty_cache()
+
+    gradients.scale = {"tensor": with_a_stray_tensor, "cuda": with_a_cuda_call}[fault]
+    return train(seat, recipe)
+
+
+def generate(seat, run):
+    import stand_in_device
+
+    import meshloom.core
+
+    os.environ[SWITCH] = "1"
+    return meshloom.core.generate(run, "a", max_new_tokens=8), stand_in_device.OnDevice.operations
