@@ -13,7 +13,10 @@ nox.options.default_venv_backend = "venv"
 PINS = ("-c", str(Path("ci/constraints.txt").resolve()))
 REPORTS = Path("reports")
 # Only hardware can run these. They are left out of the CPU gate, and `accelerator` measures them.
-HARDWARE_MODULES = "*/meshloom/core/builtin/cuda.py"
+HARDWARE_MODULES = {
+    "cuda": "*/meshloom/core/builtin/cuda.py",
+    "npu": "*/meshloom/npu/ascend.py",
+}
 
 
 def _install(session: nox.Session, *arguments: str) -> None:
@@ -67,7 +70,7 @@ def tests(session: nox.Session) -> None:
 def coverage(session: nox.Session) -> None:
     """Fail below 90% of all lines or of the changed ones, as the last test session measured."""
     _install(session, "coverage", "diff-cover")
-    session.run("python", "ci/coverage_gate.py", f"--omit={HARDWARE_MODULES}")
+    session.run("python", "ci/coverage_gate.py", f"--omit={','.join(HARDWARE_MODULES.values())}")
 
 
 @nox.session
@@ -86,11 +89,14 @@ def full(session: nox.Session) -> None:
 def accelerator(session: nox.Session) -> None:
     """Run the tests for the devices that are present, and gate the modules that only they run."""
     results = REPORTS / "accelerator.xml"
+    kind = "npu" if shutil.which("npu-smi") else "cuda"
+    if kind == "npu":
+        _install(session, "torch-npu")  # the pin of torch chooses its release
     _pytest(session, "requires", f"--junitxml={results}")
     cases = list(ET.parse(results).iter("testcase"))
     if all(case.find("skipped") is not None for case in cases):
         session.error("Every test was skipped: this machine has no CUDA or NPU device.")
-    session.run("python", "ci/coverage_gate.py", f"--include={HARDWARE_MODULES}")
+    session.run("python", "ci/coverage_gate.py", f"--include={HARDWARE_MODULES[kind]}")
 
 
 @nox.session

@@ -17,13 +17,16 @@ class StandIn(api.Accelerator):
     logits_per_slice: ClassVar[int] = 1 << 12
 
     def count(self):
-        return 4 if os.environ.get(SWITCH) else 0
-
-    def build(self, local_rank, local_ranks):
+        if not os.environ.get(SWITCH):
+            return 0
         import stand_in_device
-        import torch
 
         stand_in_device.install()
+        return 4
+
+    def build(self, local_rank, local_ranks):
+        import torch
+
         return torch.device(self.device_type, 0)
 
     def describe(self):
@@ -42,7 +45,6 @@ class StandIn(api.Accelerator):
 def train(seat, recipe):
     """Return the number of operations that ran on the device."""
     import stand_in_device
-
     from meshloom.core.run import training
 
     os.environ[SWITCH] = "1"
@@ -66,9 +68,8 @@ def train_with_a_fault(seat, recipe, fault):
 
 
 def generate(seat, run):
-    import stand_in_device
-
     import meshloom.core
+    import stand_in_device
 
     os.environ[SWITCH] = "1"
     return meshloom.core.generate(run, "a", max_new_tokens=8), stand_in_device.OnDevice.operations

@@ -98,11 +98,17 @@ def _copy_from(source, target, non_blocking=False):
     return target
 
 
+class _Stream(torch.cpu.Stream):
+    def record_event(self):
+        return torch.cpu.Event()
+
+
 class _Module(_DummyBackendModule):
     """`torch.standin`. Nothing is asynchronous, so the CPU's idle streams serve."""
 
-    Stream, Event = torch.cpu.Stream, torch.cpu.Event
-    stream, current_stream = staticmethod(torch.cpu.stream), staticmethod(torch.cpu.current_stream)
+    Stream, Event = _Stream, torch.cpu.Event
+    stream = staticmethod(torch.cpu.stream)
+    current_stream = staticmethod(lambda device=None: _Stream())
     synchronize = set_device = staticmethod(lambda device=None: None)
 
     def get_amp_supported_dtype(self):

@@ -6,52 +6,59 @@ import support
 from meshloom.core import api, diagnose, generate, registry
 from support import LORA, SGD
 
-on_cuda = pytest.mark.requires(devices=1, kind="cuda")
-CUDA = "train.accelerator=cuda"
+KINDS = ("cuda", "npu")
+on_devices = pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=pytest.mark.requires(devices=1, kind=kind)) for kind in KINDS]
+)
 
 
-@on_cuda
-@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3", "qwen3_moe"])
+@on_devices
+@pytest.mark.parametrize(
+    "family", ["llama", "gpt2", "qwen3_moe", "gemma3_text", "phi3", "deepseek_v3", "transformers"]
+)
 @pytest.mark.parametrize(
     "settings",
     [(), LORA, ("train.recompute=full",), ("train.compile=true",), ("parallel.cpu_offload=true",)],
 )
-def test_cuda_equals_the_cpu(tmp_path, family, settings):
+def test_the_device_equals_the_cpu(tmp_path, kind, family, settings):
     def run(folder, *more):
         return support.train(support.tiny_recipe(tmp_path / folder, *SGD, *more, family=family))
 
     on_cpu = run("cpu", *(LORA if settings == LORA else ()))
-    support.assert_same_run(run("cuda", CUDA, *settings), on_cpu, tolerance=1e-4)
+    support.assert_same_run(
+        run(kind, f"train.accelerator={kind}", *settings), on_cpu, tolerance=1e-4
+    )
 
 
-@on_cuda
+@on_devices
 @pytest.mark.parametrize(("precision", "tolerance"), [("bf16-mixed", 0.1), ("16-mixed", 0.01)])
-def test_mixed_precision_on_cuda(tmp_path, precision, tolerance):
-    settings = CUDA, f"train.precision={precision}", "train.loss_scale=1024"
+def test_mixed_precision_on_the_device(tmp_path, kind, precision, tolerance):
+    settings = f"train.accelerator={kind}", f"train.precision={precision}", "train.loss_scale=1024"
     mixed = support.train(support.tiny_recipe(tmp_path / "mixed", *SGD, *settings))
     exact = support.train(support.tiny_recipe(tmp_path / "exact", *SGD))
     support.assert_close(support.first_gradients(mixed), support.first_gradients(exact), tolerance)
 
 
-@on_cuda
-def test_a_run_moves_between_the_cpu_and_cuda(tmp_path):
+@on_devices
+def test_a_run_moves_between_the_cpu_and_the_device(tmp_path, kind):
     support.train(support.tiny_recipe(tmp_path, "callbacks.scripted.stop_at=1"))
     settings = "train.accelerator=auto", "train.recompute=auto"
     run = support.train(support.tiny_recipe(tmp_path, *settings))
     unbroken = support.train(support.tiny_recipe(tmp_path / "unbroken"))
     assert support.values_of(run) == pytest.approx(support.values_of(unbroken), rel=1e-4)
-    assert "accelerator: cuda" in (run / "recipe.yaml").read_text()
+    assert f"accelerator: {kind}" in (run / "recipe.yaml").read_text()
     assert generate(run, "a", max_new_tokens=3) == generate(unbroken, "a", max_new_tokens=3)
 
 
-@on_cuda
-def test_doctor_on_cuda():
+@on_devices
+def test_doctor_on_the_device(kind):
     findings = {finding.subject: finding for finding in diagnose()}
-    assert "cuda" in findings["devices"].detail
+    assert kind in findings["devices"].detail
     assert findings["collectives"].ok
 
 
-def test_more_ranks_than_devices_are_refused(tmp_path):
-    too_many = registry.ACCELERATORS.load("cuda")().count() + 1
-    with pytest.raises(api.UserError, match=f"needs {too_many} cuda device"):
-        support.train(support.tiny_recipe(tmp_path, CUDA), too_many)
+@pytest.mark.parametrize("kind", KINDS)
+def test_more_ranks_than_devices_are_refused(tmp_path, kind):
+    too_many = registry.ACCELERATORS.load(kind)().count() + 1
+    with pytest.raises(api.UserError, match=f"needs {too_many} {kind} device"):
+        support.train(support.tiny_recipe(tmp_path, f"train.accelerator={kind}"), too_many)

@@ -61,6 +61,7 @@ def _versions() -> Iterator[Finding]:
             "example",
             "hf",
             "lora",
+            "npu",
             "planner",
         )
     }

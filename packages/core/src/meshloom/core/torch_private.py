@@ -9,7 +9,12 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+)
 from torch.distributed import _functional_collectives as functional
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.pipelining import PipelineStage
@@ -17,13 +22,23 @@ from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from meshloom.core.api import UserError
+
 DispatchMode = TorchDispatchMode
 leaves = tree_leaves
 
 
-def fake_tensors() -> AbstractContextManager[Any]:
+@contextmanager
+def fake_tensors() -> Iterator[None]:
     """Within this, new tensors have shapes and no memory."""
-    return FakeTensorMode(allow_non_fake_inputs=True)
+    try:
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            yield
+    except (DataDependentOutputException, DynamicOutputShapeException) as error:
+        raise UserError(
+            f"The model reads its tensors' values ({error.func}), and a dry run has none. "
+            "Measure a real step with train.fast_dev_run=1."
+        ) from error
 
 
 @contextmanager

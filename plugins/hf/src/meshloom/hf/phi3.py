@@ -29,6 +29,7 @@ class Phi3(Llama):
         "original_max_position_embeddings": 16,
         "rope_parameters": {
             "rope_type": "longrope",
+            "factor": 16.0,
             "short_factor": [1.0, 1.1, 1.2, 1.3],
             "long_factor": [2.0, 4.0, 8.0, 16.0],
         },
