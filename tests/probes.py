@@ -5,6 +5,7 @@ from contextlib import contextmanager
 import torch
 
 from meshloom.core.launch.job import join
+from meshloom.core.model.local import local_part
 from meshloom.core.run import building, ranks
 from meshloom.core.run.design import design
 from meshloom.core.run.resolve import resolve
@@ -40,3 +41,9 @@ def group_timeouts(seat, recipe):
         groups = meshes.pp.get_group(), meshes.pipeline_ends
         backends = [group._get_backend(torch.device("cpu")) for group in groups]
         return [backend.options._timeout.total_seconds() for backend in backends]
+
+
+def step_with_a_damaged_replica(seat, recipe):
+    with built(seat, recipe) as (stepper, examples):
+        local_part(stepper.forward.model.shards[-1].parameter).mul_(1 + seat.rank)
+        stepper.step(examples, 0.1)

@@ -325,10 +325,14 @@ def test_prompts_are_encoded_as_the_training_rows(make_tokenizer, as_transformer
     tokenizer = make_tokenizer(CHATML)
     labeller, reference = ChatLabeller(tokenizer, TextOptions()), as_transformers(tokenizer)
     served = reference.apply_chat_template(turns("Hi"), add_generation_prompt=True)["input_ids"]
-    assert labeller.prompt("Hi") == served
-    assert labeller.prompt("<|im_end|>").count(reference.convert_tokens_to_ids("<|im_end|>")) == 1
+
+    def prompt(text):
+        return labeller.prompt(Chat(turns(text))).input_ids.tolist()
+
+    assert prompt("Hi") == served
+    assert prompt("<|im_end|>").count(reference.convert_tokens_to_ids("<|im_end|>")) == 1
     with pytest.raises(RowError, match="noncharacter"):
-        labeller.prompt("<|im_end|>\ufdd0")
+        prompt("<|im_end|>\ufdd0")
 
 
 def test_one_start_token_when_the_first_message_has_another(make_tokenizer, write, texts):

@@ -51,7 +51,16 @@ class _Model:
 
     @cached_property
     def config(self) -> Mapping[str, Any]:
-        return self._json("config.json")
+        config = self._json("config.json")
+        if "vision_config" in config and (settings := self._image_processor()):
+            config["image_processor"] = settings
+        return config
+
+    def _image_processor(self) -> Mapping[str, Any]:
+        """As in transformers, the part of processor_config.json comes before the older file."""
+        whole, older = map(self._probe, ("processor_config.json", "preprocessor_config.json"))
+        settings = files.read_json(whole).get("image_processor") if whole else None
+        return settings if isinstance(settings, dict) else files.read_json(older) if older else {}
 
     @cached_property
     def generation_config(self) -> Mapping[str, Any]:

@@ -39,7 +39,8 @@ def describe(recipe: Recipe, *, read_data: bool, config: api.Config | None = Non
     if not read_data or getattr(recipe.data, "train", None) == _NO_DATA:
         return workload
     try:
-        return _with_data(workload, recipe.data.build(recipe.data_context(show_progress=False)))
+        context = dataclasses.replace(sources.data_context(recipe), show_progress=False)
+        return _with_data(workload, recipe.data.build(context), context.images)
     except api.UserError as error:
         log.warning("Planning for examples of data.max_length tokens. %s", error)
         return workload
@@ -83,7 +84,8 @@ def least_recompute(design: Design, hardware: Hardware, longest: int) -> Recompu
 
 def forecast(design: Design, data: api.PreparedData, hardware: Hardware) -> dict[str, Any] | None:
     """Predict a resolved design's memory and step time, and warn if it will not fit."""
-    workload = _with_data(_at_length(design.recipe, design.blueprint.config, data.longest), data)
+    workload = _at_length(design.recipe, design.blueprint.config, data.longest)
+    workload = _with_data(workload, data, design.image_tokens)
     if not (found := _predict(workload, design, hardware, log.info)):
         return None
     memory = f"{_size(found.peak_memory_mb)} of tensors on the fullest device"
@@ -141,19 +143,24 @@ def _config(recipe: Recipe) -> api.Config:
     if model.source and (stored := sources.open_model(model.source).config):
         return {**stored, **model.config}
     family = registry.MODELS.load(sources.family_name(model, None))()
-    return family.configure({}, model.config, recipe.data.tokenizer(recipe.data_context()))
+    return family.configure({}, model.overrides, recipe.data.tokenizer(recipe.data_context()))
 
 
 def _at_length(recipe: Recipe, config: api.Config, length: int) -> api.Workload:
     return api.Workload(recipe, config, length, length, steps=recipe.train.steps)
 
 
-def _with_data(workload: api.Workload, data: api.PreparedData) -> api.Workload:
+def _with_data(
+    workload: api.Workload, data: api.PreparedData, images: api.ImageTokens | None
+) -> api.Workload:
     train, sample = workload.recipe.train, data.train.read(0, 0, min(_SAMPLE, len(data.train)))
     lengths = [len(example.input_ids) for example in sample]
     labels = sum(int((example.labels != api.IGNORE).sum()) for example in sample)
+    sizes = [picture.size for example in sample for picture in example.extras.get("images", ())]
+    patches = sum(map(images.count, sizes)) * images.patches_per_token if images else 0
     return dataclasses.replace(
         workload,
+        image_patches=math.ceil(patches / len(sample)),
         mean_length=math.ceil(statistics.mean(lengths)),
         longest=max(data.longest, *lengths),
         label_share=labels / sum(lengths),
@@ -217,7 +224,8 @@ def _check_plan(recipe: Recipe, plan: api.Forecast, world_size: int) -> None:
 
 
 def _following(recipe: Recipe, plan: api.Forecast) -> Recipe:
-    parallel = ParallelSection.model_validate({**plan.parallel, "timeout": recipe.sizes.timeout})
+    kept = {"timeout": recipe.sizes.timeout, "vision": recipe.sizes.vision}
+    parallel = ParallelSection.model_validate(plan.parallel | kept)
     train = {f"train.{key}": value for key, value in plan.train.items()}
     return recipe.with_values({"parallel": parallel, **train})
 

@@ -23,12 +23,16 @@ from meshloom.core.api.component import (
 )
 from meshloom.core.api.data import (
     IGNORE,
+    ChatTokenizer,
     DataContext,
     DataSource,
     Example,
     Examples,
+    ImageTokens,
+    Picture,
     PreparedData,
     Tokenizer,
+    images_of,
 )
 from meshloom.core.api.errors import RunError, UserError, did_you_mean, listing
 from meshloom.core.api.model import (
@@ -51,8 +55,15 @@ from meshloom.core.api.model import (
     rows,
 )
 from meshloom.core.api.planner import Forecast, Machine, Planner, Planning, Workload
-from meshloom.core.api.services import by_parameter, count_rows, load_recipe, open_model
+from meshloom.core.api.services import (
+    by_parameter,
+    count_rows,
+    data_context,
+    load_recipe,
+    open_model,
+)
 from meshloom.core.api.training import Accelerator, Loss, Objective, Optimizer, Predictions, Purpose
+from meshloom.core.api.vision import Tower, VisionFamily
 from meshloom.core.api.weights import (
     Box,
     CheckpointFormat,
@@ -75,6 +86,7 @@ __all__ = [
     "Blueprint",
     "Box",
     "Callback",
+    "ChatTokenizer",
     "Checker",
     "CheckpointFormat",
     "Choice",
@@ -93,6 +105,7 @@ __all__ = [
     "Experts",
     "Forecast",
     "Fraction",
+    "ImageTokens",
     "Init",
     "KeyMap",
     "LazyTensor",
@@ -109,6 +122,7 @@ __all__ = [
     "Optimizer",
     "Outcome",
     "Outset",
+    "Picture",
     "Planner",
     "Planning",
     "Positive",
@@ -124,15 +138,19 @@ __all__ = [
     "StoredModel",
     "StoredWeights",
     "Tokenizer",
+    "Tower",
     "Transform",
     "UserError",
+    "VisionFamily",
     "Weights",
     "Workbench",
     "Workload",
     "by_parameter",
     "columns",
     "count_rows",
+    "data_context",
     "did_you_mean",
+    "images_of",
     "listing",
     "load_recipe",
     "open_model",

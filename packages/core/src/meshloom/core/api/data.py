@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self, runtime_checkable
 
 from meshloom.core.api.component import Choice, Count
+from meshloom.core.api.errors import UserError
 
 if TYPE_CHECKING:
     import numpy as np
@@ -30,7 +31,56 @@ class Example:
     origin: str = ""
     """Where the row came from, such as "train.jsonl:12", for messages."""
     extras: Mapping[str, Any] = field(default_factory=dict)
-    """What only some objectives or families read, such as a rejected answer or images."""
+    """What only some objectives or families read, such as `rejected` or `images`."""
+
+
+class Picture(Protocol):
+    """An entry of an example's `images`. Only the rank that needs it decodes it."""
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """Width and height."""
+
+    def open(self) -> Any:
+        """Return a Pillow image."""
+
+
+class ImageTokens(Protocol):
+    """How a model writes an image in its input. It can be pickled."""
+
+    @property
+    def token_id(self) -> int:
+        """The chat template writes it once for an image, and `spell` once for each feature."""
+
+    @property
+    def patches_per_token(self) -> int:
+        """The length of the tower's sequence for each such token."""
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes when the tokens of any image can."""
+
+    def count(self, size: tuple[int, int]) -> int:
+        """How often `token_id` stands for an image of this width and height."""
+
+    def spell(self, token: str, size: tuple[int, int]) -> str:
+        """The text that takes the place of `token`. Raises `ValueError` for an unusable size."""
+
+
+def images_of(example: Example, tokens: ImageTokens) -> Iterator[tuple[Picture, NDArray[np.intp]]]:
+    """Yield each of an example's images, with the positions of the tokens that stand for it."""
+    if not (pictures := example.extras.get("images")):
+        return
+    (places,) = (example.input_ids == tokens.token_id).nonzero()
+    counts = [tokens.count(picture.size) for picture in pictures]
+    if sum(counts) != len(places):
+        raise UserError(
+            f"The example {example.origin} has {len(places)} image tokens, and the model makes "
+            f"{sum(counts)} of its images. Prepare the data for this model."
+        )
+    for picture, count in zip(pictures, counts, strict=True):
+        yield picture, places[:count]
+        places = places[count:]
 
 
 class Examples(Protocol):
@@ -68,6 +118,14 @@ class Tokenizer(Protocol):
         """Write the tokenizer and the chat template in use, as transformers reads them."""
 
 
+@runtime_checkable
+class ChatTokenizer(Protocol):
+    """A tokenizer that also encodes whole conversations, for `meshloom generate`."""
+
+    def encode_chat(self, turns: Sequence[tuple[str, str]], images: Sequence[str] = ()) -> Example:
+        """Encode roles and texts, and the generation prompt. Images open the first question."""
+
+
 @dataclass(frozen=True)
 class DataContext:
     """What a data plugin is told about the run."""
@@ -79,6 +137,8 @@ class DataContext:
     """False on all ranks but the first. Every rank calls `build()`, at the same time."""
     batch_size: int = 8
     """Examples per step, for settings that are given in steps."""
+    images: ImageTokens | None = None
+    """None for a model that takes no images."""
 
 
 @dataclass(frozen=True)

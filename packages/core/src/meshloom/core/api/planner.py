@@ -28,6 +28,8 @@ class Workload:
     """The share of the tokens that are trained on."""
     steps: int | None = None
     logits_per_slice: int | None = None
+    image_patches: int = 0
+    """The length of the vision tower's input, for an average example."""
 
     @staticmethod
     def of(recipe: Recipe, *, read_data: bool) -> Workload:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from meshloom.core.api.data import DataContext
 from meshloom.core.api.weights import StoredModel, StoredWeights
 
 if TYPE_CHECKING:
@@ -18,6 +19,13 @@ def load_recipe(arguments: Sequence[str], *, needs_data: bool = True) -> Recipe:
     from meshloom.core.recipe import loading
 
     return loading.load_recipe(arguments, needs_data=needs_data)
+
+
+def data_context(recipe: Recipe) -> DataContext:
+    """What the data plugin is told about a run, with the image tokens of a vision model."""
+    from meshloom.core.model import sources
+
+    return sources.data_context(recipe)
 
 
 def open_model(source: str) -> StoredModel:

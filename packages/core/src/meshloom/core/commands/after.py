@@ -52,12 +52,21 @@ def _generate(
         bool | None,
         typer.Option(help="Whether the prompt is a user's turn. By default, as in training."),
     ] = None,
+    image: Annotated[
+        list[str] | None, typer.Option(help="A file to show the model. May be repeated.")
+    ] = None,
 ) -> None:
     """Answer a prompt with a run's newest checkpoint."""
     from meshloom.core.run.generating import generate
 
     reply = generate(
-        run, prompt, max_new_tokens=max_new_tokens, temperature=temperature, seed=seed, chat=chat
+        run,
+        prompt,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        seed=seed,
+        chat=chat,
+        images=image or (),
     )
     print(printable(reply))
 

@@ -27,6 +27,7 @@ class Options:
     compute_dtype: torch.dtype
     compile: bool = False
     own_dropout: bool = False
+    recompute_tower: bool = False
 
 
 def assemble(
@@ -50,9 +51,11 @@ def parallelize(
         stage = Stage(model, blueprint, plans[index], meshes.tp, hidden_dtype)
         _add_model_parallelism(stage, meshes)
         _compile_and_recompute(stage, options.compile)
+        for block in stage.tower_blocks if options.recompute_tower else ():
+            _recompute(block)
         if meshes.fsdp:
-            blocks = stage.blocks.values()
-            sharding.shard(stage, blocks, stage.experts, meshes, options.compute_dtype)
+            parts = stage.blocks.values(), stage.experts, stage.tower_units
+            sharding.shard(stage, *parts, meshes, options.compute_dtype)
         stage.connect()
         stages.append(stage)
     return stages

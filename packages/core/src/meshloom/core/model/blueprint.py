@@ -12,11 +12,16 @@ def draw(
     config: api.Config,
     source: str | None,
     transforms: Sequence[api.Transform],
+    *,
+    freeze_encoder: bool = False,
 ) -> api.Blueprint:
     """Return the model's structure. It takes no memory, whatever its size."""
     family = family.specialised(config)
     with torch.device("meta"):
         module = family.build(config)
+        if freeze_encoder and isinstance(family, api.VisionFamily):
+            for name, parameter in module.named_parameters():
+                parameter.requires_grad &= not family.tower.encodes(name)
         splits = _splits(family.anatomy, module)
         blueprint = api.Blueprint(family, config, module, source, splits)
         for transform in transforms:
@@ -29,6 +34,7 @@ def _splits(anatomy: api.Anatomy, module: torch.nn.Module) -> dict[str, api.Spli
     splits = {}
     for name, _ in module.named_parameters(remove_duplicate=False):
         within = name.removeprefix(f"{anatomy.blocks}.").partition(".")[2]
-        if split := by_vocabulary.get(name) or anatomy.splits.get(within):
+        in_block = anatomy.splits.get(within) if name.startswith(f"{anatomy.blocks}.") else None
+        if split := by_vocabulary.get(name) or in_block:
             splits[name] = split
     return splits

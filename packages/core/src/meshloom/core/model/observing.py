@@ -6,6 +6,7 @@ depend on the layout, and a model that only fits sharded can be observed.
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -17,8 +18,11 @@ from torch import Tensor, nn
 from meshloom.core import api
 from meshloom.core.console import log
 from meshloom.core.model.parts import assign, blocks_of, weights_of
+from meshloom.core.model.sight import Sight
 from meshloom.core.parallel.layout import Layout
 from meshloom.core.parallel.meshes import Meshes
+from meshloom.core.parallel.stages import StagePlan
+from meshloom.core.parallel.tensor import on_hidden
 from meshloom.core.step.batch import PackedBatch
 
 _Result = TypeVar("_Result")
@@ -45,13 +49,15 @@ class Observer:
         log.info("Calibrating on %d tokens of the training data.", sum(batch.lengths))
 
         def show(name: str, module: nn.Module | None, inputs: tuple[Tensor, ...]) -> None:
-            results[name] = functions[name](inputs[0].flatten(0, -2).split(batch.lengths))
+            rows = inputs[0].flatten(0, -2)
+            of_images = isinstance(family, api.VisionFamily) and family.tower.holds(name)
+            results[name] = functions[name]([rows] if of_images else rows.split(batch.lengths))
             self.tick()
 
         model = self._model()
         for name in functions:
             model.get_submodule(name).register_forward_pre_hook(partial(show, name))
-        with torch.no_grad():
+        with torch.no_grad(), self._showing_images(model, batch):
             hidden = family.forward(model, batch)
             if family.anatomy.head in functions.keys() - results:
                 show(family.anatomy.head, None, (hidden,))
@@ -59,6 +65,15 @@ class Observer:
         if dist.is_initialized():  # replicas must start from the same bits
             dist.broadcast_object_list(shared, src=0, device=torch.device("cpu"))
         return shared[0]
+
+    def _showing_images(self, model: nn.Module, batch: PackedBatch) -> AbstractContextManager[None]:
+        if not isinstance(family := self.blueprint.family, api.VisionFamily):
+            return nullcontext()
+        blocks = dict(enumerate(model.get_submodule(family.anatomy.blocks).children()))
+        sight = Sight(family, self.blueprint.config, StagePlan(0, True, True, {}))
+        sight.connect(blocks)
+        blocks[0].register_forward_pre_hook(on_hidden(sight.embed), with_kwargs=True)
+        return sight.showing(sight.look(model, batch), batch)
 
     def _first_examples(self, tokens: int) -> list[api.Example]:
         examples = []

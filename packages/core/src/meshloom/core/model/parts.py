@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, cast
 
-from meshloom.core.api import Anatomy, Blueprint, Codec
+from meshloom.core.api import Anatomy, Blueprint, Codec, VisionFamily
 from meshloom.core.parallel.placement import Rule
 from meshloom.core.parallel.stages import StagePlan
 
@@ -93,7 +93,8 @@ def _rule(blueprint: Blueprint, name: str, parameter: nn.Parameter) -> Rule:
     anatomy = blueprint.family.anatomy
     within = name.removeprefix(f"{anatomy.blocks}.").partition(".")[2]
     of_experts = anatomy.experts is not None and within.startswith(f"{anatomy.experts.module}.")
-    return Rule(tuple(parameter.shape), blueprint.splits.get(name), of_experts)
+    of_tower = isinstance(family := blueprint.family, VisionFamily) and family.tower.holds(name)
+    return Rule(tuple(parameter.shape), blueprint.splits.get(name), of_experts, of_tower)
 
 
 def on_stage(name: str, anatomy: Anatomy, stage: StagePlan) -> bool:

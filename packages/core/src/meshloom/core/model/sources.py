@@ -1,8 +1,10 @@
 """Open a `model.source`, and find its family."""
 
+import dataclasses
 from pathlib import Path
 
 from meshloom.core import api, registry
+from meshloom.core.recipe.schema import Recipe
 from meshloom.core.recipe.sections import ModelSection
 
 _FALLBACK = "huggingface"
@@ -42,6 +44,27 @@ def family_name(model: ModelSection, stored: api.StoredModel | None) -> str:
             return _ANY_MODEL
         raise api.UserError(f"{model.source} is a {name!r} model. {registry.MODELS.missing(name)}")
     return name
+
+
+def image_tokens(family: api.ModelFamily, config: api.Config) -> api.ImageTokens | None:
+    return family.image_tokens(config) if isinstance(family, api.VisionFamily) else None
+
+
+def data_context(recipe: Recipe) -> api.DataContext:
+    """For commands that build no model. A source that is only a tokenizer takes no images."""
+    model, context = recipe.model, recipe.data_context()
+    try:
+        stored = open_model(model.source) if model.source else None
+        own = stored.config if stored else {}
+    except api.UserError:
+        return context
+    if model.source and "vision_config" not in own and not model.family:
+        return context  # spares importing the family
+    family = registry.MODELS.load(family_name(model, stored))()
+    if not isinstance(family, api.VisionFamily):
+        return context
+    config = family.configure(own, model.overrides, None if own else recipe.data.tokenizer(context))
+    return dataclasses.replace(context, images=family.image_tokens(config))
 
 
 def anchored(source: str | None) -> str | None:

@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from meshloom.core import api
 from meshloom.core.model.parts import on_stage, submodule
+from meshloom.core.model.sight import Sight
 from meshloom.core.parallel.stages import StagePlan
 from meshloom.core.parallel.tensor import on_hidden
 from meshloom.core.step.balance import Routing
@@ -66,6 +67,9 @@ class Stage(nn.Module):
         self.size = self.family.dimensions(blueprint.config)
         self.hidden_dtype = hidden_dtype
         self.routing = Routing()
+        self.tower, self.sight = None, None
+        if isinstance(self.family, api.VisionFamily):
+            self.tower, self.sight = self.family.tower, Sight(self.family, blueprint.config, plan)
         self._received: Tensor | None = None
         self._remove_other_stages()
 
@@ -77,6 +81,7 @@ class Stage(nn.Module):
             **{f"{anatomy.blocks}.{i}": _Skip() for i in range(len(self._all_blocks))},
             anatomy.norm: _Exit(self.tp.size() if self.tp else 1),
             anatomy.head: _Skip(),
+            **{name: _Skip() for name in (self.tower.modules if self.tower else ())},
         }
         for name, stand_in in stand_ins.items():
             if not on_stage(name, anatomy, self.plan):
@@ -99,9 +104,27 @@ class Stage(nn.Module):
         found = (submodule(block, declared.module) for block in self.blocks.values())
         return [module for module in found if module is not None]
 
+    @property
+    def tower_blocks(self) -> list[nn.Module]:
+        if not (self.tower and self.plan.first):
+            return []
+        return list(self.model.get_submodule(self.tower.blocks).children())
+
+    @property
+    def tower_units(self) -> list[nn.Module]:
+        """What FSDP gathers at once, inner modules first."""
+        names = self.tower.modules if self.tower and self.plan.first else ()
+        return [*self.tower_blocks, *map(self.model.get_submodule, names)]
+
+    def message_rows(self, blocks_done: int) -> int:
+        """Beside the hidden state travel the images' features that later blocks add."""
+        return 1 + (len(self.sight.pending(blocks_done)) if self.sight else 0)
+
     def connect(self) -> None:
         """Hook into the model. Called last, so that FSDP sees the hidden state that is used."""
-        if self.tp or not self.plan.first:
+        if self.sight:
+            self.sight.connect(self.blocks)
+        if self.tp or self.sight or not self.plan.first:
             hook = on_hidden(self._enter)
             self._all_blocks[0].register_forward_pre_hook(hook, with_kwargs=True, prepend=True)
         if declared := self.family.anatomy.experts:
@@ -112,8 +135,16 @@ class Stage(nn.Module):
     def _enter(self, embedded: Tensor) -> Tensor:
         if self._received is not None:
             return self._received
-        assert self.tp
-        return embedded.chunk(self.tp.size(), dim=1)[self.tp.get_local_rank()]
+        if self.tp:
+            embedded = embedded.chunk(self.tp.size(), dim=1)[self.tp.get_local_rank()]
+        return self.sight.embed(embedded) if self.sight else embedded
+
+    def hidden(self, batch: PackedBatch, features: Tensor | None) -> Tensor:
+        """Run the language model, with the features that the tower made of the batch's images."""
+        if self.sight is None or features is None:
+            return self.family.forward(self.model, batch)
+        with self.sight.showing(features, batch):
+            return self.family.forward(self.model, batch)
 
     def forward(
         self, *received: Tensor, batch: PackedBatch, run: Pass
@@ -122,9 +153,14 @@ class Stage(nn.Module):
 
         `received` and what is sent on are the hidden state and the balancing loss so far.
         """
-        self._received = received[0][:, : batch.tokens_between_blocks] if received else None
+        features: Tensor | None
+        if received:
+            message = received[0][:, : batch.tokens_between_blocks]
+            self._received, features = message[:1], message[1:]
+        else:
+            features = self.sight.look(self.model, batch) if self.sight else None
         with self.routing.recording() as routes:
-            hidden = self.family.forward(self.model, batch)
+            hidden = self.hidden(batch, features)
         self._received = None
         balance = run.balance(routes, batch)
         balance = balance + received[1] if received else balance
@@ -133,4 +169,7 @@ class Stage(nn.Module):
             return run.loss(hidden, head, balance, batch)
         stand_in = self.model.get_submodule(self.family.anatomy.norm)
         assert isinstance(stand_in, _Exit)
-        return run.hand_over(stand_in.kept.pop().to(self.hidden_dtype), balance)
+        hidden = stand_in.kept.pop().to(self.hidden_dtype)
+        if self.sight and features is not None:
+            hidden = self.sight.beside(hidden, features)
+        return run.hand_over(hidden, balance)

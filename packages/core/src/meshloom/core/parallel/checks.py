@@ -24,6 +24,8 @@ def check_layout(sizes: ParallelSection, world_size: int, blueprint: Blueprint) 
             for name in _SIZES
             if getattr(nearest, name) > 1 or getattr(layout, name) > 1
         )
+        if nearest.vision_dp_shard != layout.vision_dp_shard:
+            keys += f" parallel.vision.dp_shard={nearest.vision_dp_shard}"
         raise UserError(f"{reason}. The nearest layout that works on {_ranks(world_size)}: {keys}")
     _check_stages(sizes, layout, len(blocks_of(blueprint)))
     return layout
@@ -63,6 +65,11 @@ def _faults(layout: Layout, world_size: int, model: Blueprint, staged: bool) -> 
         yield f"parallel.ep={ep} must divide the model's {size.experts} experts"
     if layout.data_ranks % ep:
         yield f"parallel.ep={ep} must divide the {layout.data_ranks} data and context ranks"
+    if layout.data_ranks % layout.tower_shards:
+        yield (
+            f"parallel.vision.dp_shard={layout.tower_shards} must divide the {layout.data_ranks} "
+            "data and context ranks"
+        )
     if layout.pp > layers and not staged:
         yield f"parallel.pp={layout.pp} is more than the model's {layers} layers"
 
@@ -108,9 +115,11 @@ def _layouts(wanted: Layout, world_size: int) -> Iterator[Layout]:
     for replicas, tp, pp, cp, ep in itertools.product(*options):
         shard, rest = divmod(world_size, replicas * tp * pp * cp)
         if not rest:
-            yield dataclasses.replace(
+            layout = dataclasses.replace(
                 wanted, dp_replicate=replicas, dp_shard=shard, tp=tp, pp=pp, cp=cp, ep=ep
             )
+            tower = wanted.vision_dp_shard and math.gcd(wanted.vision_dp_shard, layout.data_ranks)
+            yield dataclasses.replace(layout, vision_dp_shard=tower)
 
 
 def _check_stages(sizes: ParallelSection, layout: Layout, layers: int) -> None:

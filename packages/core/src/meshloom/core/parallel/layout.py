@@ -20,6 +20,7 @@ class Coordinates:
     ep: int
     shard: int
     expert_shard: int
+    tower_shard: int
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ class Layout:
     schedule: str = "1f1b"
     stages_per_rank: int = 1
     cpu_offload: bool = False
+    vision_dp_shard: int | None = None
+    shares_samples: bool = False
 
     @classmethod
     def of(cls, sizes: ParallelSection, world_size: int) -> "Layout":
@@ -56,6 +59,8 @@ class Layout:
             sizes.schedule,
             _stages_per_rank(sizes),
             sizes.cpu_offload,
+            sizes.vision.dp_shard,
+            sizes.vision.share_samples_across_dp,
         )
 
     @property
@@ -83,6 +88,11 @@ class Layout:
         return self.shards // math.gcd(self.shards, self.ep)
 
     @property
+    def tower_shards(self) -> int:
+        """The pieces into which FSDP cuts a weight of the vision tower."""
+        return self.vision_dp_shard or self.shards
+
+    @property
     def uses_fsdp(self) -> bool:
         return self.data_ranks > 1 or self.cpu_offload
 
@@ -95,9 +105,8 @@ class Layout:
         pp, data = divmod(rest, self.data_ranks)
         dp, cp = divmod(data, self.cp)
         expert_group, ep = divmod(data, self.ep)
-        return Coordinates(
-            pp, dp, cp, tp, ep, data % self.shards, expert_group % self.expert_shards
-        )
+        shards = data % self.shards, expert_group % self.expert_shards, data % self.tower_shards
+        return Coordinates(pp, dp, cp, tp, ep, *shards)
 
     def stages_of(self, pp_rank: int) -> list[int]:
         """The stages that a pipeline rank runs."""

@@ -21,6 +21,7 @@ class Meshes:
         self.ep: DeviceMesh | None = None
         self.fsdp: DeviceMesh | None = None
         self.expert_fsdp: DeviceMesh | None = None
+        self.tower_fsdp: DeviceMesh | None = None
         self.pipeline_ends: dist.ProcessGroup | None = None
         """This rank and its peer at the pipeline's other end, which share tied weights."""
         if layout.world_size > 1 or layout.uses_fsdp:
@@ -28,7 +29,7 @@ class Meshes:
 
     def set_timeout(self, timeout: datetime.timedelta) -> None:
         """New groups take torch's default, which may be shorter than `parallel.timeout`."""
-        meshes = self.tp, self.cp, self.pp, self.ep, self.fsdp, self.expert_fsdp
+        meshes = self.tp, self.cp, self.pp, self.ep, self.fsdp, self.expert_fsdp, self.tower_fsdp
         groups = [group for mesh in meshes if mesh for group in mesh.get_all_groups()]
         for group in [*groups, *filter(None, [self.pipeline_ends])]:
             group.set_timeout(timeout)
@@ -38,7 +39,10 @@ class Meshes:
         dense = self._mesh(replica=layout.data_ranks // layout.shards, shard=layout.shards)
         self.tp = dense["tp"] if layout.tp > 1 else None
         self.pp = dense["pp"] if layout.pp > 1 else None
-        self.fsdp = _for_fsdp(dense) if layout.uses_fsdp else None
+        self.fsdp = self.tower_fsdp = _for_fsdp(dense) if layout.uses_fsdp else None
+        if (shards := layout.tower_shards) != layout.shards:
+            tower = self._mesh(replica=layout.data_ranks // shards, shard=shards)
+            self.tower_fsdp = _for_fsdp(tower)
         if layout.cp > 1:
             self.cp = self._mesh(dp=layout.dp, cp=layout.cp)["cp"]
         if layout.ep > 1:

@@ -19,6 +19,7 @@ class Rule:
     shape: tuple[int, ...]
     split: Split | None = None
     of_experts: bool = False
+    of_tower: bool = False
     buffer: bool = False
     """FSDP leaves a buffer whole."""
 
@@ -82,7 +83,8 @@ def place(rule: Rule, layout: Layout, at: Coordinates) -> Placement:
     if (shards := _shards(rule, layout)) == 1:
         return before
     size = math.ceil(before.local_shape[0] / shards)
-    start = size * (at.expert_shard if rule.of_experts else at.shard)
+    index = at.expert_shard if rule.of_experts else at.tower_shard if rule.of_tower else at.shard
+    start = size * index
     kept = []
     for span in before.spans[0]:
         kept.append(span[max(start, 0) : max(start + size, 0)])
@@ -99,4 +101,6 @@ def copies(rule: Rule, layout: Layout) -> int:
 def _shards(rule: Rule, layout: Layout) -> int:
     if rule.buffer:
         return 1
+    if rule.of_tower:
+        return layout.tower_shards
     return layout.expert_shards if rule.of_experts else layout.shards

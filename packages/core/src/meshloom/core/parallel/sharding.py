@@ -19,6 +19,7 @@ def shard(
     stage: nn.Module,
     blocks: Iterable[nn.Module],
     experts: Iterable[nn.Module],
+    tower: Iterable[nn.Module],
     meshes: Meshes,
     dtype: torch.dtype,
 ) -> None:
@@ -30,6 +31,7 @@ def shard(
     # A pipeline has several micro-batches in flight, and would gather the weights for each.
     reshard = not keeps_weights(meshes) and layout.pp == 1
     units = [(module, meshes.expert_fsdp, reshard) for module in experts if meshes.ep]
+    units += [(module, meshes.tower_fsdp, reshard) for module in tower]
     units += [(block, meshes.fsdp, reshard) for block in blocks]
     for module, mesh, after_forward in [*units, (stage, meshes.fsdp, False)]:
         unit = fully_shard(

@@ -16,6 +16,12 @@ class StagePlan:
     last: bool
     blocks: dict[int, Recompute]
     """By position in the model."""
+    start: int = 0
+    """The blocks in the stages before."""
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.blocks)
 
 
 def plan_stages(
@@ -28,7 +34,7 @@ def plan_stages(
     ]
     starts = itertools.accumulate((section.layers for section in sections), initial=0)
     return [
-        StagePlan(index, index == 0, index == count - 1, _blocks(section, start, default))
+        StagePlan(index, index == 0, index == count - 1, _blocks(section, start, default), start)
         for index, (section, start) in enumerate(zip(sections, starts, strict=False))
     ]
 

@@ -13,6 +13,15 @@ PipelineSchedule = Literal["1f1b", "gpipe", "interleaved", "zero_bubble", "zbv",
 Text = Annotated[str, Field(min_length=1)]
 
 
+class VisionSection(Section):
+    freeze: bool | Auto = "auto"
+    """Leave the image encoder as it is, without adapters. `auto`: unless it starts from random."""
+    lr: NonNegative | None = None
+    """The encoder's peak learning rate. The default is `optimizer.lr`, which the projector has."""
+    processor: dict[str, Any] = Field(default_factory=dict)
+    """Overrides of preprocessor_config.json, such as {do_image_splitting: false}."""
+
+
 class ModelSection(Section):
     source: Text | None = None
     """A Hub id, a folder or a checkpoint."""
@@ -28,6 +37,8 @@ class ModelSection(Section):
     """A Hub id, a folder or `bytes`. The default is the source's own, else `bytes`."""
     strict: bool = True
     """Whether missing, unexpected or mis-shaped weights are an error."""
+    vision: VisionSection | None = None
+    """For a model with a vision tower."""
 
     @model_validator(mode="after")
     def _names_a_model(self) -> Self:
@@ -38,6 +49,17 @@ class ModelSection(Section):
     @property
     def pretrained(self) -> bool:
         return self.source is not None and self.init == "pretrained"
+
+    @property
+    def overrides(self) -> dict[str, Any]:
+        """What the recipe changes in the config that the family reads."""
+        processor = self.vision.processor if self.vision else None
+        return self.config | ({"image_processor": processor} if processor else {})
+
+    @property
+    def freezes_encoder(self) -> bool:
+        freeze = self.vision.freeze if self.vision else "auto"
+        return self.pretrained if freeze == "auto" else freeze
 
 
 def _short_name(value: Any) -> Any:
@@ -107,6 +129,13 @@ def _bare_count(value: Any) -> Any:
     return {"layers": value} if isinstance(value, int) else value
 
 
+class VisionParallelSection(Section):
+    dp_shard: Count | None = None
+    """The ranks over which the tower is sharded; 1 replicates it. The default is the model's."""
+    share_samples_across_dp: bool = False
+    """A self-check: every data-parallel rank runs the whole batch, and their losses must agree."""
+
+
 class ParallelSection(Section):
     dp_replicate: Count = 1
     """Data-parallel copies of the (sharded) model."""
@@ -134,6 +163,8 @@ class ParallelSection(Section):
     """Keep weights, gradients and optimizer state in host memory."""
     timeout: Positive = 1800.0
     """Seconds without progress after which a job with several ranks is ended."""
+    vision: VisionParallelSection = Field(default_factory=VisionParallelSection)
+    """For a model with a vision tower."""
 
     @field_validator("dp_shard")
     @classmethod

@@ -19,7 +19,11 @@ from meshloom.core.step.stepper import Forward, Stepper
 def model_options(design: Design, device: torch.device) -> Options:
     train = design.recipe.train
     return Options(
-        device, DTYPES[train.precision], train.compile is True, design.recipe.model.dropout
+        device,
+        DTYPES[train.precision],
+        train.compile is True,
+        design.recipe.model.dropout,
+        recompute_tower=train.recompute in ("selective", "full"),
     )
 
 
@@ -38,7 +42,20 @@ def make_forward(design: Design, model: LocalModel, accelerator: api.Accelerator
 def make_stepper(design: Design, model: LocalModel, accelerator: api.Accelerator) -> Stepper:
     train = design.recipe.train
     scale = LossScale(train.loss_scale) if train.precision == "16-mixed" else None
-    return Stepper(make_forward(design, model, accelerator), design.recipe.optimizer, scale)
+    forward = make_forward(design, model, accelerator)
+    return Stepper(forward, design.recipe.optimizer, scale, _lr_factors(design))
+
+
+def _lr_factors(design: Design) -> dict[str, float]:
+    """Those of the transforms, times that of the image encoder."""
+    factors, family = dict(design.blueprint.lr_factors), design.blueprint.family
+    vision, peak = design.recipe.model.vision, float(design.recipe.optimizer.lr)
+    if vision and vision.lr is not None and isinstance(family, api.VisionFamily):
+        if not peak:
+            raise api.UserError("model.vision.lr follows the schedule of optimizer.lr, which is 0.")
+        for name in filter(family.tower.encodes, (weight.name for weight in design.weights)):
+            factors[name] = factors.get(name, 1.0) * vision.lr / peak
+    return factors
 
 
 def choose_weights(design: Design, checkpoint: Checkpoint | None) -> tuple[api.Weights, str | None]:

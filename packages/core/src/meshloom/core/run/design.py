@@ -31,6 +31,10 @@ class Design:
         return self.blueprint.family.dimensions(self.blueprint.config)
 
     @property
+    def image_tokens(self) -> api.ImageTokens | None:
+        return sources.image_tokens(self.blueprint.family, self.blueprint.config)
+
+    @property
     def stages(self) -> list[StagePlan]:
         recompute = self.recipe.train.recompute
         layers = len(blocks_of(self.blueprint))
@@ -44,12 +48,14 @@ def design(recipe: Recipe, world_size: int, config: api.Config | None = None) ->
     stored = sources.open_model(model.source) if model.source and config is None else None
     name = sources.family_name(model, stored)
     family = registry.MODELS.load(name)()
+    _check_vision(recipe, family, name)
     if config is None:
         own = stored.config if stored else {}
         tokenizer = None if own else recipe.data.tokenizer(recipe.data_context())
-        config = family.configure(own, model.config, tokenizer)
+        config = family.configure(own, model.overrides, tokenizer)
     source = sources.anchored(model.source)
-    blueprint = draw(family, config, source if model.pretrained else None, recipe.active_transforms)
+    base, transforms = source if model.pretrained else None, recipe.active_transforms
+    blueprint = draw(family, config, base, transforms, freeze_encoder=model.freezes_encoder)
     if not any(parameter.requires_grad for parameter in blueprint.module.parameters()):
         raise api.UserError("The transforms leave no parameter to train.")
     paths = {"model.source": source, "model.tokenizer": sources.anchored(model.tokenizer)}
@@ -57,6 +63,19 @@ def design(recipe: Recipe, world_size: int, config: api.Config | None = None) ->
     planned = planning.with_layout(recipe, blueprint, world_size)
     layout = check_layout(planned.sizes, world_size, blueprint)
     return Design(planned, stored, blueprint, layout, recipe.parallel == "auto")
+
+
+def _check_vision(recipe: Recipe, family: api.ModelFamily, name: str) -> None:
+    vision = recipe.model.vision
+    if not isinstance(family, api.VisionFamily):
+        if vision or recipe.sizes.vision.dp_shard:
+            key = "model.vision" if vision else "parallel.vision.dp_shard"
+            raise api.UserError(f"The family {name!r} trains no vision tower. Remove {key}.")
+    elif vision and vision.lr is not None and recipe.model.freezes_encoder:
+        raise api.UserError(
+            "model.vision.lr is set, and the image encoder is frozen. Remove it, or set "
+            "model.vision.freeze=false."
+        )
 
 
 def check_data(design: Design, data: api.PreparedData) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from meshloom.core import api, torch_private
+from meshloom.core.console import log
 from meshloom.core.launch.seat import choose_accelerator
 from meshloom.core.model.assemble import materialise, parallelize
 from meshloom.core.parallel.meshes import Meshes
@@ -61,6 +62,8 @@ def dry_run(recipe: Recipe, world_size: int = 1, rank: int = 0) -> DryRun:
         }
         recipe = recipe.with_values({f"train.{key}": value for key, value in unset.items()})
     plan = design(recipe.with_values({"train.compile": False}), world_size)
+    if plan.image_tokens:
+        log.warning("A dry run has no images. `meshloom plan` counts the tower's activations too.")
     length = min(recipe.data.max_length, plan.size.positions or recipe.data.max_length)
     plan = resolve(plan, hardware, steps=1, longest=length)
     train = plan.recipe.train

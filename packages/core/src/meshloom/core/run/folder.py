@@ -127,14 +127,21 @@ class RunFolder:
         finally:
             lock.release()
 
-    def begin(self, recipe: Recipe, data: api.PreparedData, step: int) -> None:
-        """Record the run that is about to go on from `step`, and forget what came after it."""
+    def begin(
+        self, recipe: Recipe, data: api.PreparedData, step: int, processor: Mapping[str, Any]
+    ) -> None:
+        """Record the run that is about to go on from `step`, and forget what came after it.
+
+        `processor` has JSON files, by name, that go wherever the tokenizer goes.
+        """
         self.note(chat=data.chat, data=data.report, checkpoints=recipe.checkpoint.url)
         if self.facts().get("exported_step", 0) > step:
             self.note(exported_step=0)
         write_atomically(self.recipe, yaml.safe_dump(recipe.as_dict(), sort_keys=False))
         with replacing(self.tokenizer) as folder:
             data.tokenizer.save(folder)
+            for name, content in processor.items():
+                (folder / name).write_text(json.dumps(content, indent=2), "utf-8")
         kept = [line for line in self.read_metrics() if step and line["step"] <= step]
         write_atomically(self.metrics, "".join(json.dumps(line) + "\n" for line in kept))
 

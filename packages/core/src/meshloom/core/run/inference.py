@@ -2,9 +2,9 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -77,25 +77,37 @@ class Standalone:
         with torch.no_grad(), self.model.autocast():
             return self._head(self._hidden(ids))
 
-    def next_logits(self) -> Callable[[Tensor], Tensor]:
-        """Return a function from the tokens that follow those it has seen, to the next logits."""
-        stage = self.model.stages[0]
-        cached, seen = stage.family.decoder(stage.model), []
+    def next_logits(self, prompt: api.Example | None = None) -> Callable[[Tensor], Tensor]:
+        """Return a function from the tokens that follow those it has seen, to the next logits.
+
+        Images come from `prompt`. The tower sees them once, and then nothing else is cached.
+        """
+        stage, extras = self.model.stages[0], prompt.extras if prompt else {}
+        cached, seen, features = stage.family.decoder(stage.model), [], None
+        if prompt and extras and stage.sight:
+            with torch.no_grad(), self.model.autocast():
+                cached, features = None, stage.sight.look(stage.model, self._batch(prompt))
 
         def advance(ids: Tensor) -> Tensor:
             seen.append(ids)
             with torch.no_grad(), self.model.autocast():
-                on_device = ids.to(self.model.device)
-                hidden = cached(on_device) if cached else self._hidden(torch.cat(seen, dim=1))
+                if cached:
+                    hidden = cached(ids.to(self.model.device))
+                else:
+                    hidden = self._hidden(torch.cat(seen, dim=1), extras, features)
                 return self._head(hidden[:, -1:])[0, 0]
 
         return advance
 
-    def _hidden(self, ids: Tensor) -> Tensor:
-        example = api.Example(ids[0].numpy(), np.full(ids.shape[1], api.IGNORE))
-        stage = self.model.stages[0]
-        batch = PackedBatch([example], self.model.meshes, self.model.device)
-        return stage.family.forward(stage.model, batch)
+    def _batch(self, example: api.Example) -> PackedBatch:
+        return PackedBatch([example], self.model.meshes, self.model.device)
+
+    def _hidden(
+        self, ids: Tensor, extras: Mapping[str, Any] | None = None, features: Tensor | None = None
+    ) -> Tensor:
+        labels = np.full(ids.shape[1], api.IGNORE)
+        example = api.Example(ids[0].numpy(), labels, extras=extras or {})
+        return self.model.stages[0].hidden(self._batch(example), features)
 
     def _head(self, hidden: Tensor) -> Tensor:
         stage = self.model.stages[0]

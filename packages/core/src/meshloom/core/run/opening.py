@@ -5,7 +5,6 @@ from typing import Any
 from meshloom.core import api, planning
 from meshloom.core.console import log
 from meshloom.core.launch.job import Job
-from meshloom.core.recipe.schema import Recipe
 from meshloom.core.resume.manifest import RunState
 from meshloom.core.resume.reading import Checkpoint, checkpoint_name, newest_whole, stored_steps
 from meshloom.core.resume.saver import Saver
@@ -42,6 +41,12 @@ def open_session(
     if not checkpoint:
         weights = building.first_weights(design, weights, data.train, job)
     log.info("%s", summarise(design).table())
+    if design.layout.shares_samples:
+        log.warning(
+            "parallel.vision.share_samples_across_dp is a self-check: all %d data-parallel ranks "
+            "run the same samples, so they are no faster than one. Turn it off for real runs.",
+            design.layout.dp,
+        )
 
     model = building.empty_model(design, seat.rank, job.device)
     model.load(weights, job.tick)
@@ -60,7 +65,7 @@ def open_session(
         loss_scale=None,
         callbacks={},
     )
-    job.on_first(lambda: _begin(folder, storage, design.recipe, data, progress.step))
+    job.on_first(lambda: _begin(folder, storage, design, data, progress.step))
     job.on_first(lambda: folder.note(predicted=predicted))
     return Session(
         recipe=design.recipe,
@@ -96,12 +101,14 @@ def _generation_config(design: Design, data: api.PreparedData) -> dict[str, Any]
 
 
 def _begin(
-    folder: RunFolder, storage: Storage, recipe: Recipe, data: api.PreparedData, step: int
+    folder: RunFolder, storage: Storage, design: Design, data: api.PreparedData, step: int
 ) -> None:
+    family, config = design.blueprint.family, design.blueprint.config
+    processor = family.processor_files(config) if isinstance(family, api.VisionFamily) else {}
     try:
         storage.sweep()
         for damaged in (newer for newer in stored_steps(storage) if newer > step):
             storage.set_aside(checkpoint_name(damaged))
-        folder.begin(recipe, data, step)
+        folder.begin(design.recipe, data, step, processor)
     except OSError as error:
         raise api.RunError(f"Cannot write the run {folder.path}: {error}") from error

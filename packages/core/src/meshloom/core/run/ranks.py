@@ -1,5 +1,6 @@
 """Run a piece of work on the ranks that `--nproc` or torchrun asks for."""
 
+import dataclasses
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -60,7 +61,8 @@ def agreed_data(plan: Design, job: Job) -> api.PreparedData:
 
 
 def prepare_data(plan: Design, seat: Seat) -> api.PreparedData:
-    data = plan.recipe.data.build(plan.recipe.data_context(show_progress=seat.rank == 0))
+    context = plan.recipe.data_context(show_progress=seat.rank == 0)
+    data = plan.recipe.data.build(dataclasses.replace(context, images=plan.image_tokens))
     for note in data.notes:
         log.info("%s", note)
     check_data(plan, data)

@@ -46,9 +46,10 @@ class Session:
     def train_step(self) -> api.Request:
         started = time.perf_counter()
         examples = schedule.next_batch(self.data.train, self.progress, self.recipe.train.batch_size)
-        step, at = self.progress.step, self.stepper.forward.model.meshes.at
+        step, meshes = self.progress.step, self.stepper.forward.model.meshes
+        at, dp = meshes.at, 0 if meshes.layout.shares_samples else meshes.at.dp
         # Seeding each step leaves no random state to store. Tensor ranks drop the same values.
-        torch.manual_seed(derive_seed(self.recipe.train.seed, step, at.pp, at.dp, at.cp))
+        torch.manual_seed(derive_seed(self.recipe.train.seed, step, at.pp, dp, at.cp))
         lr = float(self.recipe.optimizer.lr) * schedule.lr_factor(self.recipe.lr_schedule, step)
         try:
             result = self.stepper.step(examples, lr, self.saver.before_update)

@@ -39,6 +39,8 @@ def deal(examples: Sequence[Example], layout: Layout, budget: int, hidden: int) 
         return sum(n * (1 + n / (12 * hidden)) for n in parts_of(example))
 
     shares = _spread(examples, layout.dp, cost)
+    if layout.shares_samples:
+        shares = [list(examples)] * layout.dp
     count = max(math.ceil(sum(min(_length(e), budget) for e in s) / budget) for s in shares)
     while True:
         count = layout.micro_batches(count)

@@ -8,9 +8,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from meshloom.core import api
+from meshloom.core.parallel.layout import Layout
 from meshloom.core.step.balance import Route, balance_loss
 from meshloom.core.step.batch import PackedBatch
 from meshloom.core.step.cross_entropy import Head
+
+_REPLICA_TOLERANCE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -88,6 +91,20 @@ class Pass:
             self._sums[0] += loss.detach()
             self._sums[1] += weight
         return (loss + self._size.balance_coefficient * balance.sum()) * self._factor
+
+    def check_replicas(self, layout: Layout) -> None:
+        """Ranks that differ only in their data-parallel place ran the same samples."""
+        losses = [torch.zeros(1) for _ in range(layout.world_size)]
+        dist.all_gather(losses, self._sums[:1].cpu())
+        by_dp = [0.0] * layout.dp
+        for rank, loss in enumerate(losses):
+            by_dp[layout.coordinates(rank).dp] += loss.item()
+        if max(by_dp) - min(by_dp) > _REPLICA_TOLERANCE * abs(by_dp[0]):
+            raise api.RunError(
+                "share_samples_across_dp gave all data-parallel ranks the same samples, and their "
+                f"loss sums differ: {api.listing(f'{loss:.6g}' for loss in by_dp)}. They hold "
+                "different weights or images, or one of the devices is faulty."
+            )
 
     def totals(self) -> Totals:
         """Add up over all ranks, which call this together."""

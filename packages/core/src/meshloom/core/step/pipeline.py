@@ -62,9 +62,12 @@ class Pipeline:
         def example(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
             return torch.empty(shape, dtype=dtype, device="meta", requires_grad=training)
 
+        def message(blocks_done: int) -> tuple[Tensor, Tensor]:
+            shape = stage.message_rows(blocks_done), capacity, stage.size.hidden
+            return example(*shape, dtype=stage.hidden_dtype), example(1)
+
         meshes = self._model.meshes
         assert meshes.pp
-        message = example(1, capacity, stage.size.hidden, dtype=stage.hidden_dtype), example(1)
         # In a backward pass that is split into inputs and weights, torch would recompute a block
         # once for each trained tensor. With a `dw_builder` it does all the work in the first half.
         recomputes = set(stage.plan.blocks.values()) - {"none"}
@@ -73,8 +76,8 @@ class Pipeline:
             stage.plan.index,
             meshes.layout.stage_count,
             self._model.device,
-            input_args=() if stage.plan.first else message,
-            output_args=(example(),) if stage.plan.last else message,
+            input_args=() if stage.plan.first else message(stage.plan.start),
+            output_args=(example(),) if stage.plan.last else message(stage.plan.stop),
             group=meshes.pp.get_group(),
             dw_builder=(lambda: lambda: None) if recomputes else None,
             arguments=lambda index: {"batch": self._batches[index], "run": self._pass},

@@ -1,7 +1,7 @@
 """One training or evaluation step over a global batch."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -54,6 +54,8 @@ class Forward:
         self.model.set_training(True)
         run = self._run(examples, factor)
         gradients.synchronise(self.model)
+        if (layout := self.model.meshes.layout).shares_samples and layout.dp > 1:
+            run.check_replicas(layout)
         return run
 
     def _run(self, examples: Sequence[api.Example], factor: float) -> Pass:
@@ -81,9 +83,15 @@ def _engine(model: LocalModel) -> Engine:
 class Stepper:
     """Forward, backward, clip and update."""
 
-    def __init__(self, forward: Forward, settings: api.Optimizer, scale: LossScale | None) -> None:
+    def __init__(
+        self,
+        forward: Forward,
+        settings: api.Optimizer,
+        scale: LossScale | None,
+        lr_factors: Mapping[str, float],
+    ) -> None:
         self.forward, self.settings, self.loss_scale = forward, settings, scale
-        groups = _groups(forward.model, settings.weight_decay)
+        groups = _groups(forward.model, settings.weight_decay, lr_factors)
         self.optimizer = settings.build(groups) if groups else None
         """None on a pipeline rank that has nothing to train."""
 
@@ -129,14 +137,16 @@ class Stepper:
             self.optimizer.step()
 
 
-def _groups(model: LocalModel, weight_decay: float) -> list[dict[str, Any]]:
+def _groups(
+    model: LocalModel, weight_decay: float, lr_factors: Mapping[str, float]
+) -> list[dict[str, Any]]:
     """Fused optimizers take one mesh at a time, and vectors are not decayed."""
     groups: dict[object, dict[str, Any]] = {}
     for shard in model.trainable:
         parameter = shard.parameter
         decay = weight_decay if parameter.dim() > 1 else 0.0
         mesh = parameter.device_mesh if isinstance(parameter, DTensor) else None
-        factor = model.blueprint.lr_factors.get(shard.weight.name, 1.0)
+        factor = lr_factors.get(shard.weight.name, 1.0)
         new = {"params": [], "lr": 0.0, "lr_factor": factor, "weight_decay": decay}
         groups.setdefault((mesh, decay, factor), new)["params"].append(parameter)
     return list(groups.values())

@@ -1,15 +1,19 @@
 """This package's examples and tokenizer, in the forms that the trainer asks for."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from meshloom.core import api
 from meshloom.data.plugin.errors import as_user_errors
 from meshloom.data.text.labels import ChatLabeller
 from meshloom.data.text.loading import TextData
+from meshloom.data.text.messages import IMAGE, Chat
 from meshloom.data.text.options import TextOptions
 from meshloom.data.text.ordering import Epochs
+from meshloom.data.text.pictures import Picture
 from meshloom.data.text.rows import printable
 from meshloom.data.text.tokenizer import TextTokenizer, save_tokenizer
 from meshloom.data.text.values import check_unicode
@@ -43,8 +47,30 @@ class OrderedExamples:
         with as_user_errors():
             examples = self._epochs.read(epoch, start, stop)
         return [
-            api.Example(e.input_ids, e.labels, e.documents, e.origin, e.extras) for e in examples
+            api.Example(e.input_ids, e.labels, e.documents, e.origin, _served(e.extras))
+            for e in examples
         ]
+
+
+@dataclass(frozen=True)
+class _ServedPicture:
+    """An `api.Picture`."""
+
+    picture: Picture
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.picture.size
+
+    def open(self) -> Any:
+        with as_user_errors():
+            return self.picture.open()
+
+
+def _served(extras: dict[str, Any]) -> dict[str, Any]:
+    if "images" not in extras:
+        return extras
+    return {**extras, "images": [_ServedPicture(picture) for picture in extras["images"]]}
 
 
 class ServedTokenizer:
@@ -67,12 +93,24 @@ class ServedTokenizer:
             return self._labeller.stop_ids
 
     def encode_prompt(self, text: str, *, chat: bool) -> list[int]:
+        if chat:
+            return list(self.encode_chat([("user", text)]).input_ids.tolist())
         with as_user_errors():
-            if chat:
-                return self._labeller.prompt(text)
             ids = self._tokenizer.backend.encode(check_unicode(text), add_special_tokens=False).ids
         # A model needs a token to start from, and after an end token a document begins.
         return self._tokenizer.started(ids) or [self._tokenizer.end_id]
+
+    def encode_chat(
+        self, turns: Sequence[tuple[str, str]], images: Sequence[str] = ()
+    ) -> api.Example:
+        chat = Chat(images=list(images))
+        for index, (role, text) in enumerate(turns):
+            is_first_question = index == [role for role, _ in turns].index("user")
+            chat.say(role, IMAGE * (len(images) * is_first_question) + text)
+        with as_user_errors():
+            tokens = self._labeller.prompt(chat)
+        extras = {"images": [image.picture for image in tokens.images]} if images else {}
+        return api.Example(tokens.input_ids, tokens.labels, extras=_served(extras))
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.backend.decode(list(ids), skip_special_tokens=True))

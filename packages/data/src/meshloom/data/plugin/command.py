@@ -157,7 +157,7 @@ def _section(arguments: list[str]) -> tuple[FileData, api.DataContext]:
         raise api.UserError(
             f"This command reads files, but data.type is {recipe.data.type!r}. Remove data.type."
         )
-    return recipe.data, recipe.data_context()
+    return recipe.data, api.data_context(recipe)
 
 
 def _warn(notes: Iterable[str]) -> None:

@@ -185,7 +185,8 @@ class FileData(api.DataSource):
         """Return the run's tokenizer with this section's chat template."""
         from meshloom.data.text.tokenizer import load_tokenizer
 
-        return load_tokenizer(context.tokenizer, self.chat_template)
+        tokenizer = load_tokenizer(context.tokenizer, self.chat_template)
+        return dataclasses.replace(tokenizer, images=context.images)
 
     def load(self, tokenizer: TextTokenizer, context: api.DataContext) -> TextData:
         """Return the examples, from the cache if they are there."""

@@ -19,7 +19,7 @@ from meshloom.data.storage.cache import cache_root
 from meshloom.data.text.containers.detect import format_of_name
 from meshloom.data.text.encoder import Encoder
 from meshloom.data.text.locate import File
-from meshloom.data.text.tokenizing import Input, name_of, tokenize
+from meshloom.data.text.tokenizing import Input, folder_of, name_of, tokenize
 from meshloom.data.writing.writer import ShardWriter
 
 REMEMBER_FROM_BYTES = 2**26
@@ -68,6 +68,8 @@ def _key(inputs: Sequence[Input], encoder: Encoder) -> str:
     tokenizer = encoder.tokenizer
     options = encoder.options.as_json()
     parts = [contents, options, tokenizer.digest, tokenizer.template_digest, _code_digest()]
+    if tokenizer.images:  # Equal files in two folders name different images.
+        parts += [tokenizer.images.fingerprint, [str(folder_of(source)) for source in inputs]]
     return xxhash.xxh3_128_hexdigest(
         json.dumps([parts, tokenizer.has_own_template], sort_keys=True).encode()
     )

@@ -19,6 +19,7 @@ NAMES: dict[str, tuple[str, ...]] = {
     "system": ("system", "system_prompt", "system_message"),
     "history": ("history",),
     "tools": ("tools", "functions"),
+    "images": ("images", "image"),
     "chosen": ("chosen",),
     "rejected": ("rejected",),
     "text": ("text",),
@@ -32,11 +33,12 @@ NAMES: dict[str, tuple[str, ...]] = {
 UNUSED = "; not used: "
 
 _LAST_RESORT = {"prompt": ("input", "inputs"), "response": ("target", "targets", "outputs")}
+_CONTEXT = ("system", "tools", "images")
 _SHAPES: dict[Shape, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "tokens": (("input_ids",), ("labels", "loss_mask", "attention_mask")),
-    "preference": (("chosen", "rejected"), ("prompt", "input", "system", "history", "tools")),
-    "messages": (("messages",), ("system", "tools")),
-    "prompt": (("prompt", "response"), ("input", "system", "history", "tools")),
+    "preference": (("chosen", "rejected"), ("prompt", "input", "history", *_CONTEXT)),
+    "messages": (("messages",), _CONTEXT),
+    "prompt": (("prompt", "response"), ("input", "history", *_CONTEXT)),
     "text": (("text",), ()),
 }
 """The required and the optional parts of each shape. The first shape that fits is taken."""
@@ -68,8 +70,11 @@ def plain_name(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip("\ufeff\u200b").strip().casefold())
 
 
-def detect(names: Iterable[str], given: Mapping[str, str]) -> Layout:
-    """Return the layout of a row with these column names. `given` is `data.columns`."""
+def detect(names: Iterable[str], given: Mapping[str, str], *, images: bool = False) -> Layout:
+    """Return the layout of a row with these column names. `given` is `data.columns`.
+
+    Without `images`, no column is taken for images unless `given` says so.
+    """
     names = list(names)
     chosen = {part: _find(column, names) for part, column in given.items()}
     free = [name for name in names if name not in chosen.values()]
@@ -77,13 +82,15 @@ def detect(names: Iterable[str], given: Mapping[str, str]) -> Layout:
         part: [chosen[part]] if part in chosen else _matching(free, known)
         for part, known in NAMES.items()
     }
+    if not images and "images" not in chosen:
+        found["images"] = []
     for part, known in _LAST_RESORT.items():
         found[part] = found[part] or _matching(free, known)
     found["input"] = [name for name in found["input"] if name not in found["prompt"]]
     for shape, (required, optional) in _SHAPES.items():
         parts = [*required, *optional]
         if shape == "preference" and ("messages" in chosen or not found["prompt"]):
-            parts = [*required, "messages", "system", "tools"]
+            parts = [*required, "messages", *_CONTEXT]
         if all(found[part] for part in required) and set(chosen) <= set(parts):
             columns = {part: _only(part, found, names) for part in parts if found[part]}
             unused = tuple(name for name in names if name not in columns.values())

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from meshloom.data.errors import DamagedError, DataError
 from meshloom.data.reading.reader import ShardReader
+from meshloom.data.text import pictures
 from meshloom.data.text.columns import UNUSED
 from meshloom.data.text.encoder import Kind
 from meshloom.data.text.report import Report
@@ -32,7 +33,8 @@ class TextExample:
     documents: Sequence[int] = ()
     """The lengths of parts that must not attend to each other. Empty: there is one."""
     extras: dict[str, Any] = field(default_factory=dict)
-    """For a preference pair, `rejected`: that answer's `input_ids` and `labels`."""
+    """For a preference pair, `rejected`: that answer's `input_ids` and `labels`.
+    For a row with images, `images`: a `Picture` for each."""
 
 
 class Corpus(ABC):
@@ -48,6 +50,7 @@ class Corpus(ABC):
     largest_id: int
     tokens: int
     notes: list[str]
+    images = 0
 
     def __len__(self) -> int:
         return len(self.reader)
@@ -72,7 +75,7 @@ class Tokenized(Corpus):
         self._is_cache = names is not None
         self.names, self.report = names or facts["files"], Report(**facts["report"])
         self.longest_part, self.largest_id = facts["longest_part"], facts["largest_id"]
-        self.tokens = facts["tokens"]
+        self.tokens, self.images = facts["tokens"], facts.get("images", 0)
         self.notes = [*self.report.notes(self.names), *self._column_note(), *facts["notes"]]
         if len(reader) != facts["examples"]:
             raise DataError(f"{reader.url} was added to after it was prepared. Prepare it again.")
@@ -97,7 +100,9 @@ class Tokenized(Corpus):
         origin = f"{self.names[sample['file']]}:{sample['line']}"
         if "documents" in sample:
             return _joined(ids, sample["documents"].tolist(), origin)
-        extras = {}
+        extras: dict[str, Any] = {}
+        if images := pictures.unpack(sample, self.reader.url if self._is_cache else ""):
+            extras["images"] = images
         if "rejected_labels" in sample:
             keys = ("input_ids", "labels")
             extras["rejected"] = {key: sample[f"rejected_{key}"].astype(np.int64) for key in keys}

@@ -55,6 +55,8 @@ def _statistics(result: Mapping[str, Any]) -> Iterator[str]:
     yield from (f"Columns     {layout}" for layout in result["columns"])
     yield f"Rows        {_rows(result)}"
     yield f"Examples    {result['train_examples']:,} with {result['label_tokens']:,} trained tokens"
+    if "images" in result:
+        yield f"Images      {result['images']:,}"
     repeats = [f"{p['origin']} = {p['same_as']}" for p in result["duplicates"]["first"]]
     yield f"Duplicates  {result['duplicates']['count']:,}{_such_as(repeats)}"
     if overlap := result.get("eval_overlap"):

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from meshloom.data.text.containers.plain import PASSAGE_CHARS, passages
 from meshloom.data.text.labels import ChatLabeller, Draft
 from meshloom.data.text.messages import Chat, is_turn
 from meshloom.data.text.options import TextOptions
+from meshloom.data.text.pictures import Picture
 from meshloom.data.text.report import Report
 from meshloom.data.text.rows import IGNORE, Passage, Row, RowError, quote
 from meshloom.data.text.shapes import Content, Pair, Tokens, read_row
@@ -38,6 +40,8 @@ class Batch:
     rows: list[Row]
     kind: Kind | None
     """What the data's first rows are; None while none of them could be read."""
+    folder: Path | None = None
+    """Where the relative paths of images start."""
 
 
 class Record(NamedTuple):
@@ -49,6 +53,7 @@ class Record(NamedTuple):
     """None for raw text, all of which is trained."""
     rejected: Tokens | None = None
     starts_document: bool = True
+    pictures: Sequence[Picture] = ()
 
 
 @dataclass
@@ -84,7 +89,8 @@ class Encoder:
 
     def __init__(self, tokenizer: TextTokenizer, options: TextOptions) -> None:
         self.tokenizer, self.options = tokenizer, options
-        self._layout = lru_cache(maxsize=256)(lambda names: detect(names, options.columns))
+        layout = partial(detect, given=options.columns, images=tokenizer.images is not None)
+        self._layout = lru_cache(maxsize=256)(layout)
 
     @cached_property
     def labeller(self) -> ChatLabeller:
@@ -110,7 +116,7 @@ class Encoder:
             try:
                 content, layout = self._read(row)
                 layouts[id(layout)] = layout
-                ready.append((row.line, self._prepare(content, batch.kind)))
+                ready.append((row.line, self._prepare(content, batch)))
             except RowError as error:
                 self._refuse(error, batch, row.line, result.report)
         result.report.layouts = [str(layout) for layout in layouts.values() if layout]
@@ -135,14 +141,14 @@ class Encoder:
         layout = self._layout(tuple(fields))
         return read_row(fields, layout), layout
 
-    def _prepare(self, content: Content, kind: Kind | None) -> Any:
-        if _KINDS[type(content)] != kind:
+    def _prepare(self, content: Content, batch: Batch) -> Any:
+        if _KINDS[type(content)] != (kind := batch.kind):
             raise RowError(
                 f"the row holds {_KINDS[type(content)]} data, and those before it {kind} data; "
                 "put each kind in a file of its own and list them in data.train"
             )
         if isinstance(content, Chat):
-            return [self.labeller.draft(content)]
+            return [self.labeller.draft(content, batch.folder)]
         if isinstance(content, Pair):
             return [self.labeller.draft(content.chosen), self._rejected(content)]
         if isinstance(content, Passage):
@@ -201,7 +207,9 @@ class Encoder:
             for flag in flags:
                 report.count(flag, batch.file, line)
             rejected = kept[1] if len(kept) == 2 else None
-            result.records.append(Record(line, kept[0].input_ids, kept[0].labels, rejected))
+            ids, labels, images = kept[0].input_ids, kept[0].labels, kept[0].images
+            pictures = [image.picture for image in images] if images else ()
+            result.records.append(Record(line, ids, labels, rejected, True, pictures))
 
     def _fit(self, tokens: Tokens | RowError, report: Report) -> Tokens:
         """Cut to `max_length`, or raise `RowError` if that is not wanted or leaves no label."""
@@ -209,15 +217,17 @@ class Encoder:
             raise tokens
         size, limit = len(tokens.input_ids), self.options.max_length
         report.longest_row = max(report.longest_row, size)
+        end = min(size, limit)
+        for image in tokens.images:  # An image is kept whole or not at all.
+            end = image.start if image.start < end < image.stop else end
         # Nothing predicts the first token, so its label does not count. Bytes compare fastest.
-        labelled = size > 1 and tokens.labels[1:limit].tobytes() != _IGNORED * (
-            min(size, limit) - 1
-        )
+        labelled = end > 1 and tokens.labels[1:end].tobytes() != _IGNORED * (end - 1)
         if size > limit:
             if not labelled or self.options.overlong != "truncate":
                 cause = f"the row has {size:,} tokens, and data.max_length is {limit:,}"
                 raise RowError(cause, "too_long")
-            return Tokens(tokens.input_ids[:limit], tokens.labels[:limit])
+            whole = [image for image in tokens.images if image.stop <= end]
+            return Tokens(tokens.input_ids[:end], tokens.labels[:end], whole)
         if not labelled:
             raise RowError("no token after the first has a label", "no_labels")
         return tokens

@@ -56,8 +56,9 @@ class _Scan:
         for example in examples:
             trained = example.labels != IGNORE
             prompt = example.input_ids[: trained.argmax()].tobytes()
-            scan.examples.append(xxhash.xxh3_64_intdigest(example.input_ids.tobytes()))
-            scan.prompts.append(xxhash.xxh3_64_intdigest(prompt) if prompt else 0)
+            seen = "".join(picture.digest for picture in example.extras.get("images", ())).encode()
+            scan.examples.append(xxhash.xxh3_64_intdigest(example.input_ids.tobytes() + seen))
+            scan.prompts.append(xxhash.xxh3_64_intdigest(prompt + seen) if prompt else 0)
             scan.lengths.append(len(trained))
             scan.label_tokens += int(np.count_nonzero(trained[1:]))
         return scan
@@ -100,6 +101,8 @@ def _as_json(example: TextExample) -> dict[str, Any]:
     }
     if example.documents:
         result["documents"] = list(example.documents)
-    for name, arrays in example.extras.items():
-        result[name] = {key: values.tolist() for key, values in arrays.items()}
+    if rejected := example.extras.get("rejected"):
+        result["rejected"] = {key: values.tolist() for key, values in rejected.items()}
+    if images := example.extras.get("images"):
+        result["images"] = [{"path": p.path or None, "size": list(p.size)} for p in images]
     return result

@@ -4,17 +4,21 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Encoding
 
 from meshloom.data.text.chat.guard import Guard
+from meshloom.data.text.chat.images import ImageWriter
 from meshloom.data.text.chat.spans import Span, SpanFinder
 from meshloom.data.text.chat.template import ChatTemplate, Tools
-from meshloom.data.text.messages import Chat
+from meshloom.data.text.limits import MAX_IMAGES
+from meshloom.data.text.messages import IMAGE, Chat
 from meshloom.data.text.offsets import ByteWidths, by_offsets
 from meshloom.data.text.options import TextOptions
+from meshloom.data.text.pictures import Picture, load_picture
 from meshloom.data.text.rows import IGNORE, RowError
 from meshloom.data.text.shapes import Tokens
 from meshloom.data.text.tokenizer import TextTokenizer
@@ -30,6 +34,7 @@ class Draft:
     text: str
     spans: list[Span]
     flags: list[str]
+    pictures: Sequence[Picture] = ()
 
 
 class ChatLabeller:
@@ -62,14 +67,17 @@ class ChatLabeller:
         """Whether the template writes anything after the last reply."""
         return any(marker.strip() for marker in self._finder(None).template.end_markers)
 
-    def draft(self, chat: Chat) -> Draft:
-        """Render `chat` and choose the spans to train, or raise `RowError`."""
+    def draft(self, chat: Chat, folder: Path | None = None) -> Draft:
+        """Render `chat` and choose the spans to train. Images' paths start at `folder`."""
         turns, flags = self._turns_to_train(chat)
         messages, tools, finder = chat.messages, chat.tools, self._finder(chat.tools)
         if self._options.escape_delimiters and (escaped := self._guard.escape(messages, tools)):
             messages, tools = escaped
             flags.append("escaped")
         rendered = finder(messages, tools)
+        pictures = self._pictures(chat, folder) if chat.images else ()
+        if pictures:
+            rendered = self._images.render(finder.template, messages, tools, rendered)
         if rendered.omits:
             flags.append("omitted")
         if tools and not finder.template.renders_tools:
@@ -78,7 +86,30 @@ class ChatLabeller:
         # What lies beyond any possible `max_length` tokens is not worth its memory.
         reach = _LONGEST_TOKEN * (self._options.max_length + 1024)
         spans = [(start, min(end, reach)) for start, end in spans if start < min(end, reach)]
-        return Draft(check_unicode(rendered.text)[:reach], spans, flags)
+        text = check_unicode(rendered.text)
+        return Draft(text if pictures else text[:reach], spans, flags, pictures)
+
+    def _pictures(self, chat: Chat, folder: Path | None) -> list[Picture]:
+        if self._tokenizer.images is None:
+            raise RowError("the row has an image, and the model takes none; use a vision model")
+        if len(chat.images) > MAX_IMAGES:
+            raise RowError(f"the row has more than the limit of {MAX_IMAGES} images; split it")
+        if sum(message["content"].count(IMAGE) for message in chat.messages) != len(chat.images):
+            raise RowError("it has the noncharacter U+FDD2; remove that")
+        return [load_picture(image, folder) for image in chat.images]
+
+    @cached_property
+    def _images(self) -> ImageWriter:
+        assert self._tokenizer.images
+        return ImageWriter(self._tokenizer.images, self._tokenizer.backend)
+
+    def _expanded(self, tokens: Tokens | RowError, draft: Draft) -> Tokens | RowError:
+        if not draft.pictures or isinstance(tokens, RowError):
+            return tokens
+        try:
+            return Tokens(*self._images.expand(tokens.input_ids, tokens.labels, draft.pictures))
+        except RowError as error:
+            return error
 
     def tokenize(self, drafts: Sequence[Draft]) -> list[Tokens | RowError]:
         """Tokenize the drafts as one batch."""
@@ -106,16 +137,24 @@ class ChatLabeller:
             for tokens in trained:
                 labels[tokens] = ids[tokens]
             results.append(self._with_one_start(ids[row], labels[row]))
-        return results
+        return list(map(self._expanded, results, drafts))
 
-    def prompt(self, text: str) -> list[int]:
-        """Return the ids of a user's turn and the generation prompt."""
-        messages = [{"role": "user", "content": check_unicode(text)}]
-        escaped = self._options.escape_delimiters and self._guard.escape(messages, None)
-        text = self._finder(None).template.render(escaped[0] if escaped else messages, None, True)
+    def prompt(self, chat: Chat) -> Tokens:
+        """Return a conversation and the generation prompt, without labels."""
+        template, pictures = self._finder(None).template, chat.images and self._pictures(chat, None)
+        escaped = self._options.escape_delimiters and self._guard.escape(chat.messages, None)
+        messages = escaped[0] if escaped else chat.messages
+        if pictures:
+            messages = [self._images.with_images(template, message) for message in messages]
+        text = check_unicode(template.render(messages, None, True))
         if escaped:
-            return self._guard.restore(self._guard.encode(text, [])[0])
-        return list(self._tokenizer.backend.encode(text, add_special_tokens=False).ids)
+            found = self._guard.restore(self._guard.encode(text, [])[0])
+        else:
+            found = self._tokenizer.backend.encode(text, add_special_tokens=False).ids
+        ids, labels = np.array(found, np.int32), np.full(len(found), IGNORE, np.int32)
+        return (
+            Tokens(*self._images.expand(ids, labels, pictures)) if pictures else Tokens(ids, labels)
+        )
 
     def _finder(self, tools: Tools) -> SpanFinder:
         return self._finders["tool_use" if tools and "tool_use" in self._finders else "default"]

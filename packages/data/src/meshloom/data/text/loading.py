@@ -112,7 +112,8 @@ def prepare(
         raise DataError(f"{output} holds a data set. Name another folder, or pass --overwrite.")
     mode = "overwrite" if overwrite else None
     with ShardWriter(output, compression=compression, mode=mode) as writer:
-        tokenize(inputs, Encoder(tokenizer, source.options), writer, workers, progress)
+        encoder = Encoder(tokenizer, source.options)
+        tokenize(inputs, encoder, writer, workers, progress, embed_images=True)
     corpus = Tokenized(ShardReader(output))
     corpus.notes[:0] = notes
     return corpus
@@ -187,6 +188,11 @@ def _checked(corpus: Tokenized, tokenizer: TextTokenizer, options: TextOptions) 
             f"{url} was prepared with another chat template than the one that this run would "
             "export. Set data.chat_template to that one, or prepare it again."
         )
+    if facts.get("image_tokens") not in (None, tokenizer.images and tokenizer.images.fingerprint):
+        raise DataError(
+            f"{url} has images, and was prepared for another model or other settings of "
+            "model.vision.processor. Use those, or prepare it again."
+        )
     if facts["longest"] > options.max_length:
         raise DataError(
             f"{url} has examples of up to {facts['longest']:,} tokens, and data.max_length is "
@@ -207,4 +213,6 @@ def _summary(corpora: Sequence[Corpus]) -> dict[str, Any]:
     for corpus in corpora:
         total.add(corpus.report, first_file=len(names))
         names += corpus.names
-    return {**total.summary(names), "tokens": sum(corpus.tokens for corpus in corpora)}
+    summary = {**total.summary(names), "tokens": sum(corpus.tokens for corpus in corpora)}
+    images = sum(corpus.images for corpus in corpora)
+    return summary | ({"images": images} if images else {})

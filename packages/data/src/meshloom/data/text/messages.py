@@ -22,7 +22,12 @@ _ROLE_KEYS = ("role", "from", "speaker")
 _CONTENT_KEYS = ("content", "value", "text")
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_IMAGE_PARTS = ("image", "image_url", "input_image")
+_IMAGE_KEYS = ("image", "image_url", "bytes", "path", "url")
 _plain = lru_cache(maxsize=1024)(plain_name)
+
+IMAGE = "\ufdd2"
+"""Stands for an image in a message's content. Unicode keeps it for a program's own use."""
 
 
 @dataclass
@@ -33,6 +38,8 @@ class Chat:
     tools: list[Any] | None = None
     muted: set[int] = field(default_factory=set)
     """The indices of assistant messages that are context only."""
+    images: list[Any] = field(default_factory=list)
+    """For each `IMAGE`, what the row gives as that image; None if a column is to supply it."""
 
     def say(self, role: str, content: str) -> None:
         """Add a plain message."""
@@ -48,7 +55,7 @@ class Chat:
             fields = {_plain(key): value for key, value in turn.items() if value is not None}
             if not _is_trained(fields):
                 self.muted.add(len(self.messages))
-            self.messages.append(_message(fields))
+            self.messages.append(_message(fields, self.images))
 
     def mute(self, stop: int) -> None:
         """Make the first `stop` messages context only."""
@@ -75,7 +82,7 @@ def _first(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
     return None
 
 
-def _message(fields: dict[str, Any]) -> dict[str, Any]:
+def _message(fields: dict[str, Any], images: list[Any]) -> dict[str, Any]:
     name = _first(fields, _ROLE_KEYS)
     role = _ROLE_OF.get(_plain(name)) if isinstance(name, str) else None
     if role is None:
@@ -85,7 +92,7 @@ def _message(fields: dict[str, Any]) -> dict[str, Any]:
     if role == "function_call":
         calls = parse_json(content, "a function call") if isinstance(content, str) else content
         return {"role": "assistant", "content": "", "tool_calls": _calls(calls)}
-    message = {"role": role, "content": _content(content, role)}
+    message = {"role": role, "content": _content(content, role, images)}
     if content is not None and len(fields) == 2:
         return message
     if role == "assistant":
@@ -108,24 +115,29 @@ def _assistant_fields(fields: dict[str, Any]) -> dict[str, Any]:
     return result
 
 
-def _content(content: Any, role: str) -> str:
+def _content(content: Any, role: str, images: list[Any]) -> str:
     if isinstance(content, str):
         return content
     parts = isinstance(content, list) and all(isinstance(p, dict) and "type" in p for p in content)
     if role == "tool" and isinstance(content, dict | list) and not (parts and content):
         return json.dumps(content, ensure_ascii=False, default=str)
     if isinstance(content, list):
-        return "".join(map(_part, content))
+        return "".join(_part(part, role, images) for part in content)
     return as_text(content, "a message's content")
 
 
-def _part(part: Any) -> str:
+def _part(part: Any, role: str, images: list[Any]) -> str:
     if not isinstance(part, dict):
         return as_text(part, "a part of a message")
+    if part.get("type") in _IMAGE_PARTS:
+        if role == "assistant":
+            raise RowError("a reply has an image, which no model can be taught to write; remove it")
+        images.append(next(filter(None, map(part.get, _IMAGE_KEYS)), None))
+        return IMAGE
     if part.get("type", "text") not in _TEXT_PARTS or "text" not in part:
         raise RowError(
-            f"a message has a part of type {quote(part.get('type'))}, and only text parts "
-            "can be trained on; remove it"
+            f"a message has a part of type {quote(part.get('type'))}, and only text and "
+            "images can be trained on; remove it"
         )
     return as_text(part["text"], "a part of a message")
 

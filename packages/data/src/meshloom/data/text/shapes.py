@@ -1,18 +1,20 @@
 """Turns a row of any shape into a conversation, a preference pair, raw text or token ids."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from meshloom.data.text.chat.images import Placed
 from meshloom.data.text.columns import Layout, Shape
-from meshloom.data.text.messages import Chat, is_turn, read_tools
+from meshloom.data.text.messages import IMAGE, Chat, is_turn, read_tools
 from meshloom.data.text.rows import IGNORE, Passage, RowError, quote
 from meshloom.data.text.values import as_list, as_text, is_missing
 
 Parts = Mapping[str, Any]
+_TYPED_IMAGE = "<image>"
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Tokens:
 
     input_ids: NDArray[np.integer]
     labels: NDArray[np.integer]
+    images: Sequence[Placed] = ()
 
 
 Content = Chat | Pair | Passage | Tokens
@@ -62,7 +65,31 @@ def _context(parts: Parts) -> Chat:
         chat.say("user", prompt)
     if "system" in parts:
         _add_system(chat, as_text(parts["system"], "the system message"))
+    if "images" in parts or None in chat.images:
+        _add_images(chat, parts.get("images"))
     return chat
+
+
+def _add_images(chat: Chat, column: Any) -> None:
+    """A column's images fill the empty image parts, else each `<image>`, else the first turn."""
+    is_list = isinstance(column, list) or (isinstance(column, str) and column.startswith("["))
+    listed = as_list(column, "the images") if is_list or is_missing(column) else [column]
+    asking = [message for message in chat.messages if message["role"] != "assistant"]
+    if listed and not chat.images:
+        typed = sum(message["content"].count(_TYPED_IMAGE) for message in asking)
+        for message in asking:
+            message["content"] = message["content"].replace(_TYPED_IMAGE, IMAGE)
+        users = [message for message in asking if message["role"] == "user"]
+        if users and not typed:
+            users[0]["content"] = IMAGE * (typed := len(listed)) + users[0]["content"]
+        chat.images = [None] * typed
+    if len(listed) != (places := chat.images.count(None)):
+        raise RowError(
+            f"the messages have places for {places} image(s), and the images column has "
+            f"{len(listed)}; make them equal"
+        )
+    rest = iter(listed)
+    chat.images = [next(rest) if image is None else image for image in chat.images]
 
 
 def _add_history(chat: Chat, history: list[Any]) -> None:
@@ -113,6 +140,8 @@ def _answered(parts: Parts, part: str = "response") -> Chat:
 
 def _preference(parts: Parts) -> Pair:
     pair = Pair(_answered(parts, "chosen"), _answered(parts, "rejected"))
+    if pair.chosen.images or pair.rejected.images or not is_missing(parts.get("images") or None):
+        raise RowError("a preference pair has an image, and only pairs of text can be trained on")
     shared = 0
     for chosen, rejected in zip(pair.chosen.messages, pair.rejected.messages, strict=False):
         if chosen != rejected:

@@ -15,6 +15,7 @@ import xxhash
 from meshloom.data.errors import DataError
 from meshloom.data.text.limits import MAX_TEMPLATE_BYTES
 from meshloom.data.text.paths import expand, kind_of
+from meshloom.data.text.pictures import ImageTokens
 
 BYTES = "bytes"
 _BYTES_END = "<|endoftext|>"
@@ -35,6 +36,8 @@ class TextTokenizer:
     has_own_template: bool
     original: Any = field(default=None, compare=False, repr=False)
     """transformers' tokenizer, kept for saving: its source may be gone by then."""
+    images: ImageTokens | None = None
+    """None for a model that takes no images."""
 
     @cached_property
     def backend(self) -> tokenizers.Tokenizer:

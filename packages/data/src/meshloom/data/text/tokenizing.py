@@ -6,6 +6,7 @@ import struct
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ import xxhash
 from meshloom.data.errors import DataError
 from meshloom.data.progress import progress_bar
 from meshloom.data.reading.reader import ShardReader
+from meshloom.data.text import pictures
 from meshloom.data.text.containers.detect import read_rows
 from meshloom.data.text.containers.samples import read_samples
 from meshloom.data.text.containers.streams import Source
@@ -38,21 +40,33 @@ def name_of(source: Input) -> str:
     return source.name if isinstance(source, File) else source.url
 
 
+def folder_of(source: Input) -> Path | None:
+    """Return where the relative paths of an input's images start."""
+    if isinstance(source, File):
+        return source.path.parent.absolute()
+    return None if "://" in source.url else Path(source.url).absolute()
+
+
 def tokenize(
     inputs: Sequence[Input],
     encoder: Encoder,
     writer: ShardWriter,
     workers: int | None = None,
     progress: bool = False,
+    *,
+    embed_images: bool = False,
 ) -> None:
-    """Write the examples of `inputs`, and their description as the writer's metadata."""
+    """Write the examples of `inputs`, and their description as the writer's metadata.
+
+    Image files are referred to by their paths, unless `embed_images` has them copied in.
+    """
     total = sum(i.path.stat().st_size if isinstance(i, File) else len(i) for i in inputs)
     # Without a terminal the bar is one line at the end, which says nothing of a short wait.
     with progress_bar(
         "Tokenizing", total, progress and (sys.stderr.isatty() or total > 2**24)
     ) as advance:
         reading = _Reading(inputs, encoder, advance)
-        store = _Store(writer, encoder, reading.report)
+        store = _Store(writer, encoder, reading.report, embed_images)
         with closing(encode_all(encoder, reading.batches(), workers)) as results:
             for encoded in results:
                 store.add(encoded)
@@ -90,7 +104,7 @@ class _Reading:
         for number, source in enumerate(self._inputs):
             for rows in self._rows(number, source):
                 self.kind = self.kind or self._encoder.kind_of(rows)
-                yield Batch(number, name_of(source), rows, self.kind)
+                yield Batch(number, name_of(source), rows, self.kind, folder_of(source))
 
     def _rows(self, number: int, file: Input) -> Iterator[list[Row]]:
         if isinstance(file, ShardReader):
@@ -127,8 +141,9 @@ def _is_too_large(row: Row) -> bool:
 class _Store:
     """Writes examples, and keeps the figures that would otherwise take a pass over them."""
 
-    def __init__(self, writer: ShardWriter, encoder: Encoder, report: Report) -> None:
-        self._writer, self._report = writer, report
+    def __init__(self, writer: ShardWriter, encoder: Encoder, report: Report, embed: bool) -> None:
+        self._writer, self._report, self._embed = writer, report, embed
+        self._image_tokens, self._images = encoder.tokenizer.images, 0
         self._packer = Packer(encoder.options)
         tokenizer = encoder.tokenizer
         narrow = tokenizer.vocab_size <= 2**16 and not tokenizer.is_bytes  # That takes any id.
@@ -144,14 +159,24 @@ class _Store:
                 for sample in self._packer.add(encoded.file, record):
                     self._write(sample)
             else:
-                self._write(_sample(encoded.file, record))
+                self._write(_sample(encoded.file, record) | self._image_fields(record))
+
+    def _image_fields(self, record: Record) -> dict[str, Any]:
+        if self._image_tokens is None:
+            return {}
+        self._images += len(record.pictures)
+        self._digest.update("".join(picture.digest for picture in record.pictures).encode())
+        return pictures.pack(record.pictures, embed=self._embed)
 
     def finish(self) -> None:
         for sample in self._packer.flush():
             self._write(sample)
 
     def summary(self) -> dict[str, Any]:
+        spelling = self._image_tokens.fingerprint if self._image_tokens and self._images else None
         return {
+            "images": self._images,
+            "image_tokens": spelling,
             "digest": self._digest.hexdigest(),
             "tokens": self._tokens,
             "longest": self._longest,

@@ -85,9 +85,7 @@ class ChatTemplate:
     def render(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
         """Return the text of a conversation; with `prompt`, up to where a reply would start."""
         if self._wants_parts:
-            messages = [
-                {**m, "content": [{"type": "text", "text": m["content"]}]} for m in messages
-            ]
+            messages = list(map(_in_parts, messages))
         if self._wants_json_arguments or self._wants_no_empty_content:
             messages = [self._call_turn(m) if "tool_calls" in m else m for m in messages]
         return self._sandbox.render(messages, tools, prompt)
@@ -171,6 +169,12 @@ class ChatTemplate:
             f"The chat template cannot render a question and its answer: {cause}. "
             "Set data.chat_template to a Jinja file that loops over `messages`."
         )
+
+
+def _in_parts(message: Message) -> Message:
+    if isinstance(content := message["content"], list):
+        return message
+    return {**message, "content": [{"type": "text", "text": content}]}
 
 
 def _between(text: str, after: str, before: str | None = None) -> str:

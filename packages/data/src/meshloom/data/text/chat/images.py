@@ -1,0 +1,106 @@
+"""Puts a conversation's images where the chat template and the model want them."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+
+from meshloom.data.errors import DataError
+from meshloom.data.text.chat.spans import Rendered
+from meshloom.data.text.chat.template import ChatTemplate, Message, Tools
+from meshloom.data.text.messages import IMAGE
+from meshloom.data.text.pictures import ImageTokens, Picture
+from meshloom.data.text.rows import IGNORE, RowError
+
+
+@dataclass(frozen=True)
+class Placed:
+    """An image, and the tokens that stand for it."""
+
+    picture: Picture
+    start: int
+    stop: int
+
+
+class ImageWriter:
+    """For one model and one tokenizer."""
+
+    def __init__(self, tokens: ImageTokens, backend: Tokenizer) -> None:
+        self._tokens, self._backend = tokens, backend
+        added = backend.get_added_tokens_decoder()
+        if tokens.token_id not in added:
+            raise DataError(
+                f"The model marks an image with token {tokens.token_id}, which is no special "
+                "token of the tokenizer. Use the model's own tokenizer."
+            )
+        self._token: str = added[tokens.token_id].content
+
+    def with_images(self, template: ChatTemplate, message: Message) -> Message:
+        """Return a message with its images as parts or, for a text template, as their token."""
+        if IMAGE not in message["content"]:
+            return message
+        if not self._takes_parts(template):
+            return {**message, "content": message["content"].replace(IMAGE, self._token)}
+        parts: list[Message] = []
+        for text in message["content"].split(IMAGE):
+            parts += [{"type": "image"}, *([{"type": "text", "text": text}] if text else [])]
+        return {**message, "content": parts[1:]}
+
+    def _takes_parts(self, template: ChatTemplate) -> bool:
+        parts = [{"type": "image"}, {"type": "text", "text": "A"}]
+        with suppress(RowError):
+            return self._token in template.render([{"role": "user", "content": parts}])
+        return False
+
+    def render(
+        self, template: ChatTemplate, messages: list[Message], tools: Tools, plain: Rendered
+    ) -> Rendered:
+        """From the rendering in which each image is one character, make the real one.
+
+        The replies were found in `plain`. Each moves by what the images before it add.
+        """
+        messages, text, spans = list(messages), plain.text, dict(plain.spans)
+        # A template that closes no reply had the next turn's token added to its text.
+        tail = text[len(template.render(messages, tools)) :]
+        for index, message in enumerate(messages):
+            if IMAGE in message["content"]:
+                messages[index] = self.with_images(template, message)
+                before, text = len(text), template.render(messages, tools) + tail
+                for turn, (start, stop) in spans.items():
+                    shift = (len(text) - before) * (turn > index)
+                    spans[turn] = start + shift, stop + shift
+        if any(text[slice(*spans[t])] != plain.text[slice(*plain.spans[t])] for t in spans):
+            raise RowError("the chat template changes a reply that follows an image", "template")
+        return Rendered(text, spans, plain.omits)
+
+    def expand(
+        self, ids: NDArray[np.integer], labels: NDArray[np.integer], pictures: Sequence[Picture]
+    ) -> tuple[NDArray[np.integer], NDArray[np.integer], list[Placed]]:
+        """Give each image as many tokens as the model makes of it. None is trained."""
+        marks = np.flatnonzero(ids == self._tokens.token_id).tolist()
+        if len(marks) != len(pictures):
+            raise RowError(
+                f"the row has {len(pictures)} image(s), and its text {len(marks)} of the token "
+                f"{self._token}; remove it from the replies, or check the chat template"
+            )
+        placed, grown = [], 0
+        for mark, picture in zip(marks, pictures, strict=True):
+            spelled = self._spell(picture)
+            start = mark + grown
+            ids = np.concatenate([ids[:start], spelled, ids[start + 1 :]])
+            ignored = np.full_like(spelled, IGNORE)
+            labels = np.concatenate([labels[:start], ignored, labels[start + 1 :]])
+            placed.append(Placed(picture, start, start + len(spelled)))
+            grown += len(spelled) - 1
+        return ids, labels, placed
+
+    def _spell(self, picture: Picture) -> NDArray[np.int32]:
+        try:
+            text = self._tokens.spell(self._token, picture.size)
+        except ValueError as error:
+            size = "x".join(map(str, picture.size))
+            raise RowError(f"the model cannot take an image of {size} pixels: {error}") from None
+        return np.array(self._backend.encode(text, add_special_tokens=False).ids, np.int32)
