@@ -99,7 +99,7 @@ class TrainSection(Section):
     seed: Natural = 0
     """Decides the data's order, random weights and dropout."""
     accelerator: Text = "auto"
-    """`cpu`, `cuda` or a plugin's name. `auto` prefers anything to the CPU."""
+    """One that `meshloom plugins list` shows. `auto` prefers anything to the CPU."""
     cluster: Text | None = None
     """For the planner: a preset's name, or a file from `meshloom calibrate`."""
     eval_every: Count | None = None
