@@ -14,7 +14,7 @@ from meshloom.core import api
 
 
 def write_model(model: api.ModelExport, folder: Path) -> None:
-    sizes = {key: math.prod(t.shape) * model.dtype.itemsize for key, t in model.tensors.items()}
+    sizes = {k: math.prod(t.shape) * _dtype(model, k).itemsize for k, t in model.tensors.items()}
     shards = _shards(sizes, model.shard_bytes)
     places: dict[str, str] = {}
     for number, keys in enumerate(shards, 1):
@@ -31,6 +31,10 @@ def write_model(model: api.ModelExport, folder: Path) -> None:
         _write_json(folder / "generation_config.json", model.generation_config)
 
 
+def _dtype(model: api.ModelExport, key: str) -> torch.dtype:
+    return torch.float32 if key in model.exact else model.dtype
+
+
 def _shards(sizes: Mapping[str, int], limit: int) -> list[list[str]]:
     """Keep the order. A tensor above the limit is a shard of its own."""
     shards: list[list[str]] = []
@@ -45,7 +49,7 @@ def _shards(sizes: Mapping[str, int], limit: int) -> list[list[str]]:
 
 
 def _write_shard(model: api.ModelExport, keys: list[str], path: Path) -> None:
-    tensors = {key: _converted(key, model.tensors[key], model.dtype) for key in keys}
+    tensors = {key: _converted(key, model.tensors[key], _dtype(model, key)) for key in keys}
     try:
         save_file(tensors, path, metadata={"format": "pt"})
     except SafetensorError as error:

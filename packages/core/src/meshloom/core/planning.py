@@ -50,6 +50,8 @@ def with_layout(recipe: Recipe, blueprint: api.Blueprint, world_size: int) -> Re
     """Return the recipe with `parallel: auto` or `parallel.plan` turned into sizes."""
     if recipe.parallel != "auto" and not recipe.sizes.plan:
         return recipe
+    if recipe.parallel == "auto" and blueprint.family.anatomy.opaque:
+        return recipe.with_values({"parallel": ParallelSection()})  # there is nothing to choose
     planning = registry.PLANNERS.load(_PLANNER)().build()
     if path := recipe.sizes.plan:
         workload = describe(recipe, read_data=False, config=blueprint.config)
@@ -125,7 +127,7 @@ def _predict(
     workload: api.Workload, design: Design, hardware: Hardware, report: Callable[..., None]
 ) -> api.Forecast | None:
     """A run needs no prediction: without a planner, or one that can price it, there is none."""
-    if _PLANNER not in registry.PLANNERS.names():
+    if _PLANNER not in registry.PLANNERS.names() or design.blueprint.family.anatomy.opaque:
         return None
     accelerator = hardware.accelerator
     workload = dataclasses.replace(workload, logits_per_slice=accelerator.logits_per_slice)

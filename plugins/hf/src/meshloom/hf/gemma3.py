@@ -1,7 +1,4 @@
-"""Gemma 3 as its 4B, 12B and 27B models are published: the text model beside a vision tower.
-
-The text model trains. The tower never runs, and is exported as it was loaded.
-"""
+"""Gemma 3 4B, 12B and 27B, on text. The vision tower never runs, and is exported unchanged."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -9,9 +6,10 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
-from transformers import Gemma3ForConditionalGeneration, PreTrainedModel
+from transformers import AutoModel, Gemma3ForConditionalGeneration, PreTrainedModel
 
-from meshloom.core.api import Anatomy, Config, KeyMap, UserError
+from meshloom.core.api import Anatomy, Config, KeyMap, Weights
+from meshloom.hf import configs, drawing
 from meshloom.hf.gemma3_text import Gemma3Text
 
 _TOWER = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "image_size": 32}
@@ -35,6 +33,7 @@ class Gemma3(Gemma3Text):
         },
         optional_parts=("vision_model",),
     )
+    ignored: ClassVar[tuple[str, ...]] = (*Gemma3Text.ignored, "final_logit_softcapping")
     tiny: ClassVar[Config] = {
         "text_config": {**Gemma3Text.tiny, "final_logit_softcapping": None},
         "vision_config": {**_TOWER, "num_attention_heads": 1, "vision_use_head": False},
@@ -42,15 +41,14 @@ class Gemma3(Gemma3Text):
     }
 
     def build(self, config: Config) -> nn.Module:
-        if config["text_config"].get("final_logit_softcapping"):
-            raise UserError(
-                "The model sets final_logit_softcapping, which transformers applies only to "
-                "gemma3_text. To train without it, set model.config.final_logit_softcapping=null."
-            )
         model = super().build(config)
         for part in ("vision_tower", "multi_modal_projector"):
             model.get_submodule(f"model.{part}").requires_grad_(False)
         return model
+
+    def own_start(self, config: Config, seed: int) -> Weights:
+        tower = configs.parse(self.model_class, config).vision_config
+        return drawing.as_built(lambda: AutoModel.from_config(tower), seed, "model.vision_tower.")
 
     def buffers(self, model: nn.Module) -> Mapping[str, Tensor]:
         found = ((name, ids) for name, ids in model.named_buffers() if "position_ids" in name)

@@ -14,6 +14,8 @@ from meshloom.hf.llama import Llama
 
 class Gemma3Text(Llama):
     model_class: ClassVar[type[PreTrainedModel]] = Gemma3ForCausalLM
+    ignored: ClassVar[tuple[str, ...]] = ("attn_logit_softcapping",)
+    """Keys that transformers accepts, and passes over."""
     tiny: ClassVar[Config] = {
         **Llama.tiny,
         "query_pre_attn_scalar": 12,
@@ -24,16 +26,16 @@ class Gemma3Text(Llama):
 
     def configure(self, stored: Config, overrides: Config, tokenizer: Tokenizer | None) -> Config:
         config = super().configure(stored, overrides, tokenizer)
-        if configs.text_of(config).get("attn_logit_softcapping"):
+        for key in filter(configs.text_of(config).get, self.ignored):
             raise UserError(
-                "The model sets attn_logit_softcapping, which transformers does not apply to "
-                "Gemma 3. To train without it, set model.config.attn_logit_softcapping=null."
+                f"The model sets {key}, which transformers does not apply to a "
+                f"{config['model_type']} model. To train without it, set model.config.{key}=null."
             )
         return config
 
     def init(self, config: Config, name: str, shape: tuple[int, ...]) -> Init:
-        if name.endswith("norm.weight") and "vision_tower" not in name:
-            return Init("constant", 0.0)  # these norms multiply by 1 + weight
+        if name.endswith(("norm.weight", "projection_weight")):
+            return Init("constant", 0.0)  # norms multiply by 1 + weight; images start unseen
         return super().init(config, name, shape)
 
     def buffers(self, model: nn.Module) -> Mapping[str, Tensor]:

@@ -87,6 +87,8 @@ class ModelExport:
     generation_config: Mapping[str, Any]
     dtype: torch.dtype
     shard_bytes: int
+    exact: frozenset[str] = frozenset()
+    """The keys that are written in float32, whatever `dtype` is."""
 
 
 class CheckpointFormat(Component):

@@ -101,8 +101,11 @@ def _write(
     adapter = None if merge else blueprint.adapter
     card = _model_card(trained, "peft" if adapter else "transformers")
     (folder / "README.md").write_text(card, "utf-8")
+    # A router's bias decides between near ties, and 16 bits would change its choices.
+    buffers = (weight.name for weight in trained.design.weights if weight.rule.buffer)
+    exact = frozenset(keys.renamed(name, blueprint.family.keys) for name in buffers)
     if not adapter:
-        return write_model(trained, folder, dtype, shard_bytes)
+        return write_model(trained, folder, dtype, shard_bytes, exact)
     base = str(blueprint.source)
     is_whole = trained.checkpoint.state.base_identity is None
     is_changed = is_whole or blueprint.rewritten or trained.design.recipe.model.config
@@ -112,7 +115,7 @@ def _write(
         tensors = keys.to_disk(own, blueprint.family.keys)
         (folder / "base").mkdir()
         plain = PlainModel(blueprint.config, trained.generation_config, tensors)
-        write_model(plain, folder / "base", "auto", shard_bytes)
+        write_model(plain, folder / "base", "auto", shard_bytes, exact)
         base = str(target.absolute() / "base")
     adapter.save(trained.parameters, folder, base)
     return None
@@ -126,12 +129,19 @@ def _loads_as_trained(source: str, config: api.Config) -> bool:
 
 
 def write_model(
-    model: api.StoredModel, folder: Path, dtype: Dtype, shard_bytes: int
+    model: api.StoredModel,
+    folder: Path,
+    dtype: Dtype,
+    shard_bytes: int,
+    exact: frozenset[str] = frozenset(),
 ) -> torch.dtype:
     """Write any stored model as a Hugging Face folder. Return the dtype used."""
     tensors = model.weights().tensors
-    chosen = _lossless_dtype(model.config, tensors) if dtype == "auto" else getattr(torch, dtype)
-    content = api.ModelExport(tensors, model.config, model.generation_config, chosen, shard_bytes)
+    rounded = {key: tensor for key, tensor in tensors.items() if key not in exact}
+    chosen = _lossless_dtype(model.config, rounded) if dtype == "auto" else getattr(torch, dtype)
+    content = api.ModelExport(
+        tensors, model.config, model.generation_config, chosen, shard_bytes, exact
+    )
     registry.FORMATS.load("huggingface")().write(content, folder)
     return chosen
 

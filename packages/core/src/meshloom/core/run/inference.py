@@ -52,7 +52,8 @@ class Standalone:
             if adapter := plan.blueprint.adapter:
                 plain = draw(plan.blueprint.family, trained.config, None, [])
                 plan, weights = dataclasses.replace(plan, blueprint=plain), adapter.merge(weights)
-            weights = {name: _rounded(tensor, rounded_to) for name, tensor in weights.items()}
+            exact = {weight.name for weight in plan.weights if weight.rule.buffer}
+            weights = {n: t if n in exact else _rounded(t, rounded_to) for n, t in weights.items()}
         return cls._load(dataclasses.replace(plan, recipe=plan.recipe.with_values(_EXACT)), weights)
 
     @classmethod

@@ -13,7 +13,7 @@ import transformers
 from torch import Tensor, nn
 
 from meshloom.core import api
-from meshloom.hf import configs, rotary
+from meshloom.hf import configs, drawing, rotary
 from meshloom.hf.family import TransformersFamily
 from meshloom.hf.safe_path import structure, trial
 
@@ -86,20 +86,7 @@ class AnyCausalModel(TransformersFamily):
         return model
 
     def own_start(self, config: api.Config, seed: int) -> api.Weights:
-        """transformers' own. The whole model is drawn when the first value is read."""
-
-        @functools.cache
-        def drawn() -> Mapping[str, Tensor]:
-            with torch.random.fork_rng(devices=()):
-                torch.default_generator.manual_seed(seed)
-                return _build(config).state_dict()
-
-        def read(name: str, box: api.Box) -> Tensor:
-            return drawn()[name][box].clone()
-
-        with torch.device("meta"):
-            shapes = {name: tuple(t.shape) for name, t in _build(config).state_dict().items()}
-        return {n: api.Computed(shape, functools.partial(read, n)) for n, shape in shapes.items()}
+        return drawing.as_built(lambda: _build(config), seed)
 
     def buffers(self, model: Any) -> Mapping[str, Tensor]:
         rebuilt = trial.without_weights(lambda: _build(model.config.to_dict()))
