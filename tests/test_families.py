@@ -184,6 +184,29 @@ def test_overrides_reach_a_wrapped_model_and_keep_the_rest():
     assert (vision["image_size"], vision["hidden_size"]) == (64, 8)
 
 
+LONG = {"type": "longrope", "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
+YARN = {"type": "yarn", "factor": 40, "mscale": 1.0, "mscale_all_dim": 1.0}
+GEMMA = {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_local_base_freq": 50.0}
+
+
+@pytest.mark.parametrize(
+    ("family", "old_keys"),
+    [
+        ("phi3", {"rope_scaling": LONG, "auto_map": {"AutoConfig": "own_code.Config"}}),
+        ("gemma3_text", {**GEMMA, "sliding_window_pattern": 3}),
+        ("deepseek_v3", {"rope_scaling": {**YARN, "original_max_position_embeddings": 8}}),
+    ],
+)
+def test_configs_in_the_words_of_transformers_4(tmp_path, family, old_keys):
+    """As the published models have them."""
+    file = save(tmp_path, family) / "config.json"
+    newer = ("rope_parameters", "layer_types", "_sliding_window_pattern")
+    config = {key: value for key, value in json.loads(file.read_text()).items() if key not in newer}
+    file.write_text(json.dumps(config | {"rope_theta": 500.0} | old_keys))
+    run = support.train(oracles.from_source(tmp_path, file.parent, *STILL))
+    assert_first_step_is_that_of(load(file.parent), run)
+
+
 def test_a_random_gemma_starts_as_transformers_starts_it(tmp_path):
     run = support.train(support.tiny_recipe(tmp_path, *STILL, family="gemma3"))
     ours = load(run / "export")

@@ -122,6 +122,18 @@ def test_packed_documents_on_two_ranks_do_not_see_each_other(tmp_path, kind):
     assert_first_step_is_that_of(load(source), run, [{"input_ids": i, "labels": i} for i in ids])
 
 
+@pytest.mark.hub
+@exhaustive
+def test_smollm2_on_the_safe_path_equals_its_family(tmp_path):
+    def run(family):
+        model = f"model={{source: {support.SMOLLM}, family: {family}}}"
+        return support.train(support.tiny_recipe(tmp_path / family, model, *STILL, *LORA))
+
+    runs = run("transformers"), run("llama")
+    assert support.values_of(runs[0]) == pytest.approx(support.values_of(runs[1]), rel=1e-5)
+    support.assert_close(*map(support.first_gradients, runs), 1e-3)
+
+
 def test_a_layer_that_the_model_never_calls_gets_no_adapter(tmp_path):
     """Mamba multiplies by dt_proj's weight itself."""
     source = save(tmp_path, config_of("mamba"))

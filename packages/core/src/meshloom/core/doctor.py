@@ -61,7 +61,6 @@ def _versions() -> Iterator[Finding]:
             "example",
             "hf",
             "lora",
-            "npu",
             "planner",
         )
     }

@@ -22,6 +22,7 @@ class Gemma3(Gemma3Text):
         embedding="model.language_model.embed_tokens",
         blocks="model.language_model.layers",
         norm="model.language_model.norm",
+        idle=("model.vision_tower", "model.multi_modal_projector"),
         lora_targets=tuple(f"language_model.{{*}}.{name}_proj" for name in "qkv"),
     )
     keys: ClassVar[KeyMap] = KeyMap(
@@ -42,8 +43,8 @@ class Gemma3(Gemma3Text):
 
     def build(self, config: Config) -> nn.Module:
         model = super().build(config)
-        for part in ("vision_tower", "multi_modal_projector"):
-            model.get_submodule(f"model.{part}").requires_grad_(False)
+        for name in self.anatomy.idle:
+            model.get_submodule(name).requires_grad_(False)
         return model
 
     def own_start(self, config: Config, seed: int) -> Weights:

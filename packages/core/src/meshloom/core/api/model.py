@@ -79,6 +79,8 @@ class Anatomy:
     """Integer attributes that tensor parallelism must divide, along with the weights."""
     experts: Experts | None = None
     lora_targets: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
+    idle: tuple[str, ...] = ()
+    """Modules that `forward` never runs. The first stage keeps them, so that they are exported."""
     stored_buffers: tuple[str, ...] = ()
     """Endings of the buffers that are loaded, saved and exported like weights. Each rank holds
     them whole and in fp32, and they must not change in training."""

@@ -80,7 +80,7 @@ class Stage(nn.Module):
             **dict.fromkeys((anatomy.embedding, *anatomy.positions), blank),
             **{f"{anatomy.blocks}.{i}": _Skip() for i in range(len(self._all_blocks))},
             anatomy.norm: _Exit(self.tp.size() if self.tp else 1),
-            anatomy.head: _Skip(),
+            **{name: _Skip() for name in (anatomy.head, *anatomy.idle)},
             **{name: _Skip() for name in (self.tower.modules if self.tower else ())},
         }
         for name, stand_in in stand_ins.items():
