@@ -30,7 +30,7 @@ def test_dealing_loses_nothing_keeps_the_budget_and_balances(seed):
     examples = [api.Example(np.zeros(n), np.zeros(n), origin=str(i)) for i, n in enumerate(lengths)]
     name = rng.choice(["1f1b", "interleaved", "dualpipev"])
     layout = Layout(pp=rng.choice([1, 3]), dp_shard=rng.randint(1, 5), schedule=name)
-    dealt = deal(examples, layout, budget=100, hidden=10**9)
+    dealt = deal(examples, layout, 100, api.Dimensions(10**9, 1, 1, 1))
     batches = [batch for rank in dealt for batch in rank]
     assert sorted(int(e.origin) for batch in batches for e in batch) == list(range(len(lengths)))
     assert all(len(b) < 2 or sum(len(e.input_ids) for e in b) <= 100 for b in batches)

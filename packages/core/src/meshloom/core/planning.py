@@ -227,7 +227,7 @@ def _check_plan(recipe: Recipe, plan: api.Forecast, world_size: int) -> None:
 
 def _following(recipe: Recipe, plan: api.Forecast) -> Recipe:
     kept = {"timeout": recipe.sizes.timeout, "vision": recipe.sizes.vision}
-    parallel = ParallelSection.model_validate(plan.parallel | kept)
+    parallel = ParallelSection.model_validate({**plan.parallel, **kept})
     train = {f"train.{key}": value for key, value in plan.train.items()}
     return recipe.with_values({"parallel": parallel, **train})
 

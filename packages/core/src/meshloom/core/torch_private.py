@@ -71,6 +71,22 @@ def is_fake(tensor: Tensor) -> bool:
     return isinstance(tensor, FakeTensor)
 
 
+def viewed(tensor: Tensor) -> Tensor | None:
+    """The tensor of which this one is a view."""
+    return tensor._base
+
+
+def writes_to(tensor: Tensor) -> int:
+    """How often it, or a view of it, was changed in place."""
+    return tensor._version
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling the module does more than its `forward`."""
+    forward = module._forward_hooks or module._forward_pre_hooks
+    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+
+
 def all_to_all(
     rows: Tensor,
     mesh: DeviceMesh,

@@ -5,6 +5,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional
 
+from meshloom.core import api
 from meshloom.lora.product import quantized_linear
 from meshloom.lora.quantized import Quantized
 
@@ -68,6 +69,12 @@ class LoraLinear(FrozenLinear):
         outputs, inputs = self._matrix().shape
         self.lora_A = nn.Parameter(torch.empty(rank, inputs))
         self.lora_B = nn.Parameter(torch.empty(outputs, rank))
+
+    def factors(self) -> api.Factors | None:
+        """Implements `api.Factored`."""
+        if type(self) is not LoraLinear or self.codec or (self.training and self.dropout):
+            return None
+        return api.Factors(self._matrix(), self.bias, self.lora_A, self.lora_B, self.scale)
 
     def forward(self, hidden: Tensor) -> Tensor:
         rows = hidden.flatten(0, -2)

@@ -111,7 +111,8 @@ def _adapt(settings: Lora, blueprint: api.Blueprint, target: Target) -> None:
     cut_by_input = split is not None and split.dim != int(target.transposed)
     layer = _layer(settings, blueprint.module.get_submodule(target.name), target, cut_by_input)
     blueprint.module.set_submodule(target.name, layer)
-    blueprint.with_dropout.add(target.name)
+    if settings.dropout:
+        blueprint.with_dropout.add(target.name)
     a, b = starts.drawn(settings, target, inputs=layer.get_parameter("lora_A").shape[1])
     for own, _ in layer.named_parameters():
         if not own.startswith("lora_"):

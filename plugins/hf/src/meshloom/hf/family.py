@@ -9,7 +9,7 @@ import transformers
 from torch import Tensor, nn
 
 from meshloom.core import api
-from meshloom.hf import configs, kernels, rotary
+from meshloom.hf import configs, kernels, rotary, shortcuts
 
 
 class TransformersFamily(api.ModelFamily):
@@ -91,6 +91,13 @@ class TransformersFamily(api.ModelFamily):
             )
         hidden: Tensor = output[0]
         return hidden
+
+    def shortcuts(self, model: nn.Module) -> api.Shortcuts:
+        return api.Shortcuts() if self.anatomy.opaque else shortcuts.of(self.body(model))
+
+    def fuse(self, block: nn.Module, kernels: api.Kernels) -> None:
+        if not self.anatomy.opaque:
+            shortcuts.fuse_attention(block.get_submodule(self.anatomy.attention), kernels)
 
     def decoder(self, model: nn.Module) -> Callable[[Tensor], Tensor]:
         body = self.body(model)

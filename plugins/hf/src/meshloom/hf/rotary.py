@@ -20,7 +20,7 @@ def _kinds(module: nn.Module) -> list[str]:
     return [str(one) for one in (kind.values() if isinstance(kind, dict) else [kind])]
 
 
-def _by_length(model: nn.Module) -> list[nn.Module]:
+def by_length(model: nn.Module) -> list[nn.Module]:
     return [
         module
         for module in model.modules()
@@ -30,7 +30,7 @@ def _by_length(model: nn.Module) -> list[nn.Module]:
 
 def forget_lengths(model: nn.Module) -> None:
     """Make the next call compute its frequencies anew."""
-    for module in _by_length(model):
+    for module in by_length(model):
         for name in vars(module):
             if name.endswith("max_seq_len_cached"):
                 setattr(module, name, 0)
@@ -40,7 +40,7 @@ def forget_lengths(model: nn.Module) -> None:
 def by_example(body: nn.Module, batch: api.MicroBatch) -> Iterator[None]:
     """Within this, each example gets the frequencies that it would get alone."""
     with ExitStack() as hooks:
-        for module in _by_length(body):
+        for module in by_length(body):
             hook = partial(_each_alone, batch)
             hooks.enter_context(module.register_forward_hook(hook, with_kwargs=True))
         yield

@@ -62,7 +62,16 @@ from meshloom.core.api.services import (
     load_recipe,
     open_model,
 )
-from meshloom.core.api.training import Accelerator, Loss, Objective, Optimizer, Predictions, Purpose
+from meshloom.core.api.shortcuts import Factored, Factors, Kernels, Shortcuts
+from meshloom.core.api.training import (
+    Accelerator,
+    Loss,
+    Objective,
+    Optimizer,
+    PackedAttention,
+    Predictions,
+    Purpose,
+)
 from meshloom.core.api.vision import Tower, VisionFamily
 from meshloom.core.api.weights import (
     Box,
@@ -103,10 +112,13 @@ __all__ = [
     "Example",
     "Examples",
     "Experts",
+    "Factored",
+    "Factors",
     "Forecast",
     "Fraction",
     "ImageTokens",
     "Init",
+    "Kernels",
     "KeyMap",
     "LazyTensor",
     "Listener",
@@ -122,6 +134,7 @@ __all__ = [
     "Optimizer",
     "Outcome",
     "Outset",
+    "PackedAttention",
     "Picture",
     "Planner",
     "Planning",
@@ -133,6 +146,7 @@ __all__ = [
     "RunError",
     "RunView",
     "Section",
+    "Shortcuts",
     "SpansTensorRanks",
     "Split",
     "StoredModel",

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, TypeVar, run
 from meshloom.core.api.codec import Codec
 from meshloom.core.api.component import Choice, Component
 from meshloom.core.api.data import Example, Tokenizer
+from meshloom.core.api.shortcuts import Kernels, Shortcuts
 from meshloom.core.api.weights import LazyTensor, Weights
 
 if TYPE_CHECKING:
@@ -142,10 +143,12 @@ class MicroBatch(Protocol):
     position_ids: Tensor
     """[1, tokens], from 0 in each example."""
     examples: Sequence[Example]
-    lengths: Sequence[int]
-    """Of each run of tokens that attend to each other, over all context-parallel ranks."""
     held: slice
-    """Which of those tokens this rank has."""
+    """Which of the tokens of all context-parallel ranks this one has."""
+
+    @property
+    def lengths(self) -> Sequence[int]:
+        """Of each run of tokens that attend to each other. It raises if prefixes are shared."""
 
     def attend(
         self,
@@ -205,6 +208,13 @@ class ModelFamily(Component):
     @abstractmethod
     def forward(self, model: nn.Module, batch: MicroBatch) -> Tensor:
         """Run the model up to and including `anatomy.norm`, and return [1, tokens, hidden]."""
+
+    def shortcuts(self, model: nn.Module) -> Shortcuts:
+        """Say which faster ways give the same result for a model that `build` made."""
+        return Shortcuts()
+
+    def fuse(self, block: nn.Module, kernels: Kernels) -> None:
+        """Make further parts of a block use `kernels`. No name or parameter may change."""
 
     def head(self, model: nn.Module) -> Callable[[Tensor], Tensor]:
         """Return the function from what `forward` gives to the logits.
@@ -292,6 +302,7 @@ class Blueprint:
     are called in order, and never for a run that resumes."""
     lr_factors: dict[str, float] = field(default_factory=dict)
     """Multiples of the learning rate, by parameter name."""
+    shortcuts: Shortcuts = field(default_factory=Shortcuts)
     codecs: dict[str, Codec] = field(default_factory=dict)
     """Frozen parameters that the ranks hold as bytes. `module` and all `Weights` keep their plain
     shapes, and their modules must compute with either form."""

@@ -63,6 +63,28 @@ class Optimizer(Choice):
         """
 
 
+class PackedAttention(Protocol):
+    """A device's kernel for causal attention on sequences that lie end to end."""
+
+    def __call__(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        query_edges: torch.Tensor,
+        key_edges: torch.Tensor,
+        most_queries: int,
+        most_keys: int,
+        scale: float | None,
+        window: int | None,
+        /,
+    ) -> torch.Tensor | None:
+        """States are [tokens, heads, size], and edges the int32 sums of the lengths, from 0.
+
+        A sequence's queries are its last tokens. Returns None for input that it cannot take.
+        """
+
+
 class Accelerator(Component):
     """A kind of device. Nothing outside the accelerators names one."""
 
@@ -87,6 +109,18 @@ class Accelerator(Component):
     @abstractmethod
     def build(self, local_rank: int, local_ranks: int) -> torch.device:
         """Select and set up this process's device."""
+
+    def upload(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+        """Copy a micro-batch's tensor to the device, if possible without waiting for it."""
+        return tensor.to(device, non_blocking=True)
+
+    def packed_attention(self, device: torch.device) -> PackedAttention | None:
+        """Without one, attention runs on one sequence at a time."""
+        return None
+
+    def compile_gain(self) -> float:
+        """The share of a step that torch.compile is expected to save; 0 if it cannot run here."""
+        return 0.0
 
     @abstractmethod
     def describe(self) -> str:

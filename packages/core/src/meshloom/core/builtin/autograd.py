@@ -38,7 +38,7 @@ class FusedLoss(api.AutogradFunction):
             yield hidden, weight, draw.integers(_VOCABULARY, draw.rows, shared=True), head, slices
 
     def call(self, *arguments: Any) -> Any:
-        from meshloom.core.step.cross_entropy import compute_dtype
+        from meshloom.core.precision import compute_dtype
 
         return self.build().apply(*arguments, compute_dtype(arguments[0]))
 

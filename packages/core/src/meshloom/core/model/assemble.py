@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from meshloom.core import api
+from meshloom.core.fused.blocks import fuse
 from meshloom.core.model.local import LocalModel, Shard, local_part
 from meshloom.core.model.parts import Weight, assign, on_stage, stored_buffers, weights_of
 from meshloom.core.model.stage import Stage
@@ -28,6 +29,7 @@ class Options:
     compile: bool = False
     own_dropout: bool = False
     recompute_tower: bool = False
+    fuse: bool = False
 
 
 def assemble(
@@ -49,6 +51,10 @@ def parallelize(
         _slice_parameters(model, weights, meshes, options.compute_dtype)
         hidden_dtype = _hidden_dtype(model, blueprint, meshes, options)
         stage = Stage(model, blueprint, plans[index], meshes.tp, hidden_dtype)
+        if options.fuse and not options.compile and not stage.plan.splits_backward:
+            for position, block in stage.blocks.items():
+                remade = plans[index].blocks[position] != "selective"
+                fuse(block, blueprint.family, blueprint.shortcuts, remade)
         _add_model_parallelism(stage, meshes)
         _compile_and_recompute(stage, options.compile)
         for block in stage.tower_blocks if options.recompute_tower else ():

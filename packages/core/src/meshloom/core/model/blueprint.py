@@ -24,6 +24,7 @@ def draw(
                 parameter.requires_grad &= not family.tower.encodes(name)
         splits = _splits(family.anatomy, module)
         blueprint = api.Blueprint(family, config, module, source, splits)
+        blueprint.shortcuts = family.shortcuts(module)
         for transform in transforms:
             transform.build(blueprint)
     return blueprint

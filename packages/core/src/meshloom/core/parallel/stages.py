@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from meshloom.core.parallel.layout import Layout
 from meshloom.core.recipe.sections import Recompute, StageSection
 
+_SPLITTING = ("zero_bubble", "zbv", "dualpipev")
+
 
 @dataclass(frozen=True)
 class StagePlan:
@@ -18,6 +20,9 @@ class StagePlan:
     """By position in the model."""
     start: int = 0
     """The blocks in the stages before."""
+    splits_backward: bool = False
+    """Whether the gradients of inputs and of weights are formed apart, which rules out fusing.
+    A stage that recomputes does not split: torch would recompute once for each trained tensor."""
 
     @property
     def stop(self) -> int:
@@ -33,10 +38,12 @@ def plan_stages(
         StageSection(layers=layers // count + (index < layers % count)) for index in range(count)
     ]
     starts = itertools.accumulate((section.layers for section in sections), initial=0)
-    return [
-        StagePlan(index, index == 0, index == count - 1, _blocks(section, start, default), start)
-        for index, (section, start) in enumerate(zip(sections, starts, strict=False))
-    ]
+    may_split, plans = layout.pp > 1 and layout.schedule in _SPLITTING, []
+    for index, (section, start) in enumerate(zip(sections, starts, strict=False)):
+        blocks = _blocks(section, start, default)
+        splits = may_split and set(blocks.values()) <= {"none"}
+        plans.append(StagePlan(index, index == 0, index == count - 1, blocks, start, splits))
+    return plans
 
 
 def _blocks(section: StageSection, start: int, default: Recompute) -> dict[int, Recompute]:

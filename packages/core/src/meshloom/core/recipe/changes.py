@@ -17,6 +17,8 @@ FREE_ON_RESUME = (
     "train.micro_batch_tokens",
     "train.recompute",
     "train.compile",
+    "train.fuse",
+    "train.share_prefixes",
     "train.accelerator",
     "train.cluster",
     "train.eval_every",

@@ -95,7 +95,11 @@ class TrainSection(Section):
     recompute: Recompute | Auto = "auto"
     """`selective` recomputes each block's MLP. `auto` is the least that is expected to fit."""
     compile: bool | Auto = "auto"
-    """Compile each block with torch.compile. `auto` is off."""
+    """Compile each block with torch.compile. `auto`: if the run is long enough to gain."""
+    fuse: bool = True
+    """Compute the parts that the family declares with fused operations, unless compiling."""
+    share_prefixes: bool = True
+    """Compute tokens with which several examples start only once, wherever that is exact."""
     seed: Natural = 0
     """Decides the data's order, random weights and dropout."""
     accelerator: Text = "auto"

@@ -24,6 +24,7 @@ def model_options(design: Design, device: torch.device) -> Options:
         train.compile is True,
         design.recipe.model.dropout,
         recompute_tower=train.recompute in ("selective", "full"),
+        fuse=train.fuse,
     )
 
 
@@ -36,7 +37,8 @@ def empty_model(design: Design, rank: int, device: torch.device) -> LocalModel:
 
 def make_forward(design: Design, model: LocalModel, accelerator: api.Accelerator) -> Forward:
     budget = int(design.recipe.train.micro_batch_tokens)
-    return Forward(model, design.recipe.objective.build(), budget, accelerator.logits_per_slice)
+    share = design.recipe.train.share_prefixes
+    return Forward(model, design.recipe.objective.build(), budget, accelerator, share)
 
 
 def make_stepper(design: Design, model: LocalModel, accelerator: api.Accelerator) -> Stepper:

@@ -69,7 +69,7 @@ def dry_run(recipe: Recipe, world_size: int = 1, rank: int = 0) -> DryRun:
     train = plan.recipe.train
     examples = [api.Example(*np.zeros((2, length), dtype=np.int64))] * train.batch_size
     layout = plan.layout
-    dealt = deal(examples, layout, int(train.micro_batch_tokens), plan.size.hidden)
+    dealt = deal(examples, layout, int(train.micro_batch_tokens), plan.size)
     with torch_private.fake_process_group(rank, world_size):
         peak = peak_of_a_step(plan, rank, examples, hardware.accelerator, fake=True)
     state = summarise(plan, 1).memory_bytes
@@ -96,6 +96,9 @@ def peak_of_a_step(
     """The most tensor bytes on this rank in a step that finds the optimizer's state in place."""
     # Offloading would only move what is counted, since both places are the CPU here.
     layout = dataclasses.replace(plan.layout, cpu_offload=False)
+    plan = dataclasses.replace(
+        plan, recipe=plan.recipe.with_values({"train.share_prefixes": False})
+    )
     meshes = Meshes(layout, rank, "cpu")
     options = building.model_options(plan, torch.device("cpu"))
     stages = parallelize(plan.blueprint, plan.stages, meshes, options)

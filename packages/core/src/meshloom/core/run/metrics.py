@@ -21,6 +21,7 @@ def step_line(result: StepResult, examples: Sequence[Example], lr: float) -> dic
         "lr": lr,
         "tokens": sum(len(example.input_ids) for example in examples),
         "label_tokens": result.label_tokens,
+        "computed_tokens": totals.computed_tokens,
     }
     if result.outcome != "updated":
         line["skipped"] = result.outcome

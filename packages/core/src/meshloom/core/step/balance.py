@@ -49,6 +49,8 @@ def balance_loss(route: Route, batch: PackedBatch, size: Dimensions) -> tuple[Te
     It is 1 when the load is even.
     """
     logits, chosen = route
+    if (places := batch.place_of_token) is not None:
+        logits, chosen = logits[places], chosen[places]
     rows = batch.row_of_token
     counts = torch.zeros(len(batch.row_sizes), size.experts, device=logits.device)
     cells = (rows.unsqueeze(1) * size.experts + chosen).flatten()

@@ -1,21 +1,19 @@
-"""A micro-batch: examples end to end, with attention within each."""
+"""A micro-batch: examples end to end, each common prefix once, with attention within each."""
 
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
-from meshloom.core.api import IGNORE, Example
+from meshloom.core.api import IGNORE, Accelerator, Example, RunError
 from meshloom.core.parallel.context import attend_across
 from meshloom.core.parallel.meshes import Meshes
-from meshloom.core.step.packing import parts_of
-
-_SMALLEST_BAND = 16
+from meshloom.core.step import prefixes
+from meshloom.core.step.attention import Attention
+from meshloom.core.step.packing import parts_of, sequences_of
 
 
 def targets_of(example: Example) -> NDArray[np.int64]:
@@ -40,33 +38,73 @@ def _filler(tokens: int) -> Example:
 
 
 class PackedBatch:
-    """Implements `api.MicroBatch`. Its tensors hold this context-parallel rank's tokens."""
+    """Implements `api.MicroBatch`. Its tensors hold this context-parallel rank's tokens.
 
-    def __init__(self, examples: Sequence[Example], meshes: Meshes, device: torch.device) -> None:
-        self.examples = examples
-        self.meshes = meshes
+    With `share`, one position may stand for a token of several examples. What is kept for each
+    label or for each of the examples' tokens then refers to that position more than once.
+    """
+
+    def __init__(
+        self,
+        examples: Sequence[Example],
+        meshes: Meshes,
+        device: torch.device,
+        accelerator: Accelerator | None = None,
+        *,
+        share: bool = False,
+    ) -> None:
+        self.examples, self.meshes = examples, meshes
+        self._device, self._accelerator = device, accelerator
         tokens = sum(len(example.input_ids) for example in examples)
+        found = prefixes.borrowings(sequences_of(examples)) if share else {}
+        found = found if prefixes.is_worth_it(found, tokens) else {}
+        self.computed_tokens = tokens = tokens - sum(one.length for one in found.values())
         total = padded_length(tokens, meshes)
         rows = [*examples, _filler(total - tokens)] if total > tokens else list(examples)
-        self.lengths: Sequence[int] = [int(n) for row in rows for n in parts_of(row)]
+        self._lengths = [int(n) for row in rows for n in parts_of(row)]
+        self._shares = bool(found)
 
         width = total // meshes.layout.cp
-        self.held = mine = slice(meshes.at.cp * width, (meshes.at.cp + 1) * width)
+        self.held = slice(meshes.at.cp * width, (meshes.at.cp + 1) * width)
         self.tokens_between_blocks = width // meshes.layout.tp
 
-        def tensor(values: NDArray[np.integer | np.bool_]) -> Tensor:
-            return torch.from_numpy(values.astype(np.int64)).to(device, non_blocking=True)
+        places = prefixes.places_of(self._lengths, found)
+        borrowed = [found[n].length if n in found else 0 for n in range(len(places))]
+        kernel = accelerator.packed_attention(device) if accelerator else None
+        self._attention = Attention(places, borrowed, self._upload, kernel)
+        self._lay_out(rows, np.concatenate(places), total)
+
+    def _lay_out(self, rows: Sequence[Example], places: NDArray[np.int64], total: int) -> None:
+        inputs = np.empty((2, 1, total), np.int64)
+        inputs[0, 0, places] = np.concatenate([row.input_ids for row in rows])
+        inputs[1, 0, places] = np.concatenate([*map(np.arange, self._lengths)])
+        self.input_ids, self.position_ids = self._upload(inputs[..., self.held])
+
+        here = (places >= self.held.start) & (places < self.held.stop)
+        local = places[here] - self.held.start
+        targets = np.concatenate([targets_of(row) for row in rows])[here]
+        self.labelled, self.targets = self._upload(np.stack([local, targets])[:, targets != IGNORE])
 
         sizes = [len(row.input_ids) for row in rows]
-        targets = np.concatenate([targets_of(row) for row in rows])[mine]
-        labelled = np.flatnonzero(targets != IGNORE)
-        self.input_ids = tensor(np.concatenate([row.input_ids for row in rows])[None, mine])
-        self.position_ids = tensor(np.concatenate([*map(np.arange, self.lengths)])[None, mine])
-        self.labelled, self.targets = tensor(labelled), tensor(targets[labelled])
-        self.row_of_token = tensor(np.repeat(np.arange(len(rows)), sizes)[mine])
-        self.row_sizes = tensor(np.array(sizes))
-        self.row_labels = tensor(np.array([count_labels(row) for row in rows]))
-        self.row_is_real = tensor(np.arange(len(rows)) < len(examples))
+        self.row_of_token = self._upload(np.repeat(np.arange(len(rows)), sizes)[here])
+        self.place_of_token = self._upload(local) if self._shares else None
+        by_row = sizes, list(map(count_labels, rows)), np.arange(len(rows)) < len(self.examples)
+        self.row_sizes, self.row_labels, self.row_is_real = self._upload(np.array(by_row))
+
+    def _upload(self, values: NDArray[np.integer]) -> Tensor:
+        tensor = torch.from_numpy(np.ascontiguousarray(values, np.int64))
+        if self._accelerator:
+            return self._accelerator.upload(tensor, self._device)
+        return tensor.to(self._device)
+
+    @property
+    def lengths(self) -> Sequence[int]:
+        if self._shares:
+            raise RunError(
+                "The model family reads the examples' lengths, so it must not declare "
+                "shared_prefixes. Until it is mended, set train.share_prefixes=false."
+            )
+        return self._lengths
 
     # The lengths differ from batch to batch, and a compiled block must not depend on them.
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -79,58 +117,7 @@ class PackedBatch:
         dropout: float,
         window: int | None = None,
     ) -> Tensor:
-        attention = partial(
-            attend_within, self.lengths, scale=scale, dropout=dropout, window=window
-        )
+        attention = partial(self._attention, scale=scale, dropout=dropout, window=window)
         if self.meshes.cp:
             return attend_across(self.meshes.cp, attention, query, key, value)
         return attention(query, key, value)
-
-
-def attend_within(
-    lengths: Sequence[int],
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    *,
-    scale: float | None,
-    dropout: float,
-    window: int | None = None,
-) -> Tensor:
-    """Causal attention on each run of `lengths` tokens. A mask would pay for the whole square."""
-    # Neighbours of one length, the usual case in pretraining, go through as one batch.
-    runs = [(length, len(list(same))) for length, same in itertools.groupby(lengths)]
-    sizes = [length * count for length, count in runs]
-    pieces = [states[0].transpose(0, 1).split(sizes) for states in (query, key, value)]
-    attention = partial(
-        scaled_dot_product_attention, dropout_p=dropout, scale=scale, enable_gqa=True
-    )
-    outputs = []
-    for (length, count), *states in zip(runs, *pieces, strict=True):
-        q, k, v = (piece.unflatten(0, (count, length)).transpose(1, 2) for piece in states)
-        if window and length > window:
-            output = _in_bands(attention, q, k, v, window)
-        else:
-            output = attention(q, k, v, is_causal=True)
-        outputs.append(output.transpose(1, 2).flatten(0, 1))
-    return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).unsqueeze(0)
-
-
-def _in_bands(
-    attention: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, window: int
-) -> Tensor:
-    """Give each band of queries only the keys within its reach, so that the cost is linear."""
-    size, group = max(window, _SMALLEST_BAND), query.shape[1] // key.shape[1]
-    queries, keys, values = (states.split(size, dim=2) for states in (query, key, value))
-    # The columns are the band before, then the queries' own.
-    rows = queries[0].shape[2]
-    visible = query.new_ones(rows, 2 * rows, dtype=torch.bool).tril(rows).triu(rows - window + 1)
-    outputs = []
-    for index, band in enumerate(queries):
-        reach = slice(max(index - 1, 0), index + 1)
-        mask = visible[: band.shape[2], 0 if index else rows : rows + band.shape[2]]
-        k, v = torch.cat(keys[reach], dim=2), torch.cat(values[reach], dim=2)
-        # Not every fused kernel takes both a mask and grouped heads.
-        k, v = (states.repeat_interleave(group, dim=1) for states in (k, v))
-        outputs.append(attention(band, k, v, attn_mask=mask))
-    return torch.cat(outputs, dim=2)

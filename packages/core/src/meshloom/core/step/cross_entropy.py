@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from meshloom.core.api import Dimensions, refuse_double_backward
 from meshloom.core.parallel.placement import even_part
+from meshloom.core.precision import at_least_fp32, compute_dtype
 
 _FP16_LIFT = 256
 
@@ -85,12 +86,6 @@ class Head:
         return loss
 
 
-def compute_dtype(hidden: Tensor) -> torch.dtype:
-    """The dtype in which products with `hidden` are formed."""
-    kind = hidden.device.type
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
-
-
 class LinearCrossEntropy(torch.autograd.Function):
     """Forms the gradients in the forward pass, while each slice's logits are at hand."""
 
@@ -104,7 +99,7 @@ class LinearCrossEntropy(torch.autograd.Function):
         slices: int,
         dtype: torch.dtype,
     ) -> Tensor:
-        exact = torch.promote_types(dtype, torch.float32)
+        exact = at_least_fp32(dtype)
         wants_hidden, wants_weight = ctx.needs_input_grad[:2]
         to_hidden = torch.empty_like(hidden, dtype=exact) if wants_hidden else None
         to_weight = torch.zeros_like(weight, dtype=exact) if wants_weight else None

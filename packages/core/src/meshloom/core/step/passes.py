@@ -1,5 +1,6 @@
 """What happens at the end of each stage's forward pass, and the sums that a step collects."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +15,8 @@ from meshloom.core.step.batch import PackedBatch
 from meshloom.core.step.cross_entropy import Head
 
 _REPLICA_TOLERANCE = 1e-3
+_FIXED = 4
+"""The sums before the experts' loads: loss, weight, balancing loss and computed tokens."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ class Totals:
     loss: float
     weight: float
     balance: float
+    computed_tokens: int
+    """With each shared prefix once."""
     expert_load: list[list[float]]
     """Tokens, by layer with experts and by expert."""
 
@@ -61,8 +66,13 @@ class Pass:
     ) -> None:
         self._objective, self._size, self._routed_layers = objective, size, routed_layers
         self._logits_per_slice, self._factor = logits_per_slice, factor
-        self._sums = torch.zeros(3 + len(routed_layers) * size.experts, device=device)
-        self.capacity = 0
+        self._sums = torch.zeros(_FIXED + len(routed_layers) * size.experts, device=device)
+        self._computed_tokens = self.capacity = 0
+
+    def count(self, batches: Sequence[PackedBatch]) -> None:
+        at = batches[0].meshes.at
+        if at.pp == at.cp == at.tp == 0:
+            self._computed_tokens = sum(batch.computed_tokens for batch in batches)
 
     def balance(self, routes: dict[int, Route], batch: PackedBatch) -> Tensor:
         """The balancing loss of a stage's layers, as a tensor of one element."""
@@ -70,7 +80,7 @@ class Pass:
         for layer, route in routes.items():
             loss, load = balance_loss(route, batch, self._size)
             total = total + loss / len(self._routed_layers)
-            start = 3 + self._routed_layers.index(layer) * len(load)
+            start = _FIXED + self._routed_layers.index(layer) * len(load)
             self._sums[start : start + len(load)] += load
         self._sums[2:3] += total.detach()
         return total
@@ -109,8 +119,9 @@ class Pass:
     def totals(self) -> Totals:
         """Add up over all ranks, which call this together."""
         sums = self._sums.cpu().double()
+        sums[3] = self._computed_tokens
         if dist.is_initialized():
             dist.all_reduce(sums)
-        loss, weight, balance = sums[:3].tolist()
-        load = sums[3:].view(len(self._routed_layers), self._size.experts)
-        return Totals(loss, weight, balance, load.tolist())
+        loss, weight, balance, computed = sums[:_FIXED].tolist()
+        load = sums[_FIXED:].view(len(self._routed_layers), self._size.experts)
+        return Totals(loss, weight, balance, int(computed), load.tolist())

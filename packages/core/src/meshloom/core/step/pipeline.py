@@ -68,9 +68,6 @@ class Pipeline:
 
         meshes = self._model.meshes
         assert meshes.pp
-        # In a backward pass that is split into inputs and weights, torch would recompute a block
-        # once for each trained tensor. With a `dw_builder` it does all the work in the first half.
-        recomputes = set(stage.plan.blocks.values()) - {"none"}
         return IndexedStage(
             stage,
             stage.plan.index,
@@ -79,7 +76,8 @@ class Pipeline:
             input_args=() if stage.plan.first else message(stage.plan.start),
             output_args=(example(),) if stage.plan.last else message(stage.plan.stop),
             group=meshes.pp.get_group(),
-            dw_builder=(lambda: lambda: None) if recomputes else None,
+            # With a `dw_builder`, torch does all the work in the first half of a backward pass.
+            dw_builder=None if stage.plan.splits_backward else lambda: lambda: None,
             arguments=lambda index: {"batch": self._batches[index], "run": self._pass},
             context=self._model.autocast,
         )

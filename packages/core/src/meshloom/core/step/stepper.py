@@ -33,11 +33,17 @@ class Forward:
     """Runs global batches through a model. All ranks call it with the same examples."""
 
     def __init__(
-        self, model: LocalModel, objective: api.Loss, micro_batch_tokens: int, logits_per_slice: int
+        self,
+        model: LocalModel,
+        objective: api.Loss,
+        micro_batch_tokens: int,
+        accelerator: api.Accelerator,
+        share_prefixes: bool,
     ) -> None:
         self.model = model
         self._objective, self._budget = objective, micro_batch_tokens
-        self._logits_per_slice = logits_per_slice
+        self._accelerator, self._logits_per_slice = accelerator, accelerator.logits_per_slice
+        self._share = share_prefixes and model.blueprint.shortcuts.shared_prefixes
         self._size = model.stages[0].size
         self._routed_layers = routed_layers(model.blueprint)
         self._engine = _engine(model)
@@ -64,12 +70,22 @@ class Forward:
         if self.model.blueprint.family.anatomy.opaque:
             # A micro-batch for each: every rank must call a sharded model equally often.
             examples, budget = documents_of(examples), 1
-        mine = deal(examples, meshes.layout, budget, self._size.hidden)[meshes.at.dp]
+        share = self._may_share(examples)
+        mine = deal(examples, meshes.layout, budget, self._size, share)[meshes.at.dp]
         run = Pass(
             self._objective, self._size, self._routed_layers, self._logits_per_slice, device, factor
         )
-        self._engine.run([PackedBatch(group, meshes, device) for group in mine], run)
+        batches = [PackedBatch(own, meshes, device, self._accelerator, share=share) for own in mine]
+        run.count(batches)
+        self._engine.run(batches, run)
         return run
+
+    def _may_share(self, examples: Sequence[api.Example]) -> bool:
+        """Equal tokens must mean equal states: not so under dropout, or where images differ."""
+        drops = self.model.own_dropout or self.model.blueprint.with_dropout
+        if not self._share or (drops and torch.is_grad_enabled()):
+            return False
+        return not any(example.extras.get("images") for example in examples)
 
 
 def _engine(model: LocalModel) -> Engine:

@@ -42,7 +42,9 @@ def run_tasks(tasks: list[Task], report: Report, start_method: str | None) -> No
 def _default_start_method() -> str:
     """Forking starts at once and takes any function, but not macOS's libraries or a live GPU."""
     torch = sys.modules.get("torch")
-    return "spawn" if sys.platform != "linux" or (torch and torch.cuda.is_initialized()) else "fork"
+    kind = torch.accelerator.current_accelerator() if torch else None
+    is_live = torch and kind and getattr(torch.get_device_module(kind), "is_initialized", bool)()
+    return "spawn" if sys.platform != "linux" or is_live else "fork"
 
 
 def _start(process: Any) -> None:

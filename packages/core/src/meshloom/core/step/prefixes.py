@@ -1,0 +1,59 @@
+"""Find the tokens that a sequence has in common, from its start, with another."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+LEAST_PREFIX = 8
+LEAST_SAVING = 0.03
+"""Below this share of the tokens, gathering the keys would cost more than it saves."""
+
+Tokens = NDArray[np.integer]
+
+
+@dataclass(frozen=True)
+class Borrowed:
+    """A sequence takes its first `length` tokens from another."""
+
+    lender: int
+    length: int
+
+
+def sort_key(tokens: Tokens) -> bytes:
+    """Sorted by this, each sequence is next to the one with which it has most in common."""
+    return np.asarray(tokens, np.int32).tobytes()
+
+
+def borrowings(sequences: Sequence[Tokens]) -> dict[int, Borrowed]:
+    """By the borrower's index. A lender that also borrows comes before its borrower."""
+    keys = list(map(sort_key, sequences))
+    order, found = sorted(range(len(keys)), key=keys.__getitem__), {}
+    for lender, index in itertools.pairwise(order):
+        if keys[lender][: 4 * LEAST_PREFIX] == keys[index][: 4 * LEAST_PREFIX]:
+            length = _common(sequences[lender], sequences[index])
+            found |= {index: Borrowed(lender, length)} if length >= LEAST_PREFIX else {}
+    return found
+
+
+def is_worth_it(found: dict[int, Borrowed], tokens: int) -> bool:
+    return bool(found) and sum(one.length for one in found.values()) >= LEAST_SAVING * tokens
+
+
+def _common(first: Tokens, second: Tokens) -> int:
+    size = min(len(first), len(second))
+    differs = first[:size] != second[:size]
+    return int(differs.argmax()) if differs.any() else size
+
+
+def places_of(lengths: Sequence[int], found: dict[int, Borrowed]) -> list[NDArray[np.int64]]:
+    """For each token of each sequence, its position when only the unborrowed ones are laid out."""
+    places, start = [], 0
+    for index, length in enumerate(lengths):
+        skipped = found[index].length if index in found else 0
+        places.append(np.arange(start - skipped, start := start + length - skipped))
+    for index, borrowed in found.items():
+        places[index][: borrowed.length] = places[borrowed.lender][: borrowed.length]
+    return places

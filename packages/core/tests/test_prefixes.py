@@ -1,0 +1,116 @@
+"""Sharing prefixes, against each sequence alone."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from meshloom.core import api
+from meshloom.core.parallel.layout import Layout
+from meshloom.core.parallel.meshes import Meshes
+from meshloom.core.step.batch import PackedBatch
+from meshloom.core.step.packing import deal, sequences_of
+
+SIZE = api.Dimensions(64, 4, 1, 50)
+
+
+def _related(rng, count):
+    """Each continues a start of an earlier one. Some are equal, and some have two documents."""
+    sequences = [rng.choices(range(50), k=40)]
+    for _ in range(count):
+        start = rng.choice(sequences)[: rng.randint(0, 45)]
+        sequences.append(start + rng.choices(range(50), k=rng.choice([not start, 3, 30])))
+    examples = []
+    while sequences:
+        parts = [sequences.pop() for _ in range(min(rng.randint(1, 2), len(sequences)))]
+        ids = np.concatenate(parts)
+        examples.append(api.Example(ids, ids, [len(part) for part in parts]))
+    return examples
+
+
+def _batch(examples, accelerator=None):
+    return PackedBatch(
+        examples, Meshes(Layout(), 0, "cpu"), torch.device("cpu"), accelerator, share=True
+    )
+
+
+def _alone(states, window):
+    q, k, v = (part.transpose(0, 1) for part in states.split([4, 2, 2], dim=1))
+    visible = torch.ones(q.shape[1], k.shape[1], dtype=torch.bool).tril().triu(1 - (window or 99))
+    return scaled_dot_product_attention(q, k, v, visible, enable_gqa=True).transpose(0, 1)
+
+
+class _WithKernel:
+    """An accelerator whose kernel follows the words of `api.PackedAttention`."""
+
+    upload = staticmethod(torch.Tensor.to)
+
+    def packed_attention(self, device):
+        return self._kernel
+
+    def _kernel(self, q, k, v, q_edges, k_edges, most_q, most_k, scale, window):
+        sizes = q_edges.diff().tolist(), k_edges.diff().tolist()
+        assert (q_edges.dtype, *map(max, sizes)) == (torch.int32, most_q, most_k)
+        outputs = []
+        for rows, *others in zip(
+            q.split(sizes[0]), *(x.split(sizes[1]) for x in (k, v)), strict=True
+        ):
+            padded = torch.cat([rows.new_zeros(len(others[0]) - len(rows), 4, 3), rows])
+            outputs.append(_alone(torch.cat([padded, *others], dim=1), window)[-len(rows) :])
+        return torch.cat(outputs)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_attention_and_its_gradients_are_those_of_each_sequence_alone(seed):
+    rng = random.Random(seed)
+    examples, window = _related(rng, 7), rng.choice([None, 4, 20])
+    batch = _batch(examples, _WithKernel() if seed % 3 == 0 else None)
+    generator = torch.Generator().manual_seed(seed)
+    table = torch.randn(50, 8, 3, generator=generator, dtype=torch.float64, requires_grad=True)
+
+    def states(ids, positions):
+        return table[ids] * (1 + positions[:, None, None] / 9)
+
+    split = states(batch.input_ids[0], batch.position_ids[0]).split([4, 2, 2], dim=1)
+    attended = batch.attend(*(part.transpose(0, 1)[None] for part in split), None, 0.0, window)
+    found = attended[0, batch.labelled] * batch.targets[:, None, None]
+    expected = torch.cat(
+        [
+            _alone(states(ids, torch.arange(len(ids))), window)[:-1] * ids[1:, None, None]
+            for ids in map(torch.tensor, sequences_of(examples))
+        ]
+    )
+    torch.testing.assert_close(found, expected)
+    gradients = (torch.autograd.grad(x.sin().sum(), table) for x in (found, expected))
+    torch.testing.assert_close(*gradients)
+
+
+def test_each_distinct_start_is_computed_once():
+    common, other = list(range(20)), list(range(30, 40))
+    rows = [[*common, 1], [*common, *other, 2], other, [*common, *other, 3], common[:7]]
+    batch = _batch([api.Example(np.array(row), np.array(row)) for row in rows])
+    assert batch.input_ids.shape[1] == batch.computed_tokens == 20 + 1 + 11 + 10 + 1 + 7
+    with pytest.raises(api.RunError, match="must not declare shared_prefixes"):
+        _ = batch.lengths
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_dealing_loses_nothing_and_keeps_the_budget(seed):
+    rng = random.Random(seed)
+    examples = _related(rng, rng.randint(1, 40))
+    layout = Layout(dp_shard=rng.randint(1, 4), pp=rng.choice([1, 3]))
+    dealt = deal(examples, layout, 200, SIZE, share=True)
+    groups = [group for rank in dealt for group in rank]
+    assert sorted(id(e) for group in groups for e in group) == sorted(map(id, examples))
+    assert len({len(rank) for rank in dealt}) == 1
+    assert max(_batch(group).computed_tokens for group in groups) <= 200
+
+
+def test_examples_with_one_prefix_are_dealt_together():
+    rng = random.Random(0)
+    starts = [rng.choices(range(50), k=100) for _ in range(4)]
+    rows = [np.array([*starts[index % 4], index]) for index in range(16)]
+    dealt = deal([api.Example(row, row) for row in rows], Layout(dp_shard=2), 150, SIZE, True)
+    assert [[_batch(group).computed_tokens for group in rank] for rank in dealt] == [[104] * 2] * 2
