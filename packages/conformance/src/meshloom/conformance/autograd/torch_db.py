@@ -59,10 +59,19 @@ def _infos() -> dict[str, Any]:
     return {info.name.removesuffix("AutogradFunction"): info for info in found}
 
 
+@cache
+def _samples(name: str, dtype: torch.dtype) -> list[Any]:
+    info = _infos()[name]
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        return list(info.sample_inputs_func(info, "cpu", dtype, requires_grad=True))
+
+
 def shipped_names() -> list[str]:
     return list(_infos())
 
 
+@cache
 def entry(name: str) -> api.AutogradFunction:
     """The declaration of one of `NAMES`."""
     original = "NumpySort" if name == ON_SORTED_ROWS else name
@@ -80,35 +89,31 @@ def entry(name: str) -> api.AutogradFunction:
         in_place: ClassVar[tuple[int, ...]] = (0,) if info.inplace_variant else ()
         non_differentiable: ClassVar[tuple[int, ...]] = (1, 2) if "Sort" in name else ()
 
-    return Entry(name=original, sorts_rows=name == ON_SORTED_ROWS)
+    operation = info.inplace_variant or info.op
+    return Entry(name=original, operation=operation, sorts_rows=name == ON_SORTED_ROWS)
 
 
 class _FromOpInfo(api.AutogradFunction):
     name: str
+    operation: Callable[..., Any]
     sorts_rows: bool
 
     dtypes: ClassVar[tuple[str, ...]] = ("float64", "float32", "float16")  # numpy has no bf16
 
     def build(self) -> type[torch.autograd.Function]:
-        info = _infos()[self.name]
-        call = info.inplace_variant or info.op
         found: type[torch.autograd.Function]
-        found = getattr(call, "__self__", None) or call.__globals__[self.name]
+        found = getattr(self.operation, "__self__", None) or self.operation.__globals__[self.name]
         return found
 
     def samples(self, draw: api.Draw) -> Iterator[tuple[Any, ...]]:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
-            found = list(_infos()[self.name].sample_inputs("cpu", draw.dtype, requires_grad=True))
-        for sample in found:
+        for sample in _samples(self.name, draw.dtype):
             first = sample.input
             if self.sorts_rows:  # and apart, so that a small change leaves them sorted
                 first = first.sort().values + torch.arange(first.shape[-1])
             yield tuple(_placed(value, draw) for value in (first, *sample.args))
 
     def call(self, *arguments: Any) -> Any:
-        info = _infos()[self.name]
-        return (info.inplace_variant or info.op)(*arguments)
+        return self.operation(*arguments)
 
     def call_for_gradcheck(self, *arguments: Any) -> Any:
         """Go through the entry's `gradcheck_wrapper`."""

@@ -1,6 +1,8 @@
 """The checks of a family that train it."""
 
+import contextlib
 import dataclasses
+import io
 import json
 import math
 import os
@@ -61,7 +63,9 @@ def export(subject: Subject, trials: Trials) -> str:
     with torch.no_grad():
         expected = subject.logits(model, [example])
     found = {"as model.source": subject.bench.logits(str(run / "export"))(ids_of(example))}
-    if (own := subject.family.reference_logits(run / "export", ids_of(example))) is not None:
+    with contextlib.redirect_stderr(io.StringIO()):  # where libraries draw their progress bars
+        own = subject.family.reference_logits(run / "export", ids_of(example))
+    if own is not None:
         found["by reference_logits()"] = own
     error = assert_close(found, dict.fromkeys(found, expected), TOLERANCE, "export's logits")
     return f"logits {within(error)}, {' and '.join(found)}"

@@ -1,6 +1,5 @@
 """The checks of a family that need no training."""
 
-import dataclasses
 import json
 import math
 
@@ -77,13 +76,14 @@ def packing(subject: Subject) -> str:
         raise NotApplicable("its examples are never packed")
     model, examples = subject.plain(), subject.examples("train")[:5]
     whole = subject.longest_example
-    half = len(whole.input_ids) // 2
-    start = dataclasses.replace(whole, input_ids=whole.input_ids[:half], labels=whole.labels[:half])
+    # Other tokens, and not fewer: some rotary embeddings depend on the length.
+    half, ids = len(whole.input_ids) // 2, whole.input_ids.copy()
+    ids[half:] = (ids[half:] + 1) % subject.vocabulary
     with torch.no_grad():
-        found = {"of packed examples": subject.logits(model, examples)}
-        found["before later tokens"] = subject.logits(model, [whole])[:, :half]
-        alone = torch.cat([subject.logits(model, [example]) for example in examples], dim=1)
-        expected = dict(zip(found, (alone, subject.logits(model, [start])), strict=True))
+        packed, alone = subject.logits(model, examples), [subject.logits(model, [e]) for e in examples]
+        one, other = (subject.logits(model, [api.Example(i, i)]) for i in (whole.input_ids, ids))
+    found = {"of packed examples": packed, "before tokens that changed": other[:, :half]}
+    expected = dict(zip(found, (torch.cat(alone, dim=1), one[:, :half]), strict=True))
     return f"logits {within(assert_close(found, expected, TOLERANCE, 'logits'))}"
 
 
