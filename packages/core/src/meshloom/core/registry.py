@@ -12,6 +12,8 @@ T = TypeVar("T", bound=api.Component)
 
 # First-party plugins that an installation may lack, and the extra that brings each.
 _EXTRAS = {
+    ("checkers", "conformance"): "conformance",
+    ("models", "example"): "example",
     ("transforms", "lora"): "lora",
     ("commands", "plan"): "planner",
     ("planners", "search"): "planner",
@@ -123,6 +125,7 @@ ACCELERATORS: Kind[api.Accelerator] = Kind("accelerators", api.Accelerator)
 PLANNERS: Kind[api.Planner] = Kind("planners", api.Planner)
 CALLBACKS: Kind[api.Callback] = Kind("callbacks", api.Callback)
 COMMANDS: Kind[api.Command] = Kind("commands", api.Command)
+CHECKERS: Kind[api.Checker] = Kind("checkers", api.Checker)
 AUTOGRAD: Kind[api.AutogradFunction] = Kind("autograd_functions", api.AutogradFunction)
 
 KINDS = (
@@ -136,6 +139,7 @@ KINDS = (
     PLANNERS,
     CALLBACKS,
     COMMANDS,
+    CHECKERS,
     AUTOGRAD,
 )
 

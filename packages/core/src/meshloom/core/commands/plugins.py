@@ -66,8 +66,7 @@ def _check(
     as_json: AsJson = False,
 ) -> None:
     """Run the conformance checks on a plugin. Exits with 1 if one fails."""
-    kinds: registry.Kind[api.Checker] = registry.Kind("checkers", api.Checker)
-    checker = kinds.load("conformance")()
+    checker = registry.CHECKERS.load("conformance")()
     settings = {"only": only or (), "accelerator": accelerator, "compiler": compiler}
     outcomes = []
     for outcome in checker.build(name, kind, with_overrides({}, options or ()), settings):
