@@ -1,12 +1,8 @@
 """Functions that tests run on each rank, through `run_ranks`."""
 
-import gc
-import itertools
-import json
 from pathlib import Path
 
-from torch.profiler import ProfilerActivity, profile
-
+from meshloom.conformance import memory
 from meshloom.core.launch.job import join
 from meshloom.core.model.local import local_part
 from meshloom.core.resume.saver import Saver
@@ -31,28 +27,8 @@ def allocator_peak(seat, recipe):
         for _ in range(recipe.train.steps):
             stepper.step(data.train.read(0, 0, recipe.train.batch_size), 1e-3)
 
-    with (
-        join(seat, hardware.accelerator, 120) as job,
-        profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler,
-    ):
-        steps(job)
-        gc.collect()
-    trace = Path(f"{recipe.output}-{seat.rank}.json")
-    profiler.export_chrome_trace(str(trace))
-    events = json.loads(trace.read_text())["traceEvents"]
-    return _peak([e for e in events if e["name"] == "[memory]"])
-
-
-def _peak(events):
-    """Pair allocations with frees. The profiler sees no free of gloo's own short-lived copies."""
-    live, changes = {}, []
-    for event in sorted(events, key=lambda event: event["ts"]):
-        address, size = event["args"]["Addr"], event["args"]["Bytes"]
-        if size > 0:
-            live[address] = event["ts"]
-        elif address in live:
-            changes += [(live.pop(address), -size), (event["ts"], size)]
-    return max(itertools.accumulate(size for _, size in sorted(changes)))
+    with join(seat, hardware.accelerator, 120) as job:
+        return memory.allocator_peak(lambda: steps(job))
 
 
 def load_and_save(seat, recipe, other):

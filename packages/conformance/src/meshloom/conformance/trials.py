@@ -9,16 +9,13 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from meshloom.conformance import runs
 from meshloom.conformance.checks import NotApplicable, cause_first, explain, require
 from meshloom.conformance.compare import within
 from meshloom.conformance.ranks import warm_up
 from meshloom.core import api
-
-if TYPE_CHECKING:
-    Recipe = Any
 
 _STANDARD_FAMILY = "llama"
 _TIMEOUT_SECONDS = 120
@@ -67,11 +64,12 @@ class Trials(Scratch):
         self._outputs: dict[Trial, Path] = {}
         self._errors: dict[Trial, str | None] = {}
 
-    def recipe(self, trial: Trial) -> Recipe:
+    def recipe(self, trial: Trial) -> Any:
         values = runs.tiny_run(self.folder) | dict(self._sections())
         values["output"] = str(self._output(trial))
         own = [f"train.accelerator={self._accelerator}", "callbacks.progress.enable=false"]
         own += [f"parallel.timeout={_TIMEOUT_SECONDS}", "train.recompute=none"]
+        own += ["train.micro_batch_tokens=64"]
         return api.workbench().recipe(values, [*runs.SGD, *own, *trial.overrides])
 
     def run(self, trial: Trial) -> Path:

@@ -74,17 +74,18 @@ class Subject(Scratch):
         """The recipe's sections for runs that start from `source`."""
         data = runs.tiny_run(self.folder, self.vocabulary)["data"]
         model = {"source": str(self.source), "family": self.request.name, "tokenizer": "bytes"}
-        return {"model": model, "data": data | {"eval": str(self.folder / "eval.jsonl")}}
+        return {"model": model, "data": data}
 
-    def examples(self, file: str) -> list[api.Example]:
-        """Those of `train` or `eval`."""
+    def examples(self, step: int = 1) -> list[api.Example]:
+        """The batch of that step."""
         runs.tiny_run(self.folder, self.vocabulary)
-        rows = map(json.loads, (self.folder / f"{file}.jsonl").read_text().splitlines())
-        return [api.Example(np.array(row["input_ids"]), np.array(row["labels"])) for row in rows]
+        rows = map(json.loads, (self.folder / "train.jsonl").read_text().splitlines())
+        batch = list(rows)[(step - 1) * runs.BATCH_SIZE : step * runs.BATCH_SIZE]
+        return [api.Example(np.array(row["input_ids"]), np.array(row["labels"])) for row in batch]
 
     @property
     def longest_example(self) -> api.Example:
-        return max(self.examples("train"), key=lambda example: len(example.input_ids))
+        return max(self.examples(), key=lambda example: len(example.input_ids))
 
     def logits(self, model: nn.Module, examples: Sequence[api.Example]) -> Tensor:
         """[1, tokens, vocabulary], of `examples` in one micro-batch."""

@@ -29,7 +29,7 @@ _MEMORY_TOKENS = 128
 def first_step(subject: Subject, trials: Trials) -> str:
     """The trainer, which builds on the meta device, takes the plain model's loss and gradients."""
     run, model = trials.run(ALONE), subject.plain()
-    examples = subject.examples("train")[: runs.BATCH_SIZE]
+    examples = subject.examples()
     loss = mean_loss([subject.logits(model, [example]) for example in examples], examples)
     _same_loss(runs.values_of(run)[0], loss.item(), "The trainer's first loss", "the plain model's")
     if subject.size.balance_coefficient:
@@ -74,14 +74,20 @@ def export(subject: Subject, trials: Trials) -> str:
 def lora(subject: Subject, trials: Trials) -> str:
     """Each default target learns, and the exported adapter, once merged, computes the same."""
     subject.needs("transforms", "lora", "lora")
-    run, examples = trials.run(LORA), subject.examples("eval")
+    run, examples = trials.run(LORA), subject.examples(runs.STEPS)
     gradients, added = runs.first_gradients(run), set(runs.stored(run, 1))
     added -= set(subject.weights_of(subject.blueprint.module))
     idle = sorted(name for name in added if name not in gradients or not gradients[name].any())
     require(not idle, f"{api.listing(idle, 3)} get no gradient. Does the model call these layers?")
-    merged = subject.bench.logits(str(run / "export"))
+    before, last = (str(run / f"checkpoints/step-{step}") for step in (runs.STEPS - 1, runs.STEPS))
+    merged = subject.bench.logits(before)
     loss = mean_loss([merged(ids_of(example)) for example in examples], examples).item()
-    _same_loss(loss, runs.values_of(run, "eval_loss")[-1], "The export's loss", "the run's")
+    _same_loss(loss, runs.values_of(run)[-1], "The merged model's loss", "the run's")
+    found, expected = (
+        {"with the adapter": subject.bench.logits(source)(ids_of(examples[0]))}
+        for source in (str(run / "export"), last)
+    )
+    assert_close(found, expected, TOLERANCE, "export's logits")
     return f"{len(added)} matrices learn, and merge"
 
 

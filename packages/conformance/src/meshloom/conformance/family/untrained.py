@@ -74,13 +74,16 @@ def packing(subject: Subject) -> str:
     """Examples in one micro-batch give what each gives alone, and no token sees a later one."""
     if subject.family.anatomy.opaque:
         raise NotApplicable("its examples are never packed")
-    model, examples = subject.plain(), subject.examples("train")[:5]
+    model, examples = subject.plain(), subject.examples()
     whole = subject.longest_example
     # Other tokens, and not fewer: some rotary embeddings depend on the length.
     half, ids = len(whole.input_ids) // 2, whole.input_ids.copy()
     ids[half:] = (ids[half:] + 1) % subject.vocabulary
     with torch.no_grad():
-        packed, alone = subject.logits(model, examples), [subject.logits(model, [e]) for e in examples]
+        packed, alone = (
+            subject.logits(model, examples),
+            [subject.logits(model, [e]) for e in examples],
+        )
         one, other = (subject.logits(model, [api.Example(i, i)]) for i in (whole.input_ids, ids))
     found = {"of packed examples": packed, "before tokens that changed": other[:, :half]}
     expected = dict(zip(found, (torch.cat(alone, dim=1), one[:, :half]), strict=True))
