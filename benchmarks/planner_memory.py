@@ -38,6 +38,7 @@ DEFAULTS = (
     "data.max_length=128 train.batch_size=8 train.micro_batch_tokens=256 train.precision=fp32"
 )
 LORA = "lora.rank=8 lora.target_modules=all-linear"
+EXPERTS = "lora.target_parameters=[gate_up_proj,down_proj]"
 BF16 = "train.precision=bf16-mixed"
 CASES = [
     ("llama", 1, ""),
@@ -88,6 +89,19 @@ CASES = [
     ("qwen3_moe", 1, "train.recompute=full"),
     ("qwen3_moe", 2, f"{LORA} parallel.tp=2"),
     ("gpt2", 1, LORA),
+    ("llama", 2, "parallel.pp=2 parallel.schedule=zero_bubble train.recompute=selective"),
+    ("llama", 2, "parallel.pp=2 parallel.schedule=dualpipev train.recompute=full"),
+    ("llama", 1, f"{LORA} lora.quantize=nf4"),
+    ("llama", 2, f"{LORA} lora.quantize=nf4 {BF16} train.recompute=full"),
+    ("llama", 1, f"{LORA} lora.quantize=int8 train.batch_size=2 data.max_length=16"),
+    ("llama", 1, f"{LORA} lora.use_dora=true lora.init_lora_weights=pissa"),
+    ("llama", 1, f"{LORA} lora.dropout=0.1 lora.init_lora_weights=eva"),
+    ("llama", 1, f"{LORA} lora.modules_to_save=[embed_tokens,lm_head] {BF16}"),
+    ("qwen3", 2, "lora.modules_to_save=[lm_head] model.config.vocab_size=40000"),
+    ("qwen3", 1, "lora.trainable_token_indices=[5,6] model.config.vocab_size=40000"),
+    ("qwen3_moe", 1, f"{LORA} lora.quantize=nf4"),
+    ("qwen3_moe", 1, f"{LORA} {EXPERTS}"),
+    ("qwen3_moe", 2, f"{LORA} {EXPERTS} lora.quantize=nf4"),
 ]
 LARGE = "data.max_length=8192 train.micro_batch_tokens=8192 train.precision=bf16-mixed"
 LARGE_CASES = [

@@ -71,6 +71,15 @@ def test_a_recipe_and_its_overrides_reach_the_plan(command, stored, llama):
     assert plan["predicted"]["memory_by_kind_mb"]["optimizer"] <= 3 * 8 * 8 * 4096 / 2**20
 
 
+def test_what_is_not_counted_is_named(command, stored, llama):
+    words = [stored("config.json", llama), "--cluster", "a100:1"]
+    assert "counted" not in command(*words, "lora.modules_to_save=[lm_head]")[1]
+    words += ["lora.modules_to_save=[norm]", "lora.rank_pattern={q_proj: 4}"]
+    keys = "lora.rank_pattern, lora.modules_to_save"
+    assert f"Not counted: {keys}." in command(*words)[1]
+    assert keys in json.loads(command(*words, "--json")[1])["plans"][0]["summary"]
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [

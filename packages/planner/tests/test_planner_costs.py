@@ -88,6 +88,25 @@ def test_adapters_and_a_quantised_base_shrink_the_states(job):
     assert lora.step_time < estimate(job, Layout(4096), H100).step_time
 
 
+def test_tensor_ranks_hold_whole_blocks_of_a_quantised_base(llama):
+    job = Job(read_model(llama | {"intermediate_size": 64 * 86}), 512, 8, lora=Lora(base_bits=4))
+    assert estimate(job, Layout(512, dp_shard=32, tp=2), H100).step_time > 0
+    with pytest.raises(PlanError, match="blocks of quantised weights"):
+        estimate(job, Layout(512, dp_shard=16, tp=4), H100)
+
+
+def test_a_cell_that_recomputes_does_not_split_its_backward(job):
+    half = len(job.model.layers) // 4
+    stages = (
+        ("none",) * half,
+        ("none",) * half,
+        ("full",) + ("none",) * (half - 1),
+        ("none",) * half,
+    )
+    layout = Layout(4096, dp_shard=32, pp=2, schedule="zbv", interleave=2, stages=stages)
+    assert [cell.weight > 0 for cell in step.Step(job, layout, H100).cells] == [1, 1, 0, 1]
+
+
 def test_short_micro_batches_wait_for_the_host(job):
     short = estimate(replace(job, seq_len=32), Layout(32), H100)
     assert short.step_time > 64 * 12 * Rates().host_us * 1e-6

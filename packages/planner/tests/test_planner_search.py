@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from meshloom.planner import Job, Plan, PlanError, estimate, read_cluster, read_model, search
+from meshloom.planner import Job, Lora, Plan, PlanError, estimate, read_cluster, read_model, search
 from meshloom.planner.cost.job import RECOMPUTE, refusal
 from meshloom.planner.searching import space
 
@@ -97,6 +97,14 @@ def test_when_nothing_fits_the_shortfall_and_each_remedy_are_true(job):
     assert search(replace(job, seq_len=length), cluster(1, 18), pins).best
     assert "lora.rank=16" in message
     assert "cpu_offload" in message
+
+
+def test_a_shortfall_suggests_a_quantised_base(job):
+    adapted = replace(job, lora=Lora(), seq_len=128)
+    memory = 1.6 * job.model.parameters / 2**30
+    with pytest.raises(PlanError, match=r"lora\.quantize=nf4"):
+        search(adapted, cluster(1, memory))
+    assert search(replace(adapted, lora=Lora(base_bits=4)), cluster(1, memory)).best
 
 
 @pytest.mark.parametrize(

@@ -86,6 +86,7 @@ class Plan(_Part):
     def of(cls, result: Estimate) -> Plan:
         job, layout = result.job, result.layout
         parallel = {name: getattr(layout, name) for name in _Parallel.model_fields}
+        uncounted = job.lora.uncounted if job.lora else ()
         made_for = _Subject(
             model=job.model.name,
             layers=len(job.model.layers),
@@ -98,7 +99,8 @@ class Plan(_Part):
             format="meshloom-plan",
             version=1,
             summary=f"{layout}, micro-batches of {layout.micro_batch_tokens:,} tokens, "
-            f"recompute {result.recompute}",
+            f"recompute {result.recompute}"
+            + (f" (not counted: {', '.join(uncounted)})" if uncounted else ""),
             made_for=made_for,
             parallel=_Parallel.model_validate(parallel | {"stages": _stages(layout)}),
             train=_Train(micro_batch_tokens=layout.micro_batch_tokens, recompute=layout.recompute),

@@ -11,8 +11,9 @@ from typing import Annotated, Any, Literal, NamedTuple
 import yaml
 from pydantic import BaseModel, Field
 
+from meshloom.planner.adapters import LoraKeys, lora_of
 from meshloom.planner.cost.configs import read_config, read_model
-from meshloom.planner.cost.job import Job, Layout, Lora, Precision, Recompute
+from meshloom.planner.cost.job import Job, Layout, Precision, Recompute
 from meshloom.planner.cost.model import Model
 from meshloom.planner.errors import PlanError, unknown
 from meshloom.planner.files import read_mapping, validate
@@ -21,7 +22,6 @@ from meshloom.planner.searching.space import Pins
 
 _Size = Annotated[int, Field(gt=0)]
 _Auto = Literal["auto"]
-_USUAL_TARGETS = {"q_proj", "k_proj", "v_proj", "c_attn"}
 
 
 class Request(NamedTuple):
@@ -46,12 +46,6 @@ class _Train(BaseModel):
     recompute: Recompute | _Auto = "auto"
 
 
-class _Lora(BaseModel):
-    rank: _Size = 8
-    target_modules: list[str] | str | None = None
-    enable: bool = True
-
-
 class _Stage(BaseModel):
     layers: Annotated[int, Field(ge=0, le=4096)]
     recompute: Recompute | list[Recompute] | None = None
@@ -63,7 +57,7 @@ class _Recipe(BaseModel):
     model: _Source = _Source()
     data: _Data = _Data()
     train: _Train = _Train()
-    lora: _Lora | None = None
+    lora: LoraKeys | None = None
     parallel: dict[str, Any] | str = "auto"
 
 
@@ -71,7 +65,7 @@ _SECTIONS: dict[str, type[BaseModel]] = {
     "model": _Source,
     "data": _Data,
     "train": _Train,
-    "lora": _Lora,
+    "lora": LoraKeys,
     "parallel": Pins,
 }
 
@@ -86,7 +80,7 @@ def request_of(recipe: Mapping[str, Any], model: Model, fast_bf16: bool) -> Requ
         keys.data.max_length,
         train.batch_size,
         precision=usual if train.precision == "auto" else train.precision,
-        lora=Lora(lora.rank, _targets(lora.target_modules, model)) if lora else None,
+        lora=lora_of(lora, model) if lora else None,
         steps=train.steps,
     )
     pins = {} if isinstance(keys.parallel, str) else dict(keys.parallel)
@@ -162,11 +156,3 @@ def _assign(recipe: dict[str, Any], word: str) -> None:
             recipe[section] = {}
         recipe = recipe[section]
     recipe[last] = value
-
-
-def _targets(targets: list[str] | str | None, model: Model) -> tuple[str, ...] | None:
-    """Match targets by their last name. Anything broader is priced as all linear layers."""
-    known = {linear.name for block in model.blocks for linear in block.linears}
-    listed = targets.split(",") if isinstance(targets, str) else targets or known & _USUAL_TARGETS
-    names = {target.strip().rpartition(".")[2] for target in listed}
-    return tuple(sorted(names)) if names and names <= known else None

@@ -39,6 +39,8 @@ def ranking_report(ranking: Ranking) -> str:
             f"{x.count:>8,}  {x.reason}{f' (nearest: {x.example})' if x.example else ''}"
             for x in ranking.losers
         ]
+    if job.lora and (keys := ", ".join(job.lora.uncounted)):
+        lines += ["", f"Not counted: {keys}. `meshloom train --dry-run` counts all memory."]
     if job.steps is None:
         lines += ["", "For the whole run's time and cost, set train.steps or pass --tokens."]
     elif cluster.price_per_device_hour is None:

@@ -21,7 +21,7 @@ class Activations:
         self.tokens = sizes.batch_of(job, layout).most_tokens / layout.cp
         self.width = job.width
         self.fsdp = layout.dp * layout.cp > 1 or layout.cpu_offload
-        self.residual = job.width if self.fsdp or job.lora else 4
+        self.residual = job.width if self.fsdp or not job.trains("embedding") else 4
         """FSDP computes on 16-bit copies of the weights; without it, autocast leaves fp32 sums."""
         self.casts = self.residual > self.width
         self.message = self.tokens / layout.tp * job.model.hidden * self.residual
@@ -45,6 +45,16 @@ class Activations:
         routed = block.chosen * hidden
         return stream + 2 * inner + routed
 
+    def formed(self, block: Block) -> float:
+        """What a backward forms for a moment from quantised weights."""
+        tp, local = self.layout.tp, block.experts / self.layout.ep
+        quantised = [x for x in block.linears if sizes.is_quantised(self.job, block, x)]
+        dense = max((x.parameters(tp) for x in quantised if not x.routed), default=0)
+        routed = [x for x in quantised if x.routed]
+        decoded = local * sum(x.parameters(tp) for x in routed if not self._keeps_input(x))
+        again = self._experts(block) if routed else 0
+        return self.width * max(dense, decoded) + again
+
     def waiting(self, block: Block) -> float:
         """The outputs' gradients that a split backward keeps for the weight gradients."""
         trained = [x for x in block.linears if not self.job.lora or self.job.lora.adapts(x)]
@@ -60,7 +70,7 @@ class Activations:
         """The final norm's tensors, and the gradients that the fused loss forms in its forward."""
         model = self.job.model
         norm = self._norm(self.tokens / self.layout.tp * model.hidden, model.blocks[-1].layer_norm)
-        return norm + 4 * (self._labels * model.hidden + self.table * (not self.job.lora))
+        return norm + 4 * (self._labels * model.hidden + self.table * self.job.trains("head"))
 
     def loss(self) -> tuple[float, float]:
         """What the loss holds while it runs: logits, and the rest."""
@@ -69,9 +79,11 @@ class Activations:
         logits /= max(1, math.ceil(logits / self.slice))
         inputs = (self.tokens + self._labels) * hidden * self.residual + self.message
         inputs += self.casts * self.width * (self.table + self._labels * hidden)
+        if job.lora and job.lora.adapted_head:  # Logits, their gradient, and two terms of the loss.
+            return 16 * logits, inputs
         if self.width == 4:
             return 4 * logits, inputs
-        product = self.width * self.table * (not job.lora)
+        product = self.width * self.table * job.trains("head")
         if 4 * logits > product:
             return (4 + self.width) * logits, inputs
         return self.width * logits, inputs + product
@@ -114,20 +126,38 @@ class Activations:
         return kept + self._inputs(tokens, first) + self._extras(block, attention.linears)
 
     def _mlp(self, block: Block) -> float:
-        tokens, tp = self._tokens(block), self.layout.tp
-        # SwiGLU keeps gate, its activation and up; GELU's tanh form keeps four terms.
-        kept = self.width * tokens * block.inner_width / tp * (3 if block.gated else 4)
-        for linear in block.mlp:
-            if linear.split == "inputs" and self._keeps_input(linear):
-                kept += self.width * tokens * block.uses(linear) * linear.inputs / tp
-        if block.experts:
-            copies = 1 if self.job.lora else 2  # Of each routed token: on its way in, and out.
-            kept += tokens * (copies * block.chosen * block.hidden * self.width + 8 * block.experts)
+        tokens = self._tokens(block)
+        kept = self._inner(block, routed=False) + 8 * tokens * block.experts
+        if any(x.routed and sizes.is_quantised(self.job, block, x) for x in block.mlp):
+            kept += tokens * block.hidden * self.residual  # Quantised experts are recomputed.
+        else:
+            kept += self._experts(block)
         first = [x for x in block.mlp if x.split != "inputs" and not x.routed]
         return kept + self._inputs(tokens, first) + self._extras(block, block.mlp)
 
+    def _inner(self, block: Block, routed: bool) -> float:
+        # SwiGLU keeps gate, its activation and up; GELU's tanh form keeps four terms.
+        terms = 3 if block.gated else 4
+        downs = (x for x in block.mlp if x.split == "inputs" and x.routed == routed)
+        numbers = sum(block.uses(x) * x.inputs * (terms + self._keeps_input(x)) for x in downs)
+        return self.width * self._tokens(block) * numbers / self.layout.tp
+
+    def _experts(self, block: Block) -> float:
+        # Of each routed token: on its way out and, for a weight's gradient, on its way in.
+        copies = 1 + any(
+            x.routed and x.split != "inputs" and self._keeps_input(x) for x in block.mlp
+        )
+        moved = copies * self._tokens(block) * block.chosen * block.hidden
+        return self._inner(block, routed=True) + self.width * (moved + self._adapted_experts(block))
+
+    def _adapted_experts(self, block: Block) -> float:
+        """Each pass forms their weights, and keeps them."""
+        adapted = [x for x in block.mlp if x.routed and self.job.lora and self.job.lora.adapts(x)]
+        return block.experts / self.layout.ep * sum(x.parameters(self.layout.tp) for x in adapted)
+
     def _keeps_input(self, linear: Linear) -> bool:
-        return self.job.lora is None or self.job.lora.adapts(linear)
+        lora = self.job.lora
+        return lora is None or (lora.adapts(linear) and not lora.dropout)
 
     def _inputs(self, tokens: float, linears: list[Linear]) -> float:
         """Products share one input, but autocast makes each a copy of its own."""
@@ -137,7 +167,10 @@ class Activations:
     def _extras(self, block: Block, linears: tuple[Linear, ...]) -> float:
         """The adapters' narrow activations, or the copies of the weights that autocast makes."""
         if lora := self.job.lora:
-            return self._tokens(block) * lora.rank * self.width * sum(map(lora.adapts, linears))
+            shapes = [x.shape(self.layout.tp) for x in linears if lora.adapts(x) and not x.routed]
+            # Dropout keeps a mask and its own copy of the input, and DoRA what it scales.
+            numbers = sum(lora.rank + 2 * lora.dropout * i + lora.dora * o for i, o in shapes)
+            return self._tokens(block) * numbers * self.width
         local = block.experts / self.layout.ep
         weights = sum(x.parameters(self.layout.tp) * (local if x.routed else 1) for x in linears)
         return self.casts * self.width * weights

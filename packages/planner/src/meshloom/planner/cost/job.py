@@ -11,9 +11,12 @@ from meshloom.planner.errors import PlanError, unknown
 
 Recompute = Literal["none", "selective", "full"]
 Precision = Literal["fp32", "bf16-mixed", "16-mixed", "bf16", "fp8"]
+End = Literal["embedding", "head"]
 Framework = Literal["meshloom", "megatron", "nanotron", "llm-foundry"]
 RECOMPUTE: tuple[Recompute, ...] = get_args(Recompute)
 MAX_STEP_TOKENS = 1 << 40
+QUANTISATION_BLOCK = 64
+"""This many consecutive weights share one fp32 scale."""
 
 
 @dataclass(frozen=True)
@@ -25,11 +28,29 @@ class Lora:
     """Names of a block's matrices; None for all but routers and routed experts."""
     base_bits: int | None = None
     """Bits per weight of the blocks' frozen matrices, when they are quantised."""
+    quantises_all: bool = True
+    """Otherwise only the adapted matrices are."""
+    experts: tuple[str, ...] = ()
+    """Names of the routed experts' matrices that have adapters."""
+    dora: bool = False
+    dropout: bool = False
+    offset: bool = False
+    """Whether the first factors are kept, frozen, as after PiSSA."""
+    whole: tuple[End, ...] = ()
+    """Trained without an adapter."""
+    adapted_head: bool = False
+    """The loss cannot be fused with a head that has an adapter, or trained rows."""
+    uncounted: tuple[str, ...] = ()
+    """Keys of the recipe whose cost is not known."""
 
     def adapts(self, linear: Linear) -> bool:
-        if self.targets is None:
-            return not linear.routed and linear.name != "gate"
-        return not linear.routed and linear.name in self.targets
+        if linear.routed:
+            return linear.name in self.experts
+        return linear.name != "gate" if self.targets is None else linear.name in self.targets
+
+    def quantises(self, linear: Linear) -> bool:
+        chosen = linear.name != "gate" if self.quantises_all else self.adapts(linear)
+        return chosen and self.base_bits is not None
 
 
 @dataclass(frozen=True)
@@ -70,6 +91,11 @@ class Job:
     @property
     def tokens(self) -> int:
         return self.seq_len * self.batch_size
+
+    def trains(self, end: End) -> bool:
+        return (
+            not self.lora or end in self.lora.whole or (self.model.tied and bool(self.lora.whole))
+        )
 
     @property
     def width(self) -> int:
@@ -134,6 +160,14 @@ class Layout:
         return " ".join(words + ["offload"] * self.cpu_offload) or "one device"
 
 
+def _cuts_blocks(linear: Linear, tp: int) -> bool:
+    if tp == 1 or linear.split == "none":
+        return False
+    if linear.split == "inputs":
+        return linear.inputs % (tp * QUANTISATION_BLOCK) > 0
+    return linear.inputs * linear.outputs % (tp * QUANTISATION_BLOCK) > 0
+
+
 def refusal(job: Job, layout: Layout) -> str | None:
     """Say why a layout cannot run the job, if it cannot."""
     model = job.model
@@ -142,6 +176,10 @@ def refusal(job: Job, layout: Layout) -> str | None:
             return "tp x cp must divide the attention heads"
         if job.framework == "meshloom" and block.attention.kv_heads % layout.tp:
             return "tp must divide the key-value heads"
+        if job.lora and any(
+            _cuts_blocks(x, layout.tp) for x in block.linears if job.lora.quantises(x)
+        ):
+            return "tp must not cut through the blocks of quantised weights"
     if layout.ep > 1 and (not model.experts or model.experts % layout.ep):
         return "ep must divide the experts"
     if layout.dp * layout.cp % layout.ep:

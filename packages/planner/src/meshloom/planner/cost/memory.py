@@ -14,6 +14,7 @@ import numpy as np
 from meshloom.planner.cost.cluster import Cluster
 from meshloom.planner.cost.job import Job, Layout
 from meshloom.planner.cost.parts import ACTIVATIONS, KINDS, NOTHING, TEMPORARY, Part, Parts, largest
+from meshloom.planner.cost.sizes import has_whole_backward
 from meshloom.planner.cost.step import Content, contents, schedule_of
 from meshloom.planner.pipeline.graph import Floats
 from meshloom.planner.pipeline.occupancy import fullest_moments, in_flight, until_it_repeats
@@ -47,7 +48,12 @@ class Memory:
         """Return one stage's peak, were the model laid out in `cells`."""
         numbers, last = self._schedule.cells_of(stage), len(cells) - 1
         own = [self._cell(cells[number], number == 0, number == last) for number in numbers]
-        levels = _weights(self._schedule, stage) @ np.concatenate([cell.rows for cell in own])
+        whole = tuple(
+            n for n in numbers if has_whole_backward(self.layout, (k for _, k in cells[n]))
+        )
+        levels = _weights(self._schedule, stage, whole) @ np.concatenate(
+            [cell.rows for cell in own]
+        )
         buffers = self._messages(stage, numbers) * self.parts.activations.message * TEMPORARY
         peak: Floats = sum(x.fixed for x in own) + buffers + levels[levels.sum(axis=1).argmax()]
         return peak
@@ -69,14 +75,13 @@ class Memory:
             parts = self.parts
             runs = [(len(list(run)), parts.block(*key)) for key, run in itertools.groupby(content)]
             runs = [*(parts.first if first else ()), *runs, *([(1, parts.last)] if last else ())]
-            total = sum((n * np.array(part[:5]) for n, part in runs), np.zeros((5, len(KINDS))))
-            fixed, gradients, kept, waiting, repeated = total
+            total = sum((n * np.array(part[:4]) for n, part in runs), np.zeros((4, len(KINDS))))
+            fixed, gradients, kept, waiting = total
             root = parts.root(first, last) if first or last else Part()
             rises = [_rise(runs, root, is_first) for is_first in (True, False)]
             late = rises
             if last and self.layout.schedule in SPLIT_BACKWARD:  # The logits are gone by then.
                 late = [_rise(runs[:-1], root, is_first) for is_first in (True, False)]
-            late = [largest(rise, repeated * (not first)) for rise in late]
             # The first cell has no input gradient: all of its backward is the weight gradient.
             waiting = waiting * (not first)
             # A stage keeps what it has sent on, until that micro-batch's backward.
@@ -88,9 +93,9 @@ class Memory:
 
 
 @lru_cache(maxsize=4096)
-def _weights(schedule: Schedule, stage: int) -> Floats:
+def _weights(schedule: Schedule, stage: int, whole: tuple[int, ...]) -> Floats:
     """For each moment, how many times each row of each chunk's `_Cell` counts."""
-    moments = fullest_moments(schedule, stage)
+    moments = fullest_moments(schedule, stage, whole)
     weights = np.zeros((len(moments), schedule.chunks, 7))
     for row, moment in zip(weights, moments, strict=True):
         row[:, :3] = np.transpose(moment[2:])

@@ -31,8 +31,6 @@ class Part(NamedTuple):
     """Per micro-batch in flight."""
     waiting: Floats = NOTHING
     """On top of `kept`, between the two halves of a split backward."""
-    repeated: Floats = NOTHING
-    """What recomputing again and again leaves during a split backward's second half."""
     busy: Floats = NOTHING
     """On top of `kept`, at the worst point of its own backward."""
     left: Floats = NOTHING
@@ -56,7 +54,9 @@ class Parts:
         self.shards = layout.shards if layout.zero_stage else 1
         self.expert_shards = layout.expert_shards if layout.zero_stage else 1
         self.keeps_weights = layout.pp > 1 or (self.shards > 1 and layout.zero_stage < 3)
-        small = layout.zero_stage < 2 or job.lora is not None
+        tables = len(job.lora.whole) * job.model.vocabulary * job.model.hidden if job.lora else 0
+        few = job.lora is not None and tables * layout.shards <= job.model.parameters
+        small = layout.zero_stage < 2 or few
         waits = small and not layout.cpu_offload and self.micro_batches > 1
         self.keeps_gradients = layout.pp > 1 or waits or not self.fsdp
         """Whether whole gradients pile up until the step's last backward."""
@@ -90,7 +90,7 @@ class Parts:
         logits, beside = activations.loss()
         if self.shards > 1 and not self.keeps_weights:  # The last block's all-gather lingers.
             beside += self._gathered(sizes.held_by_block(job, self.layout, job.model.blocks[-1]))
-        table = activations.table * (not job.lora)
+        table = activations.table * job.trains("head")
         backward = table * (4 + job.width * (activations.residual < 4)) * TEMPORARY
         part = self._end(sizes.held_by_head(job, self.layout))
         # The head's gradient waits for FSDP's root group or, if tied, for the embedding's.
@@ -132,17 +132,14 @@ class Parts:
         trained = held.trained + held.trained_experts
         matrix = max(x.parameters(layout.tp) for x in block.linears) * (not job.lora)
         early = (whole - kept + activations.working(block)) * ACTIVATIONS
-        early += job.width * matrix * TEMPORARY
+        early += job.width * matrix * TEMPORARY + activations.formed(block) * TEMPORARY
         # The experts' gradients are stacked from one tensor each, two thirds of them at once.
         middle = job.width * held.trained_experts * 5 / 3 * TEMPORARY
         middle += (activations.kept(block, "selective") - kept) * ACTIVATIONS
         late = job.width * trained * self._apart * TEMPORARY
         late += (2 * activations.message - kept) * ACTIVATIONS
         gathers = 0 if self.keeps_weights else 1 + (self.shards > 1)
-        # Each repeat stops at its own tensor, and so leaves about two thirds of the block behind.
-        repeats = sizes.extra_recomputes(job, layout, block, recompute)
         return Part(
-            repeated=repeats * 2 / 3 * (whole - kept) * ACTIVATIONS,
             fixed=self._fixed(held),
             gradients=self._gradients(held),
             kept=kept * ACTIVATIONS,

@@ -6,12 +6,9 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from meshloom.planner.cost.job import Job, Layout, Recompute
+from meshloom.planner.cost.job import QUANTISATION_BLOCK, End, Job, Layout, Recompute
 from meshloom.planner.cost.model import Block, Linear
 from meshloom.planner.pipeline.schedules import SPLIT_BACKWARD, usable_micro_batches
-
-_SCALE_BITS = 0.5
-"""Quantised weights carry one fp32 scale for every 64 of them."""
 
 
 class Held(NamedTuple):
@@ -59,39 +56,58 @@ def held_by_block(job: Job, layout: Layout, block: Block) -> Held:
     experts = local * sum(x.parameters(layout.tp) for x in block.linears if x.routed)
     if job.lora is None:
         return Held(dense + block.norm_parameters, 0, experts, 0)
-    size = (job.lora.base_bits + _SCALE_BITS) / 8 if job.lora.base_bits else job.width
-    adapters = sum(adapter_parameters(job, layout, block, x) for x in block.linears)
-    return Held(adapters, size * dense + job.width * block.norm_parameters, 0, size * experts)
+    copies = {x: local if x.routed else 1 for x in block.linears}
+    adapters = {x: n * adapter_parameters(job, layout, block, x) for x, n in copies.items()}
+    frozen = {
+        x: n * x.parameters(layout.tp) * _frozen_width(job, block, x)
+        + 4 * job.lora.offset * adapters[x]
+        for x, n in copies.items()
+    }
+    return Held(
+        sum(size for x, size in adapters.items() if not x.routed),
+        sum(size for x, size in frozen.items() if not x.routed) + job.width * block.norm_parameters,
+        sum(size for x, size in adapters.items() if x.routed),
+        sum(size for x, size in frozen.items() if x.routed),
+    )
+
+
+def is_quantised(job: Job, block: Block, linear: Linear) -> bool:
+    return job.lora is not None and block.kind != "vision" and job.lora.quantises(linear)
+
+
+def _frozen_width(job: Job, block: Block, linear: Linear) -> float:
+    bits = job.lora.base_bits if job.lora and is_quantised(job, block, linear) else None
+    return bits / 8 + 4 / QUANTISATION_BLOCK if bits else job.width
 
 
 def adapter_parameters(job: Job, layout: Layout, block: Block, linear: Linear) -> float:
     if job.lora is None or block.kind == "vision" or not job.lora.adapts(linear):
         return 0.0
-    return job.lora.rank * sum(linear.shape(layout.tp))
+    inputs, outputs = linear.shape(layout.tp)
+    shares_a = linear.routed and linear.name == "up_proj"  # It is fused with gate_proj.
+    return job.lora.rank * (inputs * (not shares_a) + outputs) + job.lora.dora * outputs
 
 
-def extra_recomputes(job: Job, layout: Layout, block: Block, recompute: Recompute) -> int:
-    """torch's split backward recomputes once more for each trained tensor of what is recomputed."""
-    if recompute == "none" or layout.schedule not in SPLIT_BACKWARD:
-        return 0
-    linears = block.linears if recompute == "full" else block.mlp
-    if job.lora:
-        return 2 * sum(map(job.lora.adapts, linears))
-    return len(linears) + 2 * (recompute == "full")
+def has_whole_backward(layout: Layout, kinds: Iterable[Recompute]) -> bool:
+    """Our trainer does not split the backward of a cell that recomputes anything."""
+    return layout.schedule in SPLIT_BACKWARD and any(kind != "none" for kind in kinds)
 
 
 def held_by_embedding(job: Job, layout: Layout) -> Held:
     model = job.model
-    rows = math.ceil(model.vocabulary / layout.tp) + model.positions
-    return _plain(job, rows * model.hidden + model.vision_stem)
+    rows = math.ceil(model.vocabulary / layout.tp)
+    return _end(
+        job, "embedding", rows * model.hidden, model.positions * model.hidden + model.vision_stem
+    )
 
 
 def held_by_head(job: Job, layout: Layout) -> Held:
     """A tied head is a copy, unless there is no pipeline."""
     model = job.model
     rows = 0 if model.tied and layout.pp == 1 else math.ceil(model.vocabulary / layout.tp)
-    return _plain(job, rows * model.hidden + model.final_norm)
+    return _end(job, "head", rows * model.hidden, model.final_norm)
 
 
-def _plain(job: Job, parameters: float) -> Held:
-    return Held(frozen_bytes=job.width * parameters) if job.lora else Held(parameters)
+def _end(job: Job, end: End, table: float, rest: float) -> Held:
+    trained = table * job.trains(end) + rest * (not job.lora)
+    return Held(trained, job.width * (table + rest - trained))

@@ -89,7 +89,8 @@ class Step:
         cells[-1] = _total([(1, cells[-1]), (1, self.last)])
         # With no input gradient to send, torch leaves all of the first cell's backward to W.
         cells[0] = cells[0]._replace(weight=cells[0].backward)
-        return cells
+        whole = (sizes.has_whole_backward(self.layout, (k for _, k in x)) for x in self.contents)
+        return [x._replace(weight=0.0) if w else x for x, w in zip(cells, whole, strict=True)]
 
     def rough_time(self) -> float:
         """The step time by a closed form for the pipeline; close, and far cheaper to compute."""

@@ -82,9 +82,7 @@ class Timer:
         traffic = self._traffic(sizes.held_by_block(job, layout, block))
         priced = {}
         for kind, once in again.items():
-            late = once * sizes.extra_recomputes(job, layout, block, kind)
-            backward, weight = base.backward + once + late, base.weight + late
-            times = base._replace(backward=backward, weight=weight, recompute=once + late)
+            times = base._replace(backward=base.backward + once, recompute=once)
             priced[kind] = self._beside(times, *traffic)
         return priced
 
@@ -92,7 +90,7 @@ class Timer:
         model, layout = self.job.model, self.layout
         activations = self.tokens * model.hidden * self.job.width
         tp = self.network.gather(Group(layout.tp, 1), activations)
-        gradient = 0 if self.job.lora else 12 * model.vocabulary * model.hidden / layout.tp
+        gradient = 12 * model.vocabulary * model.hidden / layout.tp * self.job.trains("embedding")
         forward, backward = self._stream(2 * activations), self._stream(activations + gradient)
         times = Times(forward + tp, backward + tp, tp=2 * tp)
         return self._beside(times, *self._traffic(sizes.held_by_embedding(self.job, layout)))
@@ -104,7 +102,7 @@ class Timer:
         product = self._product(tokens, *head.shape(layout.tp), self.peak)
         logits = tokens * model.vocabulary / layout.tp * 12 / (self.bandwidth * self.rates.loss)
         tp = self.network.gather(Group(layout.tp, 1), self.tokens * model.hidden * job.width)
-        weight = 0.0 if job.lora else product + self._accumulate(head.parameters(layout.tp))
+        weight = (product + self._accumulate(head.parameters(layout.tp))) * job.trains("head")
         if self.eager:  # The fused loss forms its gradients while it has the logits.
             times = Times(2 * product + weight + 2 * logits + tp, tp, tp=2 * tp)
         else:
@@ -167,10 +165,12 @@ class Timer:
             if job.lora is None:
                 weight += product + self._accumulate(copies * inputs * outputs)
                 continue
-            if job.lora.base_bits:
+            if sizes.is_quantised(job, block, linear):
                 products += self._stream(2 * job.width * copies * inputs * outputs)
             if adapter := sizes.adapter_parameters(job, layout, block, linear):
-                low_rank = self._product(rows, job.lora.rank, adapter / job.lora.rank, peak)
+                low_rank = copies * self._product(
+                    rows, job.lora.rank, adapter / job.lora.rank, peak
+                )
                 products, weight = products + low_rank, weight + low_rank
         routed = 4 * block.chosen * any(x.routed for x in linears)
         numbers = (6 + routed) * block.hidden / self.sequence_shards + wide / layout.tp

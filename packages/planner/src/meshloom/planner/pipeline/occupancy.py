@@ -34,24 +34,32 @@ def until_it_repeats(name: str, stages: int, micro_batches: int) -> int:
 
 
 @lru_cache(maxsize=16384)
-def fullest_moments(schedule: Schedule, stage: int) -> tuple[Moment, ...]:
-    """Return the moments at which a stage's memory can peak: no other holds more of everything."""
+def fullest_moments(
+    schedule: Schedule, stage: int, whole: tuple[int, ...] = ()
+) -> tuple[Moment, ...]:
+    """Return the moments at which a stage's memory can peak: no other holds more of everything.
+
+    The cells in `whole` form their weights' gradient together with their input's.
+    """
     if schedule.name == "gpipe" and schedule.micro_batches > 1:
         count = schedule.micro_batches
         return Moment(0, "B", (count,), (0,), (0,)), Moment(0, "B", (count - 1,), (0,), (1,))
     enough = until_it_repeats(schedule.name, schedule.stages, schedule.micro_batches)
     if enough < schedule.micro_batches:
-        return fullest_moments(replace(schedule, micro_batches=enough), stage)
+        return fullest_moments(replace(schedule, micro_batches=enough), stage, whole)
     chunk_of = {cell: chunk for chunk, cell in enumerate(schedule.cells_of(stage))}
     held, waiting, graded = ([0] * schedule.chunks for _ in range(3))
     moments = set()
     for op in schedule.order(stage):
-        chunk = chunk_of[op.cell]
-        if op.kind != "F":
-            moments.add(Moment(chunk, op.kind, tuple(held), tuple(waiting), tuple(graded)))
-        held[chunk] += {"F": 1, "I": 0}.get(op.kind, -1)
-        waiting[chunk] += {"I": 1, "W": -1}.get(op.kind, 0)
-        graded[chunk] |= op.kind in "BW"
+        chunk, is_whole = chunk_of[op.cell], op.cell in whole
+        if is_whole and op.kind == "W":
+            continue
+        kind = "B" if is_whole and op.kind == "I" else op.kind
+        if kind != "F":
+            moments.add(Moment(chunk, kind, tuple(held), tuple(waiting), tuple(graded)))
+        held[chunk] += {"F": 1, "I": 0}.get(kind, -1)
+        waiting[chunk] += {"I": 1, "W": -1}.get(kind, 0)
+        graded[chunk] |= kind in "BW"
     peaks: list[Moment] = []
     for _, group in itertools.groupby(sorted(moments), key=lambda moment: moment[:2]):
         alike = list(group)

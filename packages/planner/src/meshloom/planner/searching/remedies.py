@@ -47,8 +47,11 @@ def _changes(job: Job, cluster: Cluster, pins: space.Pins) -> Iterator[str]:
         if _fits(replace(job, seq_len=min(job.seq_len, length), longest=length), cluster, pins):
             yield f"set data.max_length={length}"
             break
+    quantised = replace(job, lora=replace(job.lora or Lora(), base_bits=4, quantises_all=True))
     if job.lora is None and _fits(replace(job, lora=Lora()), cluster, pins):
         yield "train adapters, with lora.rank=16"
+    elif _fits(quantised, cluster, pins):
+        yield "train adapters on a quantised base, with lora.quantize=nf4"
 
 
 def _more_devices(cluster: Cluster) -> list[int]:

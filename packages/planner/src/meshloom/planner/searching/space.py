@@ -124,7 +124,7 @@ def schedules(job: Job, mesh: Layout, pins: Pins) -> Iterator[Layout]:
 
 
 def recompute_kinds(layout: Layout, pins: Pins) -> tuple[Recompute, ...]:
-    """Under a split backward, recompute costs time and saves nothing: only on request."""
+    """A cell that recomputes does not split its backward, which those schedules are for."""
     if pins.recompute:
         return (pins.recompute,)
     return ("none",) if layout.schedule in SPLIT_BACKWARD and not pins.schedule else RECOMPUTE

@@ -1,0 +1,69 @@
+"""From a recipe's `lora` section to what the cost model knows of it."""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field
+
+from meshloom.planner.cost.job import End, Lora
+from meshloom.planner.cost.model import Model
+
+_Names = list[str] | str | None
+_USUAL_TARGETS = {"q_proj", "k_proj", "v_proj", "c_attn"}
+_ENDS: dict[str, End] = {"embed_tokens": "embedding", "wte": "embedding", "lm_head": "head"}
+_FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "qkv_proj": ("q_proj", "k_proj", "v_proj")}
+_BITS = {"nf4": 4, "int8": 8}
+
+
+class LoraKeys(BaseModel):
+    """Those that change a step's cost."""
+
+    enable: bool = True
+    rank: Annotated[int, Field(gt=0)] = 8
+    dropout: float = 0.0
+    target_modules: _Names = None
+    target_parameters: _Names = None
+    exclude_modules: _Names = None
+    modules_to_save: _Names = None
+    rank_pattern: dict[str, int] = {}
+    trainable_token_indices: list[int] | None = None
+    quantize: Literal["nf4", "int8"] | None = None
+    use_dora: bool | None = None
+    init_lora_weights: bool | str = True
+    eva_rho: Annotated[float, Field(ge=1, le=1024)] | None = None
+
+
+def lora_of(keys: LoraKeys, model: Model) -> Lora:
+    """Modules are known by their last name. A target that is not is priced as all linear layers."""
+    known = {linear.name for block in model.blocks for linear in block.linears}
+    targets, saved = _last_names(keys.target_modules), _last_names(keys.modules_to_save)
+    inside = (targets - _ENDS.keys()) if targets else known & _USUAL_TARGETS
+    is_known = inside <= known and bool(targets or inside)
+    method = str(keys.init_lora_weights).lower().partition("_")[0]
+    kind = keys.quantize or ("nf4" if method == "loftq" else None)
+    uncounted = {
+        "rank_pattern": keys.rank_pattern,
+        "exclude_modules": keys.exclude_modules,
+        "modules_to_save": saved - _ENDS.keys(),
+        "target_modules": targets - known - {"all-linear"},
+    }
+    return Lora(
+        round(keys.rank * (keys.eva_rho or 2)) if method == "eva" else keys.rank,
+        tuple(sorted(inside)) if is_known else None,
+        _BITS[kind] if kind else None,
+        quantises_all=bool(keys.quantize) or not kind,
+        experts=tuple(sorted(_last_names(keys.target_parameters))),
+        dora=bool(keys.use_dora),
+        dropout=keys.dropout > 0,
+        offset=method in ("olora", "pissa", "corda"),
+        whole=tuple(sorted({_ENDS[name] for name in saved & _ENDS.keys()})),
+        adapted_head=bool(keys.trainable_token_indices) or "lm_head" in targets,
+        uncounted=tuple(f"lora.{key}" for key, value in uncounted.items() if value),
+    )
+
+
+def _last_names(names: _Names) -> set[str]:
+    listed = names.split(",") if isinstance(names, str) else names or ()
+    last = (name.strip().rpartition(".")[2] for name in listed)
+    return {part for name in last for part in _FUSED.get(name, (name,))}
