@@ -237,6 +237,16 @@ def test_interrupt_resume_evaluate_generate_and_export(tmp_path, sources, source
     assert len(replies) == 1
 
 
+def test_a_loftq_adapter_goes_on_from_the_base_that_it_ships(tmp_path, sources, caplog):
+    first = _train(tmp_path / "first", sources["llama"], LOFTQ, *STILL)
+    lora = {"pretrained_lora_path": str(first / "export")}
+    again = _train(tmp_path / "again", first / "export/base", lora, *STILL)
+    assert support.values_of(again) == pytest.approx(support.values_of(first))
+    assert "was trained with" not in caplog.text
+    _train(tmp_path, sources["llama"], lora, *STILL)
+    assert f"was trained with model.source={first}/export/base" in caplog.text
+
+
 def test_a_base_that_only_checkpoints_have_is_stored_as_bytes(tmp_path):
     settings = (*SGD, "lora.quantize=int8", "model.config.num_hidden_layers=1")
     support.train(support.tiny_recipe(tmp_path, *settings, "train.steps=1"))

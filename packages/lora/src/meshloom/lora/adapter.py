@@ -118,16 +118,15 @@ class LoraAdapter:
         self._record_quantization(folder, base)
 
     def _record_quantization(self, folder: Path, base: str) -> None:
-        if not (kind := self.settings.quantization):
-            return
+        if not (kind := self.settings.quantization) or (folder / "base").is_dir():
+            return  # a shipped base is rounded already
         weights = {name: codec.transposed for name, codec in self.codecs.items()}
         Record(quantize=kind, weights=weights).write(folder)
-        if not (folder / "base").is_dir():
-            logging.getLogger("meshloom").info(
-                "The adapter was trained on %s in %s, and gives other logits on the unquantised "
-                "model. `meshloom export --merge` writes the model as it was trained.",
-                *(base, kind),
-            )
+        logging.getLogger("meshloom").info(
+            "The adapter was trained on %s in %s, and gives other logits on the unquantised "
+            "model. `meshloom export --merge` writes the model as it was trained.",
+            *(base, kind),
+        )
 
     def _peft_name(self, target: Target) -> str:
         """PEFT wraps a module once for each adapted parameter, the first innermost."""

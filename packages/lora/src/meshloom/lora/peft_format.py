@@ -60,8 +60,7 @@ class _Merged:
         base = api.by_parameter(self.base)
         tensors, unfit = dict(base.tensors), list[str]()
         is_tied = _HEAD not in tensors
-        record = self.adapter.quantization
-        if record and not (self.folder / "base").is_dir():  # a shipped base is rounded already
+        if record := self.adapter.quantization:
             rounded, unfit = record.rounded(tensors)
             tensors |= rounded
         if self._unties and (tied := [key for key in tensors if key.endswith(_EMBEDDINGS)]):

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator
+from pathlib import Path
 
 from torch import Tensor
 
@@ -13,7 +14,9 @@ from meshloom.lora.reading import StoredAdapter, read_adapter
 from meshloom.lora.update import Update, lazy
 
 
-def start_from(location: str, adapter: LoraAdapter, outset: api.Outset) -> api.Weights:
+def start_from(
+    location: str, source: str | None, adapter: LoraAdapter, outset: api.Outset
+) -> api.Weights:
     """The values with which the model computes what the stored adapter does."""
     stored = read_adapter(location)
     faults = [*_layer_faults(stored, adapter, outset), *_whole_faults(stored, adapter, outset)]
@@ -25,11 +28,7 @@ def start_from(location: str, adapter: LoraAdapter, outset: api.Outset) -> api.W
         )
     values = {adapter.ties.get(name, name): stored.whole[name] for name in adapter.saved}
     values |= {f"{end}.{tokens.ROWS}": rows for end, (_, rows) in stored.tokens.items()}
-    if stored.quantization and stored.quantization.quantize != adapter.settings.quantize:
-        logging.getLogger("meshloom").warning(
-            "%s was trained with lora.quantize=%s, and computes something else without it.",
-            *(location, stored.quantization.quantize),
-        )
+    _warn_of_another_base(location, source, stored, adapter)
     ratios = {
         target.name: stored.updates[target.name].scale / target.scale if stored.settings else 1.0
         for target in adapter.targets
@@ -42,6 +41,20 @@ def start_from(location: str, adapter: LoraAdapter, outset: api.Outset) -> api.W
     for target in adapter.targets:
         values |= _factors(target, stored.updates[target.name], ratios[target.name])
     return {name: lazy(tensor) for name, tensor in values.items()}
+
+
+def _warn_of_another_base(
+    location: str, source: str | None, stored: StoredAdapter, adapter: LoraAdapter
+) -> None:
+    shipped, wanted = Path(location).expanduser() / "base", None
+    if shipped.is_dir() and shipped.resolve() != Path(source or "").resolve():
+        wanted = f"model.source={shipped}"
+    elif stored.quantization and stored.quantization.quantize != adapter.settings.quantize:
+        wanted = f"lora.quantize={stored.quantization.quantize}"
+    if wanted:
+        logging.getLogger("meshloom").warning(
+            "%s was trained with %s, and may compute something else without it.", location, wanted
+        )
 
 
 def _factors(target: Target, update: Update, ratio: float) -> dict[str, Tensor]:

@@ -72,7 +72,7 @@ class Quantized(api.Codec):
 
     def _blocks(self, data: Tensor, dtype: torch.dtype) -> Tensor:
         # Codes and scales are copied apart in words, which is faster than in bytes.
-        words = data.reshape(-1, _CODE_BYTES[self.kind] + _SCALE_BYTES).view(torch.int32)
+        words = data.contiguous().view(-1, _CODE_BYTES[self.kind] + _SCALE_BYTES).view(torch.int32)
         codes, scales = words[:, :-1].contiguous(), words[:, -1].contiguous().view(torch.float32)
         if self.kind == "nf4":
             shape = torch.Size([len(words), BLOCK])

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Literal
 
+import torch
 from pydantic import BaseModel, Field, StrictBool, ValidationError
 
 from meshloom.core import api
@@ -22,7 +23,8 @@ def choose_codecs(
     """By parameter name. `loftq` without `quantize` takes only the layers that it adapts."""
     if not (kind := settings.quantization):
         return {}
-    kernels()
+    with torch.device("cpu"):  # or tables that it makes on import would be on the meta device
+        kernels()
     adapted = {f"{name}.weight" for name in targets}
     codecs = {
         name: Quantized(kind, tuple(blueprint.module.get_parameter(name).shape), transposed)

@@ -38,14 +38,18 @@ def add_adapters(settings: Lora, blueprint: api.Blueprint) -> None:
         ends = tokens.add_rows(ids, blueprint, [*saved, *(t.weight for t in targets)], ties)
         blueprint.starters.append(partial(tokens.first_rows, ids, ends))
     blueprint.adapter = adapter = LoraAdapter(settings, targets, saved, ties, codecs, ends)
-    blueprint.starters += [partial(starter, adapter) for starter in _starters(settings)]
+    blueprint.starters += [
+        partial(starter, adapter) for starter in _starters(settings, blueprint.source)
+    ]
     if settings.method == "loftq":
         blueprint.rewritten |= codecs.keys() & {target.weight for target in targets}
 
 
-def _starters(settings: Lora) -> list[Callable[[LoraAdapter, api.Outset], api.Weights]]:
+def _starters(
+    settings: Lora, source: str | None
+) -> list[Callable[[LoraAdapter, api.Outset], api.Weights]]:
     if location := settings.pretrained_lora_path:
-        return [partial(pretrained.start_from, location)]
+        return [partial(pretrained.start_from, location, source)]
     lengths = [starts.magnitudes] if settings.use_dora else []
     if settings.method == "loftq":
         return [loftq.loftq, *lengths]

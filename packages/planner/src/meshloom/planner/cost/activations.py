@@ -36,6 +36,13 @@ class Activations:
         mlp = mlp_input if recompute == "selective" else self._mlp(block)
         return norms + self._attention(block) + mlp
 
+    def spared(self, block: Block, recompute: Recompute) -> float:
+        """Nothing before the first norm is trained under LoRA, so that norm keeps nothing."""
+        job = self.job
+        if job.trains("embedding") or (job.lora and job.lora.adapted_head) or recompute == "full":
+            return 0.0
+        return self._norm(self.tokens / self.layout.tp * block.hidden, block.layer_norm)
+
     def working(self, block: Block) -> float:
         """The gradients that backward adds to everything that the block keeps, at the worst."""
         tokens = self._tokens(block)

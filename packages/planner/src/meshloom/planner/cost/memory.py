@@ -85,8 +85,11 @@ class Memory:
             # The first cell has no input gradient: all of its backward is the weight gradient.
             waiting = waiting * (not first)
             # A stage keeps what it has sent on, until that micro-batch's backward.
-            output = parts.activations.message * (not last)
-            kept = kept + (parts.activations.rotary() + output) * ACTIVATIONS
+            extra = parts.activations.message * (not last)
+            if first and content:
+                index, kind = content[0]
+                extra -= parts.activations.spared(self.job.model.blocks[index], kind)
+            kept = kept + (parts.activations.rotary() + extra) * ACTIVATIONS
             rows = np.array([kept, waiting, gradients, *rises, *late])
             self._cells[content, first, last] = _Cell(fixed, rows)
         return self._cells[content, first, last]
