@@ -15,7 +15,7 @@ from meshloom.core import api, export, registry
 from meshloom.core.run.inference import Standalone
 from support import LORA, SGD
 
-NEW = ("mistral", "qwen2", "gemma3_text", "gemma3", "phi3", "mixtral", "deepseek_v3")
+FAMILIES = ("mistral", "qwen2", "gemma3_text", "gemma3", "phi3", "mixtral", "deepseek_v3")
 STILL = (*SGD, "optimizer.lr=0", "train.steps=1")  # so the export is the starting point
 ROWS = support.token_rows(23)[:7]  # 3 to 29 tokens: on both sides of the windows and of longrope
 BIAS = "e_score_correction_bias"
@@ -55,7 +55,7 @@ def assert_first_step_is_that_of(model, run):
 @pytest.mark.parametrize(
     "lora", [(), ("lora={rank: 3, alpha: 1.5, init_lora_weights: false}",)], ids=len
 )
-@pytest.mark.parametrize("family", NEW)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_loss_gradients_and_export(tmp_path, family, lora):
     source = save(tmp_path, family)
     run = support.train(oracles.from_source(tmp_path, source, *STILL, *lora))
@@ -92,8 +92,11 @@ def test_other_configs(tmp_path, family, changes):
     ("family", "sizes"),
     [
         ("phi3", {"tp": 2, "cp": 2}),
-        ("gemma3_text", {"tp": 2, "pp": 2}),
-        ("deepseek_v3", {"tp": 2, "dp_shard": 2, "ep": 2}),
+        pytest.param("gemma3", {"tp": 2, "pp": 2}, marks=pytest.mark.exhaustive),
+        pytest.param("gemma3_text", {"tp": 2}, marks=pytest.mark.exhaustive),
+        pytest.param(
+            "deepseek_v3", {"tp": 2, "dp_shard": 2, "ep": 2}, marks=pytest.mark.exhaustive
+        ),
     ],
 )
 def test_ranks_equal_transformers(tmp_path, family, sizes):
@@ -105,7 +108,7 @@ def test_ranks_equal_transformers(tmp_path, family, sizes):
     support.assert_identical(load(run / "export").state_dict(), load(source).state_dict())
 
 
-@pytest.mark.parametrize("family", NEW)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_generation_with_a_cache_passes_the_window_and_longrope(tmp_path, family):
     source, ids = save(tmp_path, family), torch.arange(5, 25)[None]
     model, advance = load(source), Standalone.of_source(str(source), exact=True).next_logits()

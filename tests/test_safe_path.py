@@ -220,6 +220,7 @@ def test_the_planner_is_not_asked_and_a_dry_run_says_when_it_cannot_tell(tmp_pat
         ({**SMALL, **MODELS["opt"], "model_type": "opt", "layerdrop": 0.5}, "layerdrop to 0"),
         ({**SMALL, **HEADS, "model_type": "gptj", "rotary_dim": 4, "n_positions": 20}, "only 20"),
         ({"model_type": "olmo_hybrid", "num_hidden_layers": 2}, "rearranges the values"),
+        ({"model_type": "rwkv", "hidden_size": 8}, "running it changes its weights"),
         ({"model_type": "zamba", "num_hidden_layers": 14}, "blocks share weights"),
     ],
 )

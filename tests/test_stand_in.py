@@ -32,7 +32,7 @@ def train(folder, *settings, family="llama", ranks=1):
     [
         ("phi3", (*LORA, "train.recompute=full"), "{}", 1),
         ("deepseek_v3", (), "{dp_shard: 2, ep: 2}", 2),
-        ("gemma3_text", (), "{tp: 2}", 2),
+        pytest.param("gemma3_text", (), "{tp: 2}", 2, marks=exhaustive),
         pytest.param("mistral", (), "{cp: 2}", 2, marks=exhaustive),
         pytest.param("gpt2", (), "{pp: 2}", 2, marks=exhaustive),
         pytest.param("mixtral", (), "{pp: 2, dp_replicate: 2}", 4, marks=exhaustive),

@@ -41,12 +41,7 @@ class AnyCausalModel(TransformersFamily):
         self, stored: api.Config, overrides: api.Config, tokenizer: api.Tokenizer | None
     ) -> api.Config:
         name = overrides.get("model_type") or stored.get("model_type")
-        config_class, model_class = _classes(name)
-        text_class: Any = type(getattr(config_class(), "text_config", None))
-        if text_class in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:  # train what it wraps
-            config_class, model_class = _classes(text_class.model_type)
-            outer = {k: stored[k] for k in ("quantization_config", "dtype") if k in stored}
-            stored = {**outer, **stored.get("text_config", {})}
+        config_class, model_class, stored = _language_model(name, stored)
         config = configs.combine(model_class, stored, overrides, tokenizer, config_class)
         self.specialised(config)  # a refusal comes before the notice
         logging.getLogger("meshloom").warning(
@@ -80,6 +75,7 @@ class AnyCausalModel(TransformersFamily):
     def build(self, config: api.Config) -> nn.Module:
         model = _build(config)
         for block in model.get_submodule(self.anatomy.blocks).children():
+            block.register_forward_hook(_without_views)
             for name, layer in block.named_modules():
                 if type(layer) is nn.Linear and name not in self.called:
                     layer.__class__ = UncalledLinear
@@ -123,6 +119,13 @@ class UncalledLinear(nn.Linear):
     `Linear` alone, and an adapter on this one would have no effect."""
 
 
+def _without_views(block: nn.Module, inputs: Any, output: Any) -> Any:
+    """FSDP loses its backward hook when a model changes in place a view that a block returned."""
+    if type(output) is tuple:
+        return _without_views(block, inputs, output[0]), *output[1:]
+    return output.clone() if isinstance(output, Tensor) else output
+
+
 def _classes(name: object) -> tuple[Any, Any]:
     if name is None:
         raise api.UserError("Name one of transformers' models in model.config.model_type.")
@@ -140,6 +143,18 @@ def _classes(name: object) -> tuple[Any, Any]:
             "plugin has that name. Choose another model, or install a plugin for it."
         )
     return config_class, transformers.MODEL_FOR_CAUSAL_LM_MAPPING[config_class]
+
+
+def _language_model(name: object, stored: api.Config) -> tuple[Any, Any, api.Config]:
+    """The classes and the stored config of the model, or of the language model that it wraps."""
+    config_class, model_class = _classes(name)
+    with configs.explained():
+        text: Any = getattr(configs.parse(config_class, stored), "text_config", None)
+    if type(text) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return config_class, model_class, stored
+    outer = {key: stored[key] for key in ("quantization_config", "dtype") if key in stored}
+    inner = json.loads(text.to_json_string()) | outer if stored else {}
+    return *_classes(text.model_type), inner
 
 
 def _parse(config: api.Config) -> Any:

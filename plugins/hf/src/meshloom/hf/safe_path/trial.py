@@ -32,7 +32,7 @@ def logits_of(model: nn.Module, ids: Tensor) -> Tensor:
 
 
 def try_out(model: Any, blocks: nn.ModuleList) -> set[str]:
-    """Return the layers that a block calls, by their names in it. Raise if the model looks ahead.
+    """Return the layers that a block calls, by their names in it. Raise if it cannot be trained.
 
     `model` comes from `without_weights`, and is of no use afterwards.
     """
@@ -40,7 +40,9 @@ def try_out(model: Any, blocks: nn.ModuleList) -> set[str]:
     for block in _shorten(model, blocks):
         for name, layer in block.named_modules():
             layer.register_forward_pre_hook(partial(lambda name, *_: called.add(name), name))
-    _make_up_weights(model)
+    saved = model.state_dict().keys()
+    state = _make_up_weights(model) | {n: b for n, b in model.named_buffers() if n in saved}
+    before = {name: values.clone() for name, values in state.items()}
     embedded: list[Tensor] = []
 
     def keep(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
@@ -53,6 +55,8 @@ def try_out(model: Any, blocks: nn.ModuleList) -> set[str]:
         early = logits[:, : _TOKENS // 2].square().sum()
     if logits.shape[:-1] != (1, _TOKENS) or embedded[0].shape[:2] != (1, _TOKENS):
         raise api.UserError("it does not give one prediction for each token")
+    if changed := [name for name, values in state.items() if not values.equal(before[name])]:
+        raise api.UserError(f"running it changes its weights, such as {changed[0]}")
     if torch.autograd.grad(early, embedded[0])[0][:, _TOKENS // 2 :].any():
         raise api.UserError("its tokens see later ones, so it is not causal")
     return called
@@ -72,13 +76,16 @@ def _shorten(model: Any, blocks: nn.ModuleList) -> list[nn.Module]:
     return list(blocks)[: last + 1]
 
 
-def _make_up_weights(model: Any) -> None:
-    """Each is a view of one short row of random values, so that a model of any size fits."""
+def _make_up_weights(model: Any) -> dict[str, Tensor]:
+    """Make each a view of one short random row, so that any model fits. Return the rows."""
     generator, head = torch.Generator().manual_seed(0), model.get_output_embeddings()
-    for module in model.modules():
+    rows = {}
+    for path, module in model.named_modules():
         for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
             shape = (_TOKENS, *parameter.shape[1:]) if module is head else parameter.shape
             row = torch.rand(sum(shape) + 1, generator=generator)
             row = (row - 0.5) / shape[-1] ** 0.5 if len(shape) > 1 else row / 2 + 0.5
             values = row.as_strided(shape, (1,) * len(shape))
             setattr(module, name, nn.Parameter(values, requires_grad=False))
+            rows[f"{path}.{name}"] = row
+    return rows
