@@ -1,7 +1,7 @@
 """Causal attention within each sequence of a micro-batch. A mask would pay for the whole square."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -14,7 +14,7 @@ from meshloom.core import api
 from meshloom.core.fused.remaking import offer
 from meshloom.core.precision import compute_dtype
 
-_SMALLEST_BAND = 16
+_SMALLEST_BAND, _LARGEST_BAND = 16, 512
 
 Transfer = Callable[[NDArray[np.integer]], Tensor]
 
@@ -90,23 +90,34 @@ class Attention:
         outputs = []
         for ((rows, length, dropped), count), *states in zip(runs, *pieces, strict=True):
             q, k, v = (piece.unflatten(0, (count, -1)).transpose(1, 2) for piece in states)
+            if window and length > window:
+                for one in zip(q[:, :, dropped:].split(1), k.split(1), v.split(1), strict=True):
+                    outputs += self._in_bands(attention, *one, window)
+                continue
             if rows < length:
-                output = self._after_prefix(attention, q, k, v, window)
-            elif window and length > window:
-                output = _in_bands(attention, q, k, v, window)
+                output = self._after_prefix(attention, q, k, v, None)
             else:
                 output = attention(q, k, v, is_causal=True, enable_gqa=True)
             output = output.transpose(1, 2)
             outputs.append((output[:, dropped:] if dropped else output).flatten(0, 1))
         return outputs
 
+    def _in_bands(
+        self, attention: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, window: int
+    ) -> Iterator[Tensor]:
+        """Give each band of queries only the keys within its reach, so that the cost is linear."""
+        stop = k.shape[2] - q.shape[2]
+        for band in q.split(min(max(window, _SMALLEST_BAND), _LARGEST_BAND), dim=2):
+            stop += band.shape[2]
+            reach = slice(max(stop - band.shape[2] - window + 1, 0), stop)
+            output = self._after_prefix(attention, band, k[:, :, reach], v[:, :, reach], window)
+            yield output[0].transpose(0, 1)
+
     def _after_prefix(
         self, attention: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, window: int | None
     ) -> Tensor:
         """The queries are the last of their sequence."""
         count, heads, rows, size = q.shape
-        if window:
-            k, v = k[:, :, -(rows + window - 1) :], v[:, :, -(rows + window - 1) :]
         group, before = heads // k.shape[1], k.shape[2] - rows
         if (kind := (rows, before, window, group, q.dtype)) not in self._masks:
             visible = q.new_ones(rows, before + rows, dtype=torch.bool).tril(before)
@@ -125,23 +136,3 @@ def _gathered(states: Tensor, index: Tensor | None) -> Tensor:
 
 def _joined(*outputs: Tensor) -> Tensor:
     return torch.cat(outputs)
-
-
-def _in_bands(
-    attention: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, window: int
-) -> Tensor:
-    """Give each band of queries only the keys within its reach, so that the cost is linear."""
-    size, group = max(window, _SMALLEST_BAND), query.shape[1] // key.shape[1]
-    queries, keys, values = (states.split(size, dim=2) for states in (query, key, value))
-    # The columns are the band before, then the queries' own.
-    rows = queries[0].shape[2]
-    visible = query.new_ones(rows, 2 * rows, dtype=torch.bool).tril(rows).triu(rows - window + 1)
-    outputs = []
-    for index, band in enumerate(queries):
-        reach = slice(max(index - 1, 0), index + 1)
-        mask = visible[: band.shape[2], 0 if index else rows : rows + band.shape[2]]
-        k, v = torch.cat(keys[reach], dim=2), torch.cat(values[reach], dim=2)
-        # Not every fused kernel takes both a mask and grouped heads.
-        k, v = (states.repeat_interleave(group, dim=1) for states in (k, v))
-        outputs.append(attention(band, k, v, attn_mask=mask))
-    return torch.cat(outputs, dim=2)
