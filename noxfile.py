@@ -14,7 +14,7 @@ PINS = ("-c", str(Path("ci/constraints.txt").resolve()))
 REPORTS = Path("reports")
 # Only hardware can run these. They are left out of the CPU gate, and `accelerator` measures them.
 HARDWARE_MODULES = {
-    "cuda": "*/meshloom/core/builtin/cuda.py",
+    "cuda": "*/meshloom/core/builtin/cuda*.py",
     "npu": "*/meshloom/npu/ascend.py",
 }
 

@@ -8,6 +8,8 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from meshloom.core import api
+from meshloom.core.builtin.cpu import Cpu
+from meshloom.core.fused import bands
 from meshloom.core.parallel.layout import Layout
 from meshloom.core.parallel.meshes import Meshes
 from meshloom.core.step.batch import PackedBatch
@@ -38,35 +40,16 @@ def _batch(examples, accelerator=None):
 
 def _alone(states, window):
     q, k, v = (part.transpose(0, 1) for part in states.split([4, 2, 2], dim=1))
-    visible = torch.ones(q.shape[1], k.shape[1], dtype=torch.bool).tril().triu(1 - (window or 99))
+    visible = torch.ones(q.shape[1], k.shape[1], dtype=torch.bool).tril().triu(1 - (window or 999))
     return scaled_dot_product_attention(q, k, v, visible, enable_gqa=True).transpose(0, 1)
 
 
-class _WithKernel:
-    """An accelerator whose kernel follows the words of `api.PackedAttention`."""
-
-    upload = staticmethod(torch.Tensor.to)
-
-    def packed_attention(self, device):
-        return self._kernel
-
-    def _kernel(self, q, k, v, q_edges, k_edges, most_q, most_k, scale, window):
-        sizes = q_edges.diff().tolist(), k_edges.diff().tolist()
-        assert (q_edges.dtype, *map(max, sizes)) == (torch.int32, most_q, most_k)
-        outputs = []
-        for rows, *others in zip(
-            q.split(sizes[0]), *(x.split(sizes[1]) for x in (k, v)), strict=True
-        ):
-            padded = torch.cat([rows.new_zeros(len(others[0]) - len(rows), 4, 3), rows])
-            outputs.append(_alone(torch.cat([padded, *others], dim=1), window)[-len(rows) :])
-        return torch.cat(outputs)
-
-
 @pytest.mark.parametrize("seed", range(30))
-def test_attention_and_its_gradients_are_those_of_each_sequence_alone(seed):
+def test_attention_and_its_gradients_are_those_of_each_sequence_alone(seed, monkeypatch):
+    monkeypatch.setattr(bands, "_ROWS", 7)
     rng = random.Random(seed)
     examples, window = _related(rng, 7), rng.choice([None, 4, 20])
-    batch = _batch(examples, _WithKernel() if seed % 3 == 0 else None)
+    batch = _batch(examples, Cpu() if seed % 2 else None)
     generator = torch.Generator().manual_seed(seed)
     table = torch.randn(50, 8, 3, generator=generator, dtype=torch.float64, requires_grad=True)
 

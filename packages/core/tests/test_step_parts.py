@@ -17,6 +17,7 @@ from meshloom.core.parallel.layout import Layout
 from meshloom.core.recipe.sections import ScheduleSection, TrainSection
 from meshloom.core.resume.manifest import Progress
 from meshloom.core.run import schedule
+from meshloom.core.run.feed import Feed
 from meshloom.core.run.memory import TensorMemory
 from meshloom.core.step.cross_entropy import Head, LinearCrossEntropy
 from meshloom.core.step.loss_scale import LossScale
@@ -106,7 +107,7 @@ def test_the_last_step_is_the_same_from_wherever_a_run_resumes(epochs, steps):
     train, progress, seen = TrainSection(epochs=epochs, batch_size=4), Progress(), []
     while progress.step < schedule.last_step(train, 10, progress):
         assert schedule.last_step(train, 10, progress) == steps
-        seen += schedule.next_batch(_Numbers(), progress, 4)
+        seen += Feed(_Numbers(), 4, last_step=0).take(progress)
     assert seen == list(itertools.product(range(3), range(10)))[: len(seen)]
     assert 0 <= len(seen) - epochs * 10 < 4
 

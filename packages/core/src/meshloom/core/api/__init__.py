@@ -71,6 +71,7 @@ from meshloom.core.api.training import (
     PackedAttention,
     Predictions,
     Purpose,
+    Spans,
 )
 from meshloom.core.api.vision import Tower, VisionFamily
 from meshloom.core.api.weights import (
@@ -147,6 +148,7 @@ __all__ = [
     "RunView",
     "Section",
     "Shortcuts",
+    "Spans",
     "SpansTensorRanks",
     "Split",
     "StoredModel",

@@ -94,7 +94,10 @@ class Examples(Protocol):
         """The number of examples in one epoch."""
 
     def read(self, epoch: int, start: int, stop: int) -> Sequence[Example]:
-        """Return positions `start` to `stop` of an epoch (from 0), the same on every rank."""
+        """Return positions `start` to `stop` of an epoch (from 0), the same on every rank.
+
+        It is called from another thread than `build`, and never twice at once.
+        """
 
 
 class Tokenizer(Protocol):

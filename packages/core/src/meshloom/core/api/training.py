@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 
 from meshloom.core.api.component import Choice, Component, NonNegative
@@ -63,6 +64,16 @@ class Optimizer(Choice):
         """
 
 
+@dataclass(frozen=True)
+class Spans:
+    """How many queries and keys each sequence has. Its queries are its last tokens."""
+
+    queries: Sequence[int]
+    keys: Sequence[int]
+    edges: torch.Tensor
+    """[2, sequences + 1], int32, on the device: the running sums of both, from 0."""
+
+
 class PackedAttention(Protocol):
     """A device's kernel for causal attention on sequences that lie end to end."""
 
@@ -71,18 +82,12 @@ class PackedAttention(Protocol):
         query: torch.Tensor,
         key: torch.Tensor,
         value: torch.Tensor,
-        query_edges: torch.Tensor,
-        key_edges: torch.Tensor,
-        most_queries: int,
-        most_keys: int,
+        spans: Spans,
         scale: float | None,
         window: int | None,
         /,
     ) -> torch.Tensor | None:
-        """States are [tokens, heads, size], and edges the int32 sums of the lengths, from 0.
-
-        A sequence's queries are its last tokens. Returns None for input that it cannot take.
-        """
+        """States are [tokens, heads, size]. Returns None for input that it cannot take."""
 
 
 class Accelerator(Component):
@@ -121,6 +126,10 @@ class Accelerator(Component):
     def compile_gain(self) -> float:
         """The share of a step that torch.compile is expected to save; 0 if it cannot run here."""
         return 0.0
+
+    def peak_flops(self, dtype: torch.dtype) -> float | None:
+        """The data sheet's rate of dense products, for MFU. Without one, `torch.mm` is timed."""
+        return None
 
     @abstractmethod
     def describe(self) -> str:

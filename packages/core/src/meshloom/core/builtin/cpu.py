@@ -43,6 +43,11 @@ class Cpu(api.Accelerator):
             libc.mallopt(_M_TRIM_THRESHOLD, (1 << 31) - 1)
         return torch.device("cpu")
 
+    def packed_attention(self, device: torch.device) -> api.PackedAttention:
+        from meshloom.core.fused import bands
+
+        return bands.attend
+
     def describe(self) -> str:
         return f"{_cpu_info('model name') or platform.machine()}, {os.cpu_count()} cores"
 

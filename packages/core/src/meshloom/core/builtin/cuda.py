@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
+import shutil
 from typing import TYPE_CHECKING, ClassVar
 
 from meshloom.core import api
@@ -13,6 +15,9 @@ if TYPE_CHECKING:
 # Ranks are forked from a process that has imported the model families. Without this, a library
 # that asks there whether CUDA is available would make it unusable in every rank.
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+
+_DENSE_16_BIT_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
+"""From NVIDIA's data sheets. The first name that a card's contains counts."""
 
 
 class Cuda(api.Accelerator):
@@ -35,6 +40,27 @@ class Cuda(api.Accelerator):
 
         torch.cuda.set_device(local_rank)
         return torch.device("cuda", local_rank)
+
+    def upload(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+        # From pageable memory, a copy waits for all the work that is queued.
+        pinned = tensor.pin_memory() if device.type == self.device_type else tensor
+        return pinned.to(device, non_blocking=True)
+
+    def packed_attention(self, device: torch.device) -> api.PackedAttention | None:
+        if device.type != self.device_type:  # a dry run
+            return None
+        from meshloom.core.builtin import cuda_attention
+
+        return cuda_attention.flash if cuda_attention.works(device) else None
+
+    def compile_gain(self) -> float:
+        """Assumed, from torchtitan's published 5,762 and 6,667 tokens/s on H100s."""
+        has_compiler = any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang")))
+        return 0.13 if has_compiler and importlib.util.find_spec("triton") else 0.0
+
+    def peak_flops(self, dtype: torch.dtype) -> float | None:
+        known = (rate for name, rate in _DENSE_16_BIT_TFLOPS.items() if name in self.describe())
+        return next(known, 0) * 1e12 or None if dtype.itemsize == 2 else None
 
     def describe(self) -> str:
         import torch

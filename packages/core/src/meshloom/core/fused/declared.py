@@ -104,3 +104,40 @@ class FusedRotation(api.AutogradFunction):
 
         states, cos, sin = arguments
         return states * cos + torch.cat([-states[..., 2:], states[..., :2]], dim=-1) * sin
+
+
+class AttentionInBands(api.AutogradFunction):
+    """Two sequences with grouped heads. The second has a prefix of keys without queries."""
+
+    dtypes: ClassVar[tuple[str, ...]] = ("float64", "float32")
+
+    def build(self) -> type[torch.autograd.Function]:
+        from meshloom.core.fused.bands import BandedAttention
+
+        return BandedAttention
+
+    def samples(self, draw: api.Draw) -> Iterator[tuple[Any, ...]]:
+        queries, keys = ([2, 2], [2, 4]) if draw.rows else ([], [])
+        for window in (None, 2):
+            key, value = (draw.floats(sum(keys), 1, 2) for _ in range(2))
+            yield draw.floats(sum(queries), 2, 2), key, value, queries, keys, window
+
+    def call(self, *arguments: Any) -> Any:
+        from meshloom.core.fused.bands import bands_of
+        from meshloom.core.precision import without_autocast
+
+        query, key, value, *spans, window = arguments
+        bands = list(bands_of(spans[0], spans[1], window))
+        with without_autocast(query):
+            return self.build().apply(query.to(key.dtype), key, value, bands, 0.7, window)
+
+    def reference(self, *arguments: Any) -> Any:
+        import torch
+
+        query, key, value, _, _, window = arguments
+        visible = torch.zeros(len(query), len(key), dtype=torch.bool)
+        for row, (first, own) in enumerate([(0, 0), (0, 1), (2, 4), (2, 5)][: len(query)]):
+            visible[row, max(first, own + 1 - (window or len(key))) : own + 1] = True
+        scores = torch.einsum("qhd,kd->hqk", query, key[:, 0]) * 0.7
+        weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
+        return torch.einsum("hqk,kd->qhd", weights, value[:, 0])

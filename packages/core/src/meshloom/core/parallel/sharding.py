@@ -1,6 +1,8 @@
 """Data parallelism through FSDP2: replicated, sharded or both."""
 
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Collection, Iterable, Sequence
+from typing import cast
 
 import torch
 from torch import nn
@@ -17,7 +19,7 @@ from meshloom.core.parallel.meshes import Meshes
 
 def shard(
     stage: nn.Module,
-    blocks: Iterable[nn.Module],
+    blocks: Collection[nn.Module],
     experts: Iterable[nn.Module],
     tower: Iterable[nn.Module],
     meshes: Meshes,
@@ -25,8 +27,8 @@ def shard(
 ) -> None:
     """Shard each block, and the rest of the stage as one group, which keeps tied weights tied."""
     layout = meshes.layout
-    pin = meshes.fsdp is not None and meshes.fsdp.device_type != "cpu"
-    offload = CPUOffloadPolicy(pin_memory=pin) if layout.cpu_offload else OffloadPolicy()
+    queues = meshes.fsdp is not None and meshes.fsdp.device_type != "cpu"
+    offload = CPUOffloadPolicy(pin_memory=queues) if layout.cpu_offload else OffloadPolicy()
     precision = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
     # A pipeline has several micro-batches in flight, and would gather the weights for each.
     reshard = not keeps_weights(meshes) and layout.pp == 1
@@ -44,6 +46,10 @@ def shard(
         # Gradients are summed: the loss is already divided by the labels of the whole step.
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)
+    # FSDP gathers the next block early only while the host runs ahead of the device, which it
+    # does not where experts wait for their counts.
+    for block, following in itertools.pairwise(blocks if queues else ()):
+        cast(FSDPModule, block).set_modules_to_forward_prefetch([cast(FSDPModule, following)])
 
 
 def keeps_weights(meshes: Meshes) -> bool:

@@ -18,6 +18,7 @@ FREE_ON_RESUME = (
     "train.recompute",
     "train.compile",
     "train.fuse",
+    "train.profile",
     "train.share_prefixes",
     "train.accelerator",
     "train.cluster",

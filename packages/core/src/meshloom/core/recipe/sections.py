@@ -89,7 +89,7 @@ class TrainSection(Section):
     batch_size: Count = 8
     """Examples per optimizer step, over all devices."""
     micro_batch_tokens: Count | Auto = "auto"
-    """Tokens per forward pass. Changes speed and memory, never the result."""
+    """Tokens per forward pass. Changes speed and memory, never the result. `auto` is measured."""
     precision: Precision | Auto = "auto"
     """`auto` is bf16-mixed on devices with fast bf16, else fp32."""
     recompute: Recompute | Auto = "auto"
@@ -100,6 +100,8 @@ class TrainSection(Section):
     """Compute the parts that the family declares with fused operations, unless compiling."""
     share_prefixes: bool = True
     """Compute tokens with which several examples start only once, wherever that is exact."""
+    profile: bool | Count = False
+    """Write a trace of this step into the run's profile/. True: of the third from the start."""
     seed: Natural = 0
     """Decides the data's order, random weights and dropout."""
     accelerator: Text = "auto"

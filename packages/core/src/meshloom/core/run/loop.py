@@ -32,6 +32,7 @@ def run_loop(run: Session) -> int:
             with run.job.unhurried():
                 run.saver.wait()
     finally:
+        run.feed.close()
         run.saver.close()
         run.notify("on_end")
     return int(signal) if progress.step < run.last_step else 0

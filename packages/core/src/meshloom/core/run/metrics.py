@@ -33,6 +33,16 @@ def step_line(result: StepResult, examples: Sequence[Example], lr: float) -> dic
     return line
 
 
+def speed_line(tokens: int, flops: float, seconds: float, peak_flops: float) -> dict[str, float]:
+    """`flops` and `peak_flops` are those of all ranks."""
+    return {
+        "step_time_s": seconds,
+        "tokens_per_s": tokens / seconds,
+        "tflops": flops / seconds / 1e12,
+        "mfu": flops / seconds / peak_flops,
+    }
+
+
 def evaluation_loss(
     forward: Forward, examples: Examples, batch_size: int, limit: int, tick: Callable[[], None]
 ) -> float:

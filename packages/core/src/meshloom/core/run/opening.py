@@ -1,5 +1,6 @@
 """Open a training session: new, or where the run folder's newest checkpoint left off."""
 
+from functools import partial
 from typing import Any
 
 from meshloom.core import api, planning
@@ -10,13 +11,15 @@ from meshloom.core.resume.reading import Checkpoint, checkpoint_name, newest_who
 from meshloom.core.resume.saver import Saver
 from meshloom.core.resume.storage import Storage
 from meshloom.core.resume.tensors import restore_optimizer
-from meshloom.core.run import building, continuity, schedule
+from meshloom.core.run import building, continuity, schedule, tuning
 from meshloom.core.run.design import Design
+from meshloom.core.run.feed import Feed
 from meshloom.core.run.folder import RunFolder
 from meshloom.core.run.listeners import Listeners
 from meshloom.core.run.resolve import Hardware, resolve
 from meshloom.core.run.session import Session
 from meshloom.core.run.summary import summarise
+from meshloom.core.run.work import Work
 from meshloom.core.step.stepper import Stepper
 
 
@@ -32,7 +35,8 @@ def open_session(
     job.on_first(lambda: continuity.check_place(design.recipe, folder, stored))
     progress = continuity.progress_of(design.recipe, data, stored)
     last_step = schedule.last_step(design.recipe.train, len(data.train), progress)
-    design = resolve(design, hardware, last_step, data.longest, stored)
+    tuner = partial(_tuned, hardware.accelerator, job, data.train, last_step - progress.step)
+    design = resolve(design, hardware, last_step, data.longest, stored, tuner)
     if stored:
         continuity.check_resume(design, data, stored, last_step)
     predicted = planning.forecast(design, data, hardware)
@@ -77,9 +81,21 @@ def open_session(
         saver=Saver(storage, design.recipe.checkpoint.keep, seat.rank, seat.world_size),
         listeners=listeners,
         state=state,
+        first_step=progress.step + 1,
         last_step=last_step,
         saved_step=progress.step,
+        feed=Feed(data.train, design.recipe.train.batch_size, last_step),
+        work=Work.of(design),
+        peak_flops=tuning.peak_flops(hardware.accelerator, job.device, model.compute_dtype)
+        * seat.world_size,
     )
+
+
+def _tuned(
+    accelerator: api.Accelerator, job: Job, data: api.Examples, steps: int, design: Design
+) -> dict[str, Any]:
+    """Every rank takes the first one's timings."""
+    return job.on_first(lambda: tuning.tuned(design, accelerator, job.device, data, steps))
 
 
 def _restore(stepper: Stepper, listeners: Listeners, checkpoint: Checkpoint) -> None:

@@ -1,6 +1,7 @@
 """Settle each `auto` of a recipe, once for the life of the run."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 from meshloom.core import api, planning
@@ -31,9 +32,17 @@ class Hardware:
 
 
 def resolve(
-    design: Design, hardware: Hardware, steps: int, longest: int, stored: RunState | None = None
+    design: Design,
+    hardware: Hardware,
+    steps: int,
+    longest: int,
+    stored: RunState | None = None,
+    tuner: Callable[[Design], dict[str, Any]] | None = None,
 ) -> Design:
-    """Return the design with no `auto` left, taking what a resumed run has already settled."""
+    """Return the design with no `auto` left, taking what a resumed run has already settled.
+
+    `tuner` measures better values than the usual ones.
+    """
     design = _with(design, {"train.accelerator": hardware.name})
     if stored:
         same_hardware = stored.hardware == hardware.describe(design)
@@ -43,12 +52,29 @@ def resolve(
         "optimizer.lr": design.recipe.optimizer.auto_lr[_purpose(design)],
         "lr_schedule.warmup_steps": min(steps // 20, 2000),
         "lr_schedule.decay_steps": steps,
-        "train.micro_batch_tokens": hardware.accelerator.micro_batch_tokens,
-        "train.compile": False,
     }
     if design.recipe.train.precision == "auto":
         values["train.precision"] = "bf16-mixed" if hardware.accelerator.has_fast_bf16() else "fp32"
     design = _fill(design, values)
+    usual = {
+        "train.micro_batch_tokens": hardware.accelerator.micro_batch_tokens,
+        "train.compile": False,
+    }
+    plain = _with_recompute(_fill(design, usual), hardware, longest)
+    train = design.recipe.train
+    if not tuner or "auto" not in (train.micro_batch_tokens, train.compile):
+        return plain
+    measured = _fill(design, usual | tuner(design))
+    tokens = int(measured.recipe.train.micro_batch_tokens)
+    if tokens > int(plain.recipe.train.micro_batch_tokens):
+        larger = _with(measured, {"train.recompute": "auto"})
+        if _with_recompute(larger, hardware, longest).recipe.train.recompute != "none":
+            tokens = int(plain.recipe.train.micro_batch_tokens)  # it would not fit as it is
+    compiles = measured.recipe.train.compile
+    return _with(plain, {"train.micro_batch_tokens": tokens, "train.compile": compiles})
+
+
+def _with_recompute(design: Design, hardware: Hardware, longest: int) -> Design:
     if design.recipe.train.recompute != "auto":
         return design
     least = planning.least_recompute(design, hardware, longest)

@@ -1,21 +1,9 @@
-"""What each step reads, and its learning rate."""
+"""Where a run ends, and each step's learning rate."""
 
 import math
-from collections.abc import Sequence
 
-from meshloom.core.api import Example, Examples
 from meshloom.core.recipe.sections import ScheduleSection, TrainSection
 from meshloom.core.resume.manifest import Progress
-
-
-def next_batch(examples: Examples, progress: Progress, batch_size: int) -> Sequence[Example]:
-    """Read a step's examples and move `progress` past them. A batch stays within its epoch."""
-    stop = min(progress.position + batch_size, len(examples))
-    batch = examples.read(progress.epoch, progress.position, stop)
-    epochs, progress.position = divmod(stop, len(examples))
-    progress.epoch += epochs
-    progress.step += 1
-    return batch
 
 
 def last_step(train: TrainSection, examples: int, progress: Progress) -> int:

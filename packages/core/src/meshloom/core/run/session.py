@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any
@@ -18,8 +19,11 @@ from meshloom.core.resume.saver import Saver
 from meshloom.core.resume.tensors import local_pieces
 from meshloom.core.resume.writing import Contents
 from meshloom.core.run import metrics, schedule
+from meshloom.core.run.feed import Feed
 from meshloom.core.run.folder import RunFolder
 from meshloom.core.run.listeners import Listeners
+from meshloom.core.run.profiling import traced
+from meshloom.core.run.work import Work
 from meshloom.core.step.stepper import Stepper, StepResult
 
 
@@ -35,8 +39,13 @@ class Session:
     listeners: Listeners
     state: RunState
     """What a checkpoint stores. Its `progress` is kept current."""
+    first_step: int
     last_step: int
     saved_step: int
+    feed: Feed
+    work: Work
+    peak_flops: float
+    """Of all ranks together."""
     saved_at: float = field(default_factory=time.monotonic)
 
     @property
@@ -45,27 +54,37 @@ class Session:
 
     def train_step(self) -> api.Request:
         started = time.perf_counter()
-        examples = schedule.next_batch(self.data.train, self.progress, self.recipe.train.batch_size)
+        examples = self.feed.take(self.progress)
+        waited = time.perf_counter() - started
         step, meshes = self.progress.step, self.stepper.forward.model.meshes
         at, dp = meshes.at, 0 if meshes.layout.shares_samples else meshes.at.dp
         # Seeding each step leaves no random state to store. Tensor ranks drop the same values.
         torch.manual_seed(derive_seed(self.recipe.train.seed, step, at.pp, dp, at.cp))
         lr = float(self.recipe.optimizer.lr) * schedule.lr_factor(self.recipe.lr_schedule, step)
         try:
-            result = self.stepper.step(examples, lr, self.saver.before_update)
+            with self._profiled(step):
+                result = self.stepper.step(examples, lr, self.saver.before_update)
         except torch.OutOfMemoryError as error:
             raise api.RunError(
                 f"Step {step} ran out of device memory. Lower train.micro_batch_tokens or "
                 "data.max_length, set train.recompute=full, or shard over more devices."
             ) from error
         self._check(result, examples)
-        (peak,) = self.job.largest(self.accelerator.peak_memory())
+        peak, waited = self.job.largest(self.accelerator.peak_memory(), waited)
         line = {"step": step, **metrics.step_line(result, examples, lr)}
-        line |= {"step_time_s": time.perf_counter() - started, "peak_memory_mb": peak / 2**20}
+        flops, seconds = self.work.of_step(result, line["tokens"]), time.perf_counter() - started
+        line |= metrics.speed_line(line["tokens"], flops, seconds, self.peak_flops)
+        line |= {"data_wait_s": waited, "peak_memory_mb": peak / 2**20}
         if scale := self.stepper.loss_scale:
             line["loss_scale"] = scale.value
         self.job.tick()
         return self._record("on_step", line)
+
+    def _profiled(self, step: int) -> AbstractContextManager[None]:
+        wanted = self.recipe.train.profile
+        if step != (min(self.first_step + 2, self.last_step) if wanted is True else wanted):
+            return nullcontext()
+        return traced(self.folder.path / "profile" / f"step-{step}-rank-{self.job.seat.rank}.json")
 
     def _check(self, result: StepResult, examples: Sequence[api.Example]) -> None:
         self.progress.bad_steps = (self.progress.bad_steps + 1) * (result.outcome == "non-finite")
@@ -89,6 +108,7 @@ class Session:
     def evaluate(self) -> api.Request:
         if self.data.eval is None:
             return api.Request.NOTHING
+        self.feed.settle()
         train, progress = self.recipe.train, self.progress
         limit = len(self.data.eval)
         limit = min(limit, train.fast_dev_run * train.batch_size or limit)

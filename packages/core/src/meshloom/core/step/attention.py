@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from meshloom.core import api
 from meshloom.core.fused.remaking import offer
 from meshloom.core.precision import compute_dtype
+from meshloom.core.torch_private import is_fake
 
 _SMALLEST_BAND, _LARGEST_BAND = 16, 512
 
@@ -33,23 +34,35 @@ class Attention:
         transfer: Transfer,
         kernel: api.PackedAttention | None = None,
     ) -> None:
-        self._kernel, self._masks = kernel, dict[tuple[object, ...], Tensor]()
-        parts = [(at, n) for at, n in zip(places, borrowed, strict=True) if n < len(at)]
-        # A masked call computes its whole rectangle, and a causal one half of its square. So a
-        # short prefix's queries are computed again, and dropped.
-        skipped = [n if kernel or 2 * n > len(at) else 0 for at, n in parts]
-        self._shapes = [
-            (len(at) - s, len(at), n - s) for (at, n), s in zip(parts, skipped, strict=True)
-        ]
-        self._queries = self._keys = None
-        if any(borrowed):
-            self._keys = transfer(np.concatenate([at for at, _ in parts]))
-        if any(dropped for _, _, dropped in self._shapes):
-            pairs = zip(parts, skipped, strict=True)
-            self._queries = transfer(np.concatenate([at[s:] for (at, _), s in pairs]))
-        if kernel:
-            sizes = np.array([(0, 0), *(shape[:2] for shape in self._shapes)]).T
-            self._edges = transfer(sizes.cumsum(1)).int().contiguous(), sizes.max(1).tolist()
+        self._kernel, self._transfer = kernel, transfer
+        self._masks: dict[tuple[object, ...], Tensor] = {}
+        self._parts = [(at, n) for at, n in zip(places, borrowed, strict=True) if n < len(at)]
+        self._keys = (
+            transfer(np.concatenate([at for at, _ in self._parts])) if any(borrowed) else None
+        )
+
+    @cached_property
+    def _spans(self) -> api.Spans:
+        sizes = np.array([(0, 0), *((len(at) - n, len(at)) for at, n in self._parts)]).T
+        queries, keys = sizes[:, 1:].tolist()
+        return api.Spans(queries, keys, self._transfer(sizes.cumsum(1)).int())
+
+    @cached_property
+    def _shapes(self) -> list[tuple[int, int, int]]:
+        """Without a kernel: each sequence's queries, its keys, and the queries to drop after.
+
+        A masked call computes its whole rectangle, and a causal one half of its square. So a
+        short prefix's queries are computed again.
+        """
+        sizes = ((len(at), n) for at, n in self._parts)
+        return [(size - n, size, 0) if 2 * n > size else (size, size, n) for size, n in sizes]
+
+    @cached_property
+    def _queries(self) -> Tensor | None:
+        if not any(dropped for _, _, dropped in self._shapes):
+            return None
+        pairs = zip(self._parts, self._shapes, strict=True)
+        return self._transfer(np.concatenate([at[-rows:] for (at, _), (rows, _, _) in pairs]))
 
     def __call__(
         self,
@@ -63,17 +76,15 @@ class Attention:
     ) -> Tensor:
         """Takes [1, heads, tokens, size] and returns [1, tokens, heads, size]."""
         dtype = compute_dtype(query)
-        q, k, v = (
-            _gathered(states[0].transpose(0, 1).to(dtype), index)
-            for states, index in ((query, self._queries), (key, self._keys), (value, self._keys))
-        )
-        if self._kernel and not dropout:
-            (q_edges, k_edges), longest = self._edges
-            output = self._kernel(q, k, v, q_edges, k_edges, *longest, scale, window)
+        q, k, v = (states.squeeze(0).transpose(0, 1).to(dtype) for states in (query, key, value))
+        k, v = _gathered(k, self._keys), _gathered(v, self._keys)
+        # A dry run keeps the same tensors either way, and would be slow in a kernel's loops.
+        if self._kernel and not dropout and not is_fake(q):
+            output = self._kernel(q, k, v, self._spans, scale, window)
             if output is not None:
                 return output.unsqueeze(0)
         attention = partial(scaled_dot_product_attention, dropout_p=dropout, scale=scale)
-        outputs = self._one_by_one(attention, q, k, v, window)
+        outputs = self._one_by_one(attention, _gathered(q, self._queries), k, v, window)
         if len(outputs) == 1:
             return outputs[0].unsqueeze(0)
         return offer(_joined(*outputs), _joined, *outputs).unsqueeze(0)
@@ -131,7 +142,10 @@ class Attention:
 
 
 def _gathered(states: Tensor, index: Tensor | None) -> Tensor:
-    return states if index is None else states.index_select(0, index)
+    if index is None:
+        return states
+    # In two dimensions the backward pass adds whole rows, and not one value at a time.
+    return states.flatten(1).index_select(0, index).unflatten(1, states.shape[1:])
 
 
 def _joined(*outputs: Tensor) -> Tensor:

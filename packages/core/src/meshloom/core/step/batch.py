@@ -70,6 +70,9 @@ class PackedBatch:
 
         places = prefixes.places_of(self._lengths, found)
         borrowed = [found[n].length if n in found else 0 for n in range(len(places))]
+        real = zip(self._lengths, borrowed[: len(borrowed) - (total > tokens)], strict=False)
+        self.pairs = sum(n * (n + 1) - lent * (lent + 1) for n, lent in real) // 2
+        """How often one token attends to another."""
         kernel = accelerator.packed_attention(device) if accelerator else None
         self._attention = Attention(places, borrowed, self._upload, kernel)
         self._lay_out(rows, np.concatenate(places), total)

@@ -15,8 +15,8 @@ from meshloom.core.step.batch import PackedBatch
 from meshloom.core.step.cross_entropy import Head
 
 _REPLICA_TOLERANCE = 1e-3
-_FIXED = 4
-"""The sums before the experts' loads: loss, weight, balancing loss and computed tokens."""
+_FIXED = 5
+"""The fields of `Totals` before the experts' loads."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class _Predictions:
         return len(self.batch.targets)
 
     def cross_entropy(self) -> Tensor:
-        rows = self.hidden[0].index_select(0, self.batch.labelled)
+        rows = self.hidden.squeeze(0).index_select(0, self.batch.labelled)
         return self.head.cross_entropy(rows, self.batch.targets, self.logits_per_slice)
 
 
@@ -44,6 +44,8 @@ class Totals:
     balance: float
     computed_tokens: int
     """With each shared prefix once."""
+    pairs: int
+    """How often one of them attends to another."""
     expert_load: list[list[float]]
     """Tokens, by layer with experts and by expert."""
 
@@ -67,12 +69,13 @@ class Pass:
         self._objective, self._size, self._routed_layers = objective, size, routed_layers
         self._logits_per_slice, self._factor = logits_per_slice, factor
         self._sums = torch.zeros(_FIXED + len(routed_layers) * size.experts, device=device)
-        self._computed_tokens = self.capacity = 0
+        self._tokens = self._pairs = self.capacity = 0
 
     def count(self, batches: Sequence[PackedBatch]) -> None:
         at = batches[0].meshes.at
         if at.pp == at.cp == at.tp == 0:
-            self._computed_tokens = sum(batch.computed_tokens for batch in batches)
+            self._tokens = sum(batch.computed_tokens for batch in batches)
+            self._pairs = sum(batch.pairs for batch in batches)
 
     def balance(self, routes: dict[int, Route], batch: PackedBatch) -> Tensor:
         """The balancing loss of a stage's layers, as a tensor of one element."""
@@ -119,9 +122,9 @@ class Pass:
     def totals(self) -> Totals:
         """Add up over all ranks, which call this together."""
         sums = self._sums.cpu().double()
-        sums[3] = self._computed_tokens
+        sums[3], sums[4] = self._tokens, self._pairs
         if dist.is_initialized():
             dist.all_reduce(sums)
-        loss, weight, balance, computed = sums[:_FIXED].tolist()
+        loss, weight, balance, tokens, pairs = sums[:_FIXED].tolist()
         load = sums[_FIXED:].view(len(self._routed_layers), self._size.experts)
-        return Totals(loss, weight, balance, int(computed), load.tolist())
+        return Totals(loss, weight, balance, int(tokens), int(pairs), load.tolist())
