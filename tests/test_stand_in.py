@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import pictures
 import pytest
 
 import stand_in
@@ -33,6 +34,7 @@ def train(folder, *settings, family="llama", ranks=1):
         ("phi3", (*LORA, "train.recompute=full"), "{}", 1),
         ("deepseek_v3", (), "{dp_shard: 2, ep: 2}", 2),
         pytest.param("gemma3_text", (), "{tp: 2}", 2, marks=exhaustive),
+        pytest.param("llama", (*LORA, "lora.use_dora=true"), "{}", 1, marks=exhaustive),
         pytest.param("mistral", (), "{cp: 2}", 2, marks=exhaustive),
         pytest.param("gpt2", (), "{pp: 2}", 2, marks=exhaustive),
         pytest.param("mixtral", (), "{pp: 2, dp_replicate: 2}", 4, marks=exhaustive),
@@ -45,6 +47,25 @@ def test_it_equals_the_cpu(tmp_path, family, settings, layout, ranks):
     on_cpu = support.train(support.tiny_recipe(tmp_path / "cpu", *common, family=family))
     run = train(tmp_path, *common, f"parallel={layout}", family=family, ranks=ranks)
     support.assert_same_run(run, on_cpu)
+
+
+@exhaustive
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl"])
+def test_images(tmp_path, family):
+    inputs = pictures.source(tmp_path / "model", family), pictures.write_data(tmp_path)
+    on_cpu = support.train(pictures.recipe(*inputs, tmp_path / "cpu", *SGD))
+    in_fresh_processes(1, stand_in.train, pictures.recipe(*inputs, tmp_path / "run", *SGD, ON_IT))
+    support.assert_same_run(tmp_path / "run", on_cpu)
+
+
+@exhaustive
+def test_shared_prefixes(tmp_path):
+    rows = [{"input_ids": [*range(30), *row["input_ids"]]} for row in support.token_rows(7)]
+    data = f"data.train={support.write_rows(tmp_path / 'rows.jsonl', rows)}"
+    settings = *SGD, data, "train.micro_batch_tokens=400"
+    run = train(tmp_path, *settings)
+    assert support.values_of(run, "computed_tokens") < support.values_of(run, "tokens")
+    support.assert_same_run(run, support.train(support.tiny_recipe(tmp_path / "cpu", *settings)))
 
 
 def test_a_run_resumes_there_under_adamw_and_generates(tmp_path):
