@@ -11,6 +11,7 @@ from torch.nn.functional import linear
 from meshloom.core import api
 from meshloom.example.family import Family
 from meshloom.example.model import Mlp, causal_attention
+from meshloom.hf.idefics3 import Idefics3
 from meshloom.hf.qwen3 import Qwen3Moe
 
 
@@ -114,6 +115,23 @@ class _Bypassing(Mlp):
 class BypassedLayer(Sound):
     anatomy: ClassVar = dataclasses.replace(Family.anatomy, lora_targets=("q_proj", "up_proj"))
     mlp: ClassVar = _Bypassing
+
+
+class _NoSilu(Mlp):
+    def forward(self, hidden):
+        return self.down_proj(self.gate_proj(hidden).relu() * self.up_proj(hidden))
+
+
+class FalseShortcut(Sound):
+    mlp: ClassVar = _NoSilu
+
+    def shortcuts(self, model):
+        return api.Shortcuts(gated_mlps={_NoSilu: ("gate_proj", "up_proj", "down_proj")})
+
+
+class BlindTower(Idefics3):
+    def see(self, model, config, pictures, like):
+        return super().see(model, config, pictures, like) * 0
 
 
 class _Hungry(Mlp):

@@ -39,6 +39,7 @@ def checks_for(
     bench.load_plugin(kind, name)
     if not bench.load_plugin("accelerators", accelerator)().count():
         raise api.UserError(f"This host has no {accelerator} device. Use --accelerator cpu.")
+    _check_compiler(compiler)
     request = Request(name, options or {}, accelerator, compiler, only)
     found = importlib.import_module(f"{__package__}.{_SUITES[kind]}").checks(request)
     if unknown := [check for check in only if check not in found]:
@@ -53,6 +54,13 @@ def check_plugin(
 ) -> Iterator[api.Outcome]:
     """Run the checks that `checks_for` returns for these arguments, and yield each result."""
     return (check.outcome() for check in checks_for(name, kind, options, **settings))
+
+
+def _check_compiler(name: str) -> None:
+    import torch
+
+    if name not in torch.compiler.list_backends(exclude_tags=()):
+        raise api.UserError(f"torch has no backend named {name!r}. Use aot_eager or inductor.")
 
 
 def _kind_of(name: str) -> str:

@@ -20,6 +20,7 @@ _CONTEXT = api.DataContext("bytes", show_progress=False)
 
 def checks(request: Request) -> dict[str, Callable[[], str]]:
     source = _Source(request)
+    source.refuse_wrong_options()
     return {
         "examples": source.examples,
         "random_access": source.random_access,
@@ -61,6 +62,15 @@ class _Source(Scratch):
     @cached_property
     def _data(self) -> api.PreparedData:
         return self._source.build(_CONTEXT)
+
+    def refuse_wrong_options(self) -> None:
+        """A missing file is the user's mistake. Any other error is left for the checks to show."""
+        try:
+            self._data  # noqa: B018
+        except api.UserError:
+            raise
+        except Exception:
+            return
 
     @property
     def _stored(self) -> dict[str, Any]:

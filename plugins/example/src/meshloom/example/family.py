@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 
 import pydantic
 from safetensors.torch import load_model
-from torch import Tensor
+from torch import Tensor, nn
 
 from meshloom.core import api
 
-from .model import Config, Model, rotary_frequencies
+from .model import Config, Mlp, Model, rotary_frequencies
 
 
 class Family(api.ModelFamily):
@@ -62,6 +62,13 @@ class Family(api.ModelFamily):
         attend = partial(batch.attend, scale=None, dropout=0.0)
         hidden: Tensor = model.hidden_states(batch.input_ids, batch.position_ids, attend)
         return hidden
+
+    def shortcuts(self, model: nn.Module) -> api.Shortcuts:
+        return api.Shortcuts(
+            shared_prefixes=True,
+            norms={nn.RMSNorm: "eps"},
+            gated_mlps={Mlp: ("gate_proj", "up_proj", "down_proj")},
+        )
 
     def reference_logits(self, folder: Path, input_ids: Tensor) -> Tensor:
         model = Model(Config.model_validate_json((folder / "config.json").read_bytes()))

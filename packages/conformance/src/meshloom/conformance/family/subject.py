@@ -24,8 +24,19 @@ class Subject(Scratch):
 
     @cached_property
     def blueprint(self) -> api.Blueprint:
-        tiny = self.bench.load_plugin("models", self.request.name).tiny
-        model = {"family": self.request.name, "config": {**tiny, **self.request.options}}
+        config = {
+            **self.bench.load_plugin("models", self.request.name).tiny,
+            **self.request.options,
+        }
+        found = self._draw(config)
+        if isinstance(found.family, api.VisionFamily):  # the byte tokenizer has no image token
+            needed = found.family.image_tokens(found.config).token_id + 1
+            if needed > found.family.dimensions(found.config).vocabulary:
+                return self._draw(config | {"vocab_size": needed})
+        return found
+
+    def _draw(self, config: api.Config) -> api.Blueprint:
+        model = {"family": self.request.name, "config": config}
         recipe = self.bench.recipe({"model": model, "data": {"train": "unused"}}, ())
         return self.bench.blueprint(recipe)
 

@@ -8,22 +8,27 @@ from meshloom.conformance.checks import NotApplicable, Request
 from meshloom.conformance.family import trained, untrained
 from meshloom.conformance.family.subject import Subject
 from meshloom.conformance.trials import Trial, Trials
+from meshloom.core import api
 
 
 @dataclass(frozen=True)
 class _Layout:
-    """Two ranks along `dimension`, to be compared with the run `alone`."""
+    """Two ranks along `dimension`."""
 
     dimension: str
-    alone: Trial = trained.ALONE
+    lora: bool = False
 
-    @property
-    def trial(self) -> Trial:
-        return Trial((*self.alone.overrides, f"parallel.{self.dimension}=2"), ranks=2)
+    def pair(self, subject: Subject) -> tuple[Trial, Trial]:
+        """The run on ranks, and the one in a single process that it must equal."""
+        whole = (
+            trained.WITH_IMAGES if isinstance(subject.family, api.VisionFamily) else trained.ALONE
+        )
+        alone = trained.LORA if self.lora else whole
+        return Trial((*alone.overrides, f"parallel.{self.dimension}=2"), ranks=2), alone
 
     def require_declared(self, subject: Subject) -> None:
         anatomy = subject.family.anatomy
-        if self.alone == trained.LORA:
+        if self.lora:
             subject.needs("transforms", "lora", "lora")
         if anatomy.opaque and self.dimension != "dp_shard":
             raise NotApplicable("it declares data parallelism alone")
@@ -34,19 +39,21 @@ class _Layout:
 
     def check(self, subject: Subject, trials: Trials) -> str:
         self.require_declared(subject)
-        return trials.compare(self.trial, self.alone)
+        return trials.compare(*self.pair(subject))
 
 
 _LAYOUTS = {
     "dp": _Layout("dp_shard"),
     **{name: _Layout(name) for name in ("tp", "pp", "cp", "ep")},
-    "lora_dp": _Layout("dp_shard", trained.LORA),
-    "lora_tp": _Layout("tp", trained.LORA),
+    "lora_dp": _Layout("dp_shard", lora=True),
+    "lora_tp": _Layout("tp", lora=True),
 }
 
 
 def checks(request: Request) -> dict[str, Callable[[], str]]:
     subject = Subject(request)
+    if request.options:
+        subject.blueprint  # noqa: B018 (a wrong option is the user's mistake, not the family's)
     trials = Trials(request.accelerator, subject.sections, partial(_planned, subject))
     recomputed = Trial(("train.recompute=full",))
     return {
@@ -56,6 +63,8 @@ def checks(request: Request) -> dict[str, Callable[[], str]]:
         "meta_init": partial(untrained.initial_values, subject),
         "first_step": partial(trained.first_step, subject, trials),
         "recompute": partial(trials.compare, recomputed, trained.ALONE),
+        "shortcuts": partial(trained.shortcuts, subject, trials),
+        "images": partial(trained.images, subject, trials),
         "resume": partial(trained.resume, subject, trials),
         "export": partial(trained.export, subject, trials),
         "lora": partial(trained.lora, subject, trials),
@@ -71,4 +80,4 @@ def _planned(subject: Subject) -> Iterator[Trial]:
         except NotApplicable:
             continue
         if subject.request.wants(name):
-            yield layout.trial
+            yield layout.pair(subject)[0]

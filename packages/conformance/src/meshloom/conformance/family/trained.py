@@ -6,7 +6,9 @@ import io
 import json
 import math
 import os
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -22,6 +24,7 @@ from meshloom.core import api
 ALONE = Trial()
 # With B at zero, half of the gradients would be zero too.
 LORA = Trial(("lora={rank: 3, alpha: 1.5, init_lora_weights: false}",))
+WITH_IMAGES = Trial(("data={type: picture_probe}", "model.vision.freeze=false"))
 _MEMORY_TOLERANCE = 0.1
 _MEMORY_TOKENS = 128
 
@@ -44,6 +47,31 @@ def first_step(subject: Subject, trials: Trials) -> str:
 def _same_loss(found: float, expected: float, what: str, other: str) -> None:
     same = math.isclose(found, expected, rel_tol=TOLERANCE)
     require(same, f"{what} is {found:.6f}, and {other} is {expected:.6f}.")
+
+
+def shortcuts(subject: Subject, trials: Trials) -> str:
+    """Fused parts and shared prefixes change no result."""
+    starts = [row["input_ids"] * 4 for row in runs.token_rows(2, 2, 6, subject.vocabulary)]
+    rows = runs.token_rows(runs.STEPS * runs.BATCH_SIZE, 3, 14, subject.vocabulary)
+    joined = ({"input_ids": starts[n % 2] + row["input_ids"]} for n, row in enumerate(rows))
+    file = runs.write_rows(trials.folder / "prefixes.jsonl", joined)
+    fast = Trial((f"data.train={json.dumps(str(file))}", "train.micro_batch_tokens=128"))
+    plain = Trial((*fast.overrides, "train.fuse=false", "train.share_prefixes=false"))
+    report = trials.compare(fast, plain)
+    work = [sum(runs.values_of(trials.run(fast), key)) for key in ("computed_tokens", "tokens")]
+    return f"{report}, computing {work[0] / work[1]:.0%} of the tokens"
+
+
+def images(subject: Subject, trials: Trials) -> str:
+    """Images reach the loss through each part of the tower, however they are packed."""
+    if not isinstance(subject.family, api.VisionFamily):
+        raise NotApplicable("it trains no vision tower")
+    gradients = runs.first_gradients(trials.run(WITH_IMAGES))
+    for part in subject.family.tower.modules:
+        own = (g for name, g in gradients.items() if f"{name}.".startswith(f"{part}."))
+        require(any(gradient.any() for gradient in own), f"{part} gets no gradient from images.")
+    packed = Trial((*WITH_IMAGES.overrides, "train.micro_batch_tokens=4096"))
+    return trials.compare(packed, WITH_IMAGES)
 
 
 def resume(subject: Subject, trials: Trials) -> str:
@@ -93,23 +121,35 @@ def lora(subject: Subject, trials: Trials) -> str:
 
 def memory(subject: Subject, trials: Trials) -> str:
     """The planner's peak is that of torch's allocator, in two steps on the CPU."""
+    if subject.family.anatomy.opaque:
+        raise NotApplicable("the trainer makes no prediction for an opaque model")
     subject.needs("planners", "search", "planner")
     length = min(_MEMORY_TOKENS, subject.size.positions or _MEMORY_TOKENS)
-    recipe = trials.recipe(Trial(_long_steps(subject, length, trials.folder / "long.jsonl")))
+    keys, report = _long_steps(subject, length, trials.folder / "long.jsonl"), []
+    for fuse in (False, True):
+        recipe = trials.recipe(Trial((*keys, f"train.fuse={fuse}")))
+        predicted = _predicted_mb(subject, recipe)
+        measured = allocator_peak(partial(subject.bench.train, recipe)) / 2**20
+        report.append(f"{'fused' if fuse else 'unfused'} {predicted:.2f} for {measured:.2f} MiB")
+        # The planner cannot know what a family of someone else's fuses, so it may be cautious.
+        highest = math.inf if fuse else 1 + _MEMORY_TOLERANCE
+        require(
+            1 - _MEMORY_TOLERANCE <= predicted / measured <= highest,
+            f"The planner is off by more than {_MEMORY_TOLERANCE:.0%}: it predicts {report[-1]}.",
+        )
+    return f"predicted {', '.join(report)}"
+
+
+def _predicted_mb(subject: Subject, recipe: Any) -> float:
     accelerator = subject.bench.load_plugin("accelerators", "cpu")()
-    workload = api.Workload(recipe, subject.blueprint.config, length, length)
+    workload = api.Workload.of(recipe, read_data=True)
     workload = dataclasses.replace(workload, logits_per_slice=accelerator.logits_per_slice)
     machine = api.Machine("cpu", 1, 1, accelerator.memory() / 2**30, os.cpu_count())
-    planning = subject.bench.load_plugin("planners", "search")().build()
+    planning: api.Planning = subject.bench.load_plugin("planners", "search")().build()
     try:
-        predicted = planning.predict(workload, machine).peak_memory_mb
+        return planning.predict(workload, machine).peak_memory_mb
     except api.UserError as error:
         raise NotApplicable(f"the planner cannot read its config. {error}") from None
-    measured = allocator_peak(lambda: subject.bench.train(recipe)) / 2**20
-    report = f"predicted {predicted:.2f} MiB, measured {measured:.2f} MiB"
-    close = abs(predicted - measured) <= _MEMORY_TOLERANCE * measured
-    require(close, f"The planner is off by more than {_MEMORY_TOLERANCE:.0%}: {report}.")
-    return report
 
 
 def _long_steps(subject: Subject, length: int, file: Path) -> tuple[str, ...]:

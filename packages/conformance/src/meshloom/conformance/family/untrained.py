@@ -42,13 +42,19 @@ def initial_values(subject: Subject) -> str:
     buffers = {name: buffer for name, buffer in plain.named_buffers() if name not in weights}
     if buffers:
         assert_identical(family.buffers(meta), buffers, "buffers")
+    own = family.own_start(subject.blueprint.config, 0)
     for name, values in weights.items():
-        init = family.init(subject.blueprint.config, name, tuple(values.shape))
-        mean, deviation = float(values.mean()), float(values.std(correction=0))
+        if name in own:
+            declared = _moments(own[name].whole())
+        else:
+            declared = _moments_of(family.init(subject.blueprint.config, name, tuple(values.shape)))
+        found = _moments(values)
+        # Six standard errors of two draws, and a little for a row apart, such as the padding's.
+        slack = declared[1] * (6 * math.sqrt(2 / values.numel()) + 0.02) + 1e-6 * abs(declared[0])
         require(
-            _could_draw(init, values),
-            f"init() starts {name} as {init.distribution} {init.value:.3g}. The model's own "
-            f"constructor gives it a mean of {mean:.3g} and a deviation of {deviation:.3g}.",
+            all(abs(a - b) <= slack for a, b in zip(found, declared, strict=True)),
+            f"The family starts {name} at {declared[0]:.3g} ± {declared[1]:.3g}, and the model's "
+            f"own constructor at {found[0]:.3g} ± {found[1]:.3g}.",
         )
     return f"{len(weights)} weights, {len(buffers)} buffer(s)"
 
@@ -60,14 +66,15 @@ def _ties(model: nn.Module) -> list[tuple[list[str], torch.Size]]:
     return [(tied, parameter.shape) for parameter, tied in names.items()]
 
 
-def _could_draw(init: api.Init, values: Tensor) -> bool:
-    """Five standard errors, and a little for rows that are set apart, such as a padding token's."""
+def _moments(values: Tensor) -> tuple[float, float]:
+    """The mean and the deviation."""
+    return float(values.double().mean()), float(values.double().std(correction=0))
+
+
+def _moments_of(init: api.Init) -> tuple[float, float]:
     if init.distribution == "constant":
-        return bool((values == init.value).all())
-    deviation = init.value / (1 if init.distribution == "normal" else math.sqrt(3))
-    slack = deviation * (5 / math.sqrt(values.numel()) + 0.02)
-    spread = values.square().mean().sqrt()
-    return bool(values.mean().abs() <= slack and (spread - deviation).abs() <= slack)
+        return init.value, 0
+    return 0, init.value / (1 if init.distribution == "normal" else math.sqrt(3))
 
 
 def packing(subject: Subject) -> str:
