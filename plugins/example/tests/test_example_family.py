@@ -20,13 +20,17 @@ def test_it_is_the_scaffold_under_another_name():
     assert {file.name: file.read_text() for file in SOURCE.glob("*.py")} == expected
 
 
+def _words(code):
+    return " ".join(code.split())
+
+
 def test_the_tutorial_quotes_it():
     page = (ROOT / "docs/plugins.md").read_text()
     tutorial = page.partition("## Tutorial")[2].partition("\n## ")[0]
     source = "".join(file.read_text() for file in SOURCE.glob("*.py"))
     quoted = re.findall(r"```python\n(.*?)```", tutorial, re.DOTALL)
     assert len(quoted) >= 4
-    assert [block for block in quoted if block not in source] == []
+    assert [block for block in quoted if _words(block) not in _words(source)] == []
 
 
 def test_it_trains_without_a_config_and_generates(tmp_path):

@@ -11,7 +11,7 @@ import numpy as np
 
 from meshloom.conformance.checks import Request, require
 from meshloom.conformance.ranks import run_on_ranks
-from meshloom.conformance.trials import Scratch, Trial, Trials, standard_model
+from meshloom.conformance.trials import Scratch, Trials, standard_model
 from meshloom.core import api
 
 _EXAMPLES = 256
@@ -146,8 +146,7 @@ class _Source(Scratch):
         model = standard_model()
         model["config"]["vocab_size"] = max(self._data.largest_id + 1, 257)
         trials = Trials(self._request.accelerator, lambda: {"model": model, "data": self._stored})
-        resumed = Trial(continues=Trial(("train.steps=1",)))
-        return f"after a resume, {trials.compare(resumed, Trial(), 0)}"
+        return trials.resume()
 
 
 def _fault(example: api.Example, data: api.PreparedData, max_length: int) -> str | None:

@@ -13,7 +13,7 @@ from typing import Any
 
 from meshloom.conformance import runs
 from meshloom.conformance.checks import NotApplicable, cause_first, explain, require
-from meshloom.conformance.compare import within
+from meshloom.conformance.compare import assert_identical, within
 from meshloom.conformance.ranks import warm_up
 from meshloom.core import api
 
@@ -86,6 +86,14 @@ class Trials(Scratch):
         expected = self.run(reference)
         error = runs.assert_same_run(self.run(trial), expected, tolerance)
         return f"gradients and weights {within(error)}"
+
+    def resume(self) -> str:
+        """Require that a run that stops after one step and goes on ends as an unbroken one."""
+        both = self.run(Trial(continues=Trial(("train.steps=1",)))), self.run(Trial())
+        for prefix in ("model/", "optimizer/"):
+            found, expected = (runs.stored(run, runs.STEPS, prefix) for run in both)
+            assert_identical(found, expected, "tensors after a resume")
+        return "weights and optimizer state identical after a resume"
 
     def _output(self, trial: Trial) -> Path:
         new = self.folder / f"run-{len(self._outputs)}"

@@ -47,6 +47,7 @@ def noise(purpose: str, key: Key, like: Tensor) -> Tensor:
     generator = torch.Generator().manual_seed(zlib.crc32(f"{purpose}{key}".encode()))
     sizes = torch.randint(8, 24, like.shape, generator=generator) / 16
     signs = torch.randint(2, like.shape, generator=generator) * 2 - 1
+    signs.view(-1)[:1] = 1  # or the gradients through two scalar outputs could cancel
     return (sizes * signs).to(like.device, like.dtype)
 
 

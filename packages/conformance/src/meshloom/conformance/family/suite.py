@@ -65,7 +65,7 @@ def checks(request: Request) -> dict[str, Callable[[], str]]:
         "recompute": partial(trials.compare, recomputed, trained.ALONE),
         "shortcuts": partial(trained.shortcuts, subject, trials),
         "images": partial(trained.images, subject, trials),
-        "resume": partial(trained.resume, subject, trials),
+        "resume": trials.resume,
         "export": partial(trained.export, subject, trials),
         "lora": partial(trained.lora, subject, trials),
         "memory": partial(trained.memory, subject, trials),

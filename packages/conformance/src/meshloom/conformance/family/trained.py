@@ -14,7 +14,7 @@ import torch
 
 from meshloom.conformance import runs
 from meshloom.conformance.checks import NotApplicable, require
-from meshloom.conformance.compare import assert_close, assert_identical, within
+from meshloom.conformance.compare import assert_close, within
 from meshloom.conformance.family.subject import Subject, ids_of, mean_loss
 from meshloom.conformance.family.untrained import TOLERANCE
 from meshloom.conformance.memory import allocator_peak
@@ -72,16 +72,6 @@ def images(subject: Subject, trials: Trials) -> str:
         require(any(gradient.any() for gradient in own), f"{part} gets no gradient from images.")
     packed = Trial((*WITH_IMAGES.overrides, "train.micro_batch_tokens=4096"))
     return trials.compare(packed, WITH_IMAGES)
-
-
-def resume(subject: Subject, trials: Trials) -> str:
-    """A run that stops after one step and goes on ends where an unbroken one does."""
-    unbroken = trials.run(ALONE)
-    resumed = trials.run(Trial(continues=Trial(("train.steps=1",))))
-    for prefix in ("model/", "optimizer/"):
-        found, expected = (runs.stored(run, runs.STEPS, prefix) for run in (resumed, unbroken))
-        assert_identical(found, expected, "tensors after a resume")
-    return "weights and optimizer state identical"
 
 
 def export(subject: Subject, trials: Trials) -> str:
