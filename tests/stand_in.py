@@ -4,6 +4,7 @@ import os
 from typing import ClassVar
 
 from meshloom.core import api
+from meshloom.core.builtin.cpu import Cpu
 
 SWITCH = "MESHLOOM_TEST_STAND_IN"
 
@@ -39,7 +40,7 @@ class StandIn(api.Accelerator):
         return 1 << 33
 
     def peak_memory(self):
-        return 1
+        return Cpu().peak_memory()  # its tensors are in the host's memory
 
 
 def train(seat, recipe):

@@ -44,7 +44,7 @@ def passed(name, kind=None, options=None, **settings):
 @pytest.mark.parametrize("name", ours(registry.MODELS))
 def test_family(name):
     family = registry.MODELS.load(name)
-    required = {"meta_init", "first_step", "resume", "export", "lora", "dp"}
+    required = {"meta_init", "first_step", "shortcuts", "resume", "export", "lora", "dp"}
     required |= set() if family.anatomy.opaque else {"packing", "memory", "tp", "pp", "cp"}
     required |= {"ep"} if family.anatomy.experts else set()
     assert passed(name, "models") >= required

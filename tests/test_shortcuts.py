@@ -14,7 +14,6 @@ from meshloom.core.run.dry_run import dry_run
 from support import LORA, SGD
 
 PLAIN = "train.fuse=false", "train.share_prefixes=false"
-OTHERS = ("gpt2", "mistral", "mixtral", "qwen2", "qwen3", "gemma3_text", "deepseek_v3")
 
 
 def _rows():
@@ -53,7 +52,6 @@ def _share(run):
         ("qwen3", (*LORA, "lora.target_modules=[k_proj, up_proj]")),
         ("qwen3_moe", ("train.recompute=full",)),
         ("mistral", LORA),
-        *(pytest.param(family, (), marks=pytest.mark.exhaustive) for family in OTHERS),
     ],
 )
 def test_on_one_process(run, family, model):
