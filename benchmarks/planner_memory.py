@@ -91,6 +91,7 @@ CASES = [
     ("gpt2", 1, LORA),
     ("llama", 2, "parallel.pp=2 parallel.schedule=zero_bubble train.recompute=selective"),
     ("llama", 2, "parallel.pp=2 parallel.schedule=dualpipev train.recompute=full"),
+    ("llama", 1, "train.fuse=false"),
     ("llama", 1, f"{LORA} lora.quantize=nf4"),
     ("llama", 2, f"{LORA} lora.quantize=nf4 {BF16} train.recompute=full"),
     ("llama", 1, f"{LORA} lora.quantize=int8 train.batch_size=2 data.max_length=16"),
@@ -148,7 +149,9 @@ def main() -> None:
 
 def recipe_of(words, keys):
     keys = [key.replace(":", ": ") for key in f"train.recompute=none {keys}".split()]
-    return api.load_recipe([*words, "train.accelerator=cpu", *keys], needs_data=False)
+    return api.load_recipe(
+        [*words, "train.accelerator=cpu", "optimizer.lr=1e-3", *keys], needs_data=False
+    )
 
 
 def predict(recipe, ranks):

@@ -32,6 +32,7 @@ def slow(*values):
         slow(1, (*MOE, "lora.quantize=nf4")),
         slow(1, (*MOE, "lora.target_parameters=[gate_up_proj, down_proj]")),
         slow(2, ("parallel={pp: 2, schedule: zbv}", "train.recompute=selective")),
+        slow(1, ("train.fuse=false",)),
     ],
 )
 def test_predicted_memory_is_within_5_percent(tmp_path, ranks, overrides):

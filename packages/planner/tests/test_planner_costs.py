@@ -107,6 +107,21 @@ def test_a_cell_that_recomputes_does_not_split_its_backward(job):
     assert [cell.weight > 0 for cell in step.Step(job, layout, H100).cells] == [1, 1, 0, 1]
 
 
+def test_a_frozen_tower_has_no_states_and_a_replicated_one_is_whole(llama):
+    model = read_model({"text_config": llama, "vision_config": {"hidden_size": 768}})
+    tower = model.vision.count * model.vision.parameters
+
+    def priced(**changes):
+        return estimate(Job(model, 2048, 64, **changes), Layout(2048, dp_shard=64), H100)
+
+    trained, frozen = priced(), priced(frozen_tower=True)
+    assert trained.memory["optimizer"] - frozen.memory["optimizer"] == pytest.approx(8 * tower / 64)
+    assert frozen.memory["activations"] < trained.memory["activations"]
+    assert frozen.step_time < trained.step_time
+    whole = priced(frozen_tower=True, tower_shards=1).memory["weights"]
+    assert whole - frozen.memory["weights"] == pytest.approx(2 * tower * 63 / 64)
+
+
 def test_short_micro_batches_wait_for_the_host(job):
     short = estimate(replace(job, seq_len=32), Layout(32), H100)
     assert short.step_time > 64 * 12 * Rates().host_us * 1e-6

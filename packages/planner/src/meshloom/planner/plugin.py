@@ -82,11 +82,16 @@ def _request(workload: api.Workload, fast_bf16: bool) -> Request:
         "parallel": recipe.sizes.model_dump(exclude_unset=True),
     }
     job, pins = request_of(keys, planner.read_model(workload.config), fast_bf16)
+    frozen = recipe.model.freezes_encoder
     job = replace(
         job,
         seq_len=workload.mean_length,
         longest=workload.longest,
         label_share=workload.label_share,
+        # A frozen tower may well be idle. One that is trained gets images, also if none was read.
+        image_patches=workload.image_patches or (1 if frozen else job.image_patches),
+        frozen_tower=frozen,
+        tower_shards=recipe.sizes.vision.dp_shard,
         steps=workload.steps,
         optimizer_states=recipe.optimizer.state_tensors,
         logits_per_slice=workload.logits_per_slice,

@@ -44,6 +44,8 @@ class _Train(BaseModel):
     micro_batch_tokens: _Size | _Auto = "auto"
     precision: Precision | _Auto = "auto"
     recompute: Recompute | _Auto = "auto"
+    fuse: bool = True
+    compile: bool | _Auto = "auto"
 
 
 class _Stage(BaseModel):
@@ -82,6 +84,7 @@ def request_of(recipe: Mapping[str, Any], model: Model, fast_bf16: bool) -> Requ
         precision=usual if train.precision == "auto" else train.precision,
         lora=lora_of(lora, model) if lora else None,
         steps=train.steps,
+        fuse=train.fuse and train.compile is not True,
     )
     pins = {} if isinstance(keys.parallel, str) else dict(keys.parallel)
     pins |= {"micro_batch_tokens": train.micro_batch_tokens, "recompute": train.recompute}
@@ -91,7 +94,8 @@ def request_of(recipe: Mapping[str, Any], model: Model, fast_bf16: bool) -> Requ
         )
     free = (None, "auto", -1)
     return Request(
-        job, {k: v for k, v in pins.items() if v not in free and k not in ("timeout", "plan")}
+        job,
+        {k: v for k, v in pins.items() if v not in free and k not in ("timeout", "plan", "vision")},
     )
 
 

@@ -1,15 +1,19 @@
-"""What transformers' eager blocks keep for backward in our trainer, tensor by tensor, in bytes."""
+"""What a block keeps for backward in our trainer, eager or fused, tensor by tensor, in bytes."""
 
 from __future__ import annotations
 
+import copy
 import math
+from collections.abc import Sequence
 
 from meshloom.planner.cost import sizes
 from meshloom.planner.cost.cluster import Cluster
 from meshloom.planner.cost.job import Job, Layout, Recompute
 from meshloom.planner.cost.model import Block, Linear
+from meshloom.planner.pipeline.schedules import SPLIT_BACKWARD
 
 _LOGITS_PER_SLICE = {"cpu": 1 << 24, "accelerator": 1 << 28}
+_SMALLEST_BAND = 16
 
 
 class Activations:
@@ -26,12 +30,25 @@ class Activations:
         self.casts = self.residual > self.width
         self.message = self.tokens / layout.tp * job.model.hidden * self.residual
         """The hidden state between blocks."""
+        self.has_kernel = cluster.kind != "cpu" and job.width < 4
+        """Whether one attention kernel takes all sequences, and their window."""
+        self.fused = self.remakes = False
+
+    def under(self, recompute: Recompute) -> Activations:
+        """For blocks of that kind. A split backward rules out fusing."""
+        other, layout = copy.copy(self), self.layout
+        splits = layout.pp > 1 and layout.schedule in SPLIT_BACKWARD and recompute == "none"
+        other.fused = self.job.fuse and not splits
+        other.remakes = layout.tp == 1 and recompute != "selective"
+        return other
 
     def kept(self, block: Block, recompute: Recompute) -> float:
         tokens = self._tokens(block)
         if recompute == "full":
             return tokens / self.layout.tp * block.hidden * self.residual
-        norms = 2 * self._norm(tokens / self.layout.tp * block.hidden, block.layer_norm)
+        norms = (
+            2 * (1 + block.sandwich) * self._own_norm(block, tokens / self.layout.tp * block.hidden)
+        )
         mlp_input = tokens * block.hidden * self.residual
         mlp = mlp_input if recompute == "selective" else self._mlp(block)
         return norms + self._attention(block) + mlp
@@ -41,7 +58,9 @@ class Activations:
         job = self.job
         if job.trains("embedding") or (job.lora and job.lora.adapted_head) or recompute == "full":
             return 0.0
-        return self._norm(self.tokens / self.layout.tp * block.hidden, block.layer_norm)
+        if self.remakes and self._groups(block, "attention", block.attention.linears[:-1]):
+            return 0.0  # Its output is kept instead.
+        return self._own_norm(block, self.tokens / self.layout.tp * block.hidden)
 
     def working(self, block: Block) -> float:
         """The gradients that backward adds to everything that the block keeps, at the worst."""
@@ -50,7 +69,13 @@ class Activations:
         hidden = tokens * block.hidden * self.width
         stream = tokens / self.layout.tp * block.hidden * self.residual
         routed = block.chosen * hidden
-        return stream + 2 * inner + routed
+        # The fused gate forms both gradients at once, and frees nothing before.
+        third = (
+            self._fuses(block, "mlp")
+            and not block.experts
+            and not self._keeps_inner(block, block.mlp[-1])
+        )
+        return stream + (2 + third) * inner + routed
 
     def formed(self, block: Block) -> float:
         """What a backward forms for a moment from quantised weights."""
@@ -86,8 +111,8 @@ class Activations:
         logits /= max(1, math.ceil(logits / self.slice))
         inputs = (self.tokens + self._labels) * hidden * self.residual + self.message
         inputs += self.casts * self.width * (self.table + self._labels * hidden)
-        if job.lora and job.lora.adapted_head:  # Logits, their gradient, and two terms of the loss.
-            return 16 * logits, inputs
+        if job.model.capped_logits or (job.lora and job.lora.adapted_head):
+            return 16 * logits, inputs  # Logits, their gradient, and two terms of the loss.
         if self.width == 4:
             return 4 * logits, inputs
         product = self.width * self.table * job.trains("head")
@@ -113,24 +138,62 @@ class Activations:
         width = width or self.residual
         return numbers * (width if layer_norm else 4 + width * (not self.job.lora))
 
+    def _own_norm(self, block: Block, numbers: float, width: int | None = None) -> float:
+        if self._fuses(block, "norms"):
+            return numbers * (width or self.residual)
+        return self._norm(numbers, block.layer_norm, 4 if block.sandwich else width)
+
+    def _fuses(self, block: Block, part: str) -> bool:
+        return self.fused and part in block.fusable
+
+    def _groups(self, block: Block, part: str, linears: Sequence[Linear]) -> bool:
+        """Whether layers run as one product, which can compute its input again."""
+        lora = self.job.lora
+        extended = lora is not None and (lora.dropout or lora.dora or lora.offset)
+        apart = (
+            x.name == "gate"
+            or sizes.is_quantised(self.job, block, x)
+            or (extended and lora and lora.adapts(x))
+            for x in linears
+        )
+        return self._fuses(block, part) and not any(apart)
+
+    def _in_bands(self, block: Block) -> float:
+        """What a sliding window adds: two bands' keys and values for every head, and masks."""
+        attention, length = block.attention, self.job.longest or self.job.seq_len
+        if self.has_kernel or not attention.windowed or length <= attention.window:
+            return 0.0
+        query, key, value, output = (self.tokens * n / self.layout.tp for n in attention.widths)
+        band = min(max(attention.window, _SMALLEST_BAND), length)
+        reach = 2 - band / length
+        runs = 1 if length == self.job.seq_len else self.tokens / length
+        numbers = reach * (query + output + runs * length * band) - key - value
+        joined = output * self._keeps_input(attention.linears[-1])
+        return attention.windowed * self.width * (numbers + joined)
+
     def _attention(self, block: Block) -> float:
         attention, layout, tokens = block.attention, self.layout, self._tokens(block)
         query, key, value, output = (tokens * width / layout.tp for width in attention.widths)
         kv_heads = max(1, attention.kv_heads // layout.tp)
         repeats = layout.cp // math.gcd(layout.cp, kv_heads)
-        kept = self.width * (query + repeats * (key + value) + output)
+        padded = max(1, attention.key_size / attention.value_size)  # Kernels want equal sizes.
+        kept = self.width * (query + repeats * (key + padded * value) + padded * output)
         kept += 4 * tokens * attention.heads / layout.tp
         if attention.latent:
             latents = tokens * attention.norm_parameters
-            kept += self._norm(latents, False, self.width) + self.width * latents
+            kept += self._own_norm(block, latents, self.width) + self.width * latents
         elif attention.norm_parameters:
-            kept += self._norm(query + key, False, self.width)
+            kept += self._own_norm(block, query + key, self.width)
         *projections, last = attention.linears
         # The last product's input is the attention's output, unless that had to be put together.
-        copied = layout.cp > 1 or self.job.longest not in (None, self.job.seq_len)
+        joined = self.job.longest not in (None, self.job.seq_len)
+        copied = (
+            layout.cp > 1 or padded > 1 or (joined and not self._groups(block, "attention", [last]))
+        )
         kept += self.width * output * (copied and self._keeps_input(last))
         first = [x for x in projections if x.inputs == block.hidden]
-        return kept + self._inputs(tokens, first) + self._extras(block, attention.linears)
+        kept += self._inputs(block, "attention", first) + self._in_bands(block)
+        return kept + self._extras(block, attention.linears)
 
     def _mlp(self, block: Block) -> float:
         tokens = self._tokens(block)
@@ -140,14 +203,19 @@ class Activations:
         else:
             kept += self._experts(block)
         first = [x for x in block.mlp if x.split != "inputs" and not x.routed]
-        return kept + self._inputs(tokens, first) + self._extras(block, block.mlp)
+        return kept + self._inputs(block, "mlp", first) + self._extras(block, block.mlp)
 
     def _inner(self, block: Block, routed: bool) -> float:
         # SwiGLU keeps gate, its activation and up; GELU's tanh form keeps four terms.
-        terms = 3 if block.gated else 4
+        terms = 2 if self._fuses(block, "mlp") and not routed else 3 if block.gated else 4
         downs = (x for x in block.mlp if x.split == "inputs" and x.routed == routed)
-        numbers = sum(block.uses(x) * x.inputs * (terms + self._keeps_input(x)) for x in downs)
+        numbers = sum(
+            block.uses(x) * x.inputs * (terms + self._keeps_inner(block, x)) for x in downs
+        )
         return self.width * self._tokens(block) * numbers / self.layout.tp
+
+    def _keeps_inner(self, block: Block, down: Linear) -> bool:
+        return self._keeps_input(down) and (down.routed or not self._groups(block, "mlp", [down]))
 
     def _experts(self, block: Block) -> float:
         # Of each routed token: on its way out and, for a weight's gradient, on its way in.
@@ -166,10 +234,13 @@ class Activations:
         lora = self.job.lora
         return lora is None or (lora.adapts(linear) and not lora.dropout)
 
-    def _inputs(self, tokens: float, linears: list[Linear]) -> float:
+    def _inputs(self, block: Block, part: str, linears: list[Linear]) -> float:
         """Products share one input, but autocast makes each a copy of its own."""
         users = sum(map(self._keeps_input, linears))
-        return tokens * linears[0].inputs * self.width * (users if self.casts else min(users, 1))
+        copies = users if self.casts else min(users, 1)
+        if self._groups(block, part, linears):
+            copies = min(users, 1) * (not self.remakes)
+        return self._tokens(block) * linears[0].inputs * self.width * copies
 
     def _extras(self, block: Block, linears: tuple[Linear, ...]) -> float:
         """The adapters' narrow activations, or the copies of the weights that autocast makes."""

@@ -26,6 +26,13 @@ _TRAITS: dict[str, Mapping[str, Any]] = {
     "qwen2": {"qkv_bias": True},
     "qwen2_moe": {"qkv_bias": True},
     **{f"qwen3{x}": {"qk_norm": True} for x in ("", "_moe", "_vl_text", "_vl_moe_text")},
+    "gemma3_text": {"qk_norm": True, "sandwich": True},
+}
+_LIKE_LLAMA = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "qwen3_vl_text")
+_FUSABLE = {
+    **dict.fromkeys(_LIKE_LLAMA, frozenset({"norms", "mlp", "attention"})),
+    "deepseek_v3": frozenset({"norms", "mlp"}),
+    "phi3": frozenset({"norms"}),
 }
 
 
@@ -34,6 +41,7 @@ def _named(*names: str, default: Any = ...) -> Any:
 
 
 class _Text(BaseModel):
+    model_type: str = ""
     hidden_size: _Size = _named("hidden_size", "n_embd")
     layers: _Depth = _named("num_hidden_layers", "n_layer")
     heads: _Size = _named("num_attention_heads", "n_head")
@@ -51,6 +59,11 @@ class _Text(BaseModel):
     gated_mlp: bool = True
     layer_norm: bool = False
     learned_positions: bool = False
+    sandwich: bool = False
+    final_logit_softcapping: float = 0.0
+    sliding_window: _Count = 0
+    use_sliding_window: bool = True
+    layer_types: list[str] = []
     experts: _Count = _named("num_experts", "num_local_experts", "n_routed_experts", default=0)
     num_experts_per_tok: _Size = 2
     moe_intermediate_size: _Size | None = None
@@ -105,6 +118,7 @@ def read_model(source: str | Path | Mapping[str, Any]) -> Model:
         vocabulary=text.vocab_size,
         blocks=tuple(_block(text, sparse, len(list(run))) for sparse, run in runs),
         tied=text.tie_word_embeddings,
+        capped_logits=bool(text.final_logit_softcapping),
         positions=text.positions if text.learned_positions else 0,
     )
     if not config.get("vision_config"):
@@ -125,6 +139,8 @@ def _block(text: _Text, sparse: bool, count: int) -> Block:
     attention = _latent_attention(text) if text.kv_lora_rank else _attention(text)
     mlp = _mlp(hidden, inner, text.gated_mlp, text.mlp_bias)
     block = Block("dense", count, hidden, attention, mlp, text.gated_mlp, text.layer_norm)
+    fusable = _FUSABLE.get(text.model_type, frozenset())
+    block = replace(block, sandwich=text.sandwich, fusable=fusable)
     if not sparse:
         return block
     inner = text.moe_intermediate_size or inner
@@ -157,7 +173,13 @@ def _attention(text: _Text) -> Attention:
         Linear(last, heads * size, hidden, "inputs", text.attention_bias),
     )
     norms = 2 * size * text.qk_norm
-    return Attention(heads, kv_heads, size, size, linears, norms, rotary=not text.learned_positions)
+    found = Attention(
+        heads, kv_heads, size, size, linears, norms, rotary=not text.learned_positions
+    )
+    kinds = text.layer_types or ["sliding_attention"]
+    share = kinds.count("sliding_attention") / len(kinds)
+    window = text.sliding_window * text.use_sliding_window
+    return replace(found, window=window, windowed=share) if window else found
 
 
 def _latent_attention(text: _Text) -> Attention:

@@ -72,6 +72,11 @@ class Job:
     """The share of the tokens that are trained on."""
     image_patches: int = 1024
     """Patches per example, for models with a vision tower."""
+    frozen_tower: bool = False
+    tower_shards: int | None = None
+    """The ranks over which a vision tower is sharded. None: as many as the rest."""
+    fuse: bool = True
+    """Whether our trainer uses its fused operations, where the model and the schedule allow."""
     steps: int | None = None
     """The length of the whole run."""
     logits_per_slice: int | None = None

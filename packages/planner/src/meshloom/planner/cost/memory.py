@@ -88,7 +88,7 @@ class Memory:
             extra = parts.activations.message * (not last)
             if first and content:
                 index, kind = content[0]
-                extra -= parts.activations.spared(self.job.model.blocks[index], kind)
+                extra -= parts.activations.under(kind).spared(self.job.model.blocks[index], kind)
             kept = kept + (parts.activations.rotary() + extra) * ACTIVATIONS
             rows = np.array([kept, waiting, gradients, *rises, *late])
             self._cells[content, first, last] = _Cell(fixed, rows)

@@ -42,6 +42,9 @@ class Attention:
     """Of the norms inside: on queries and keys, or on MLA's latents."""
     latent: bool = False
     rotary: bool = True
+    window: int = 0
+    windowed: float = 0.0
+    """The share of the layers that attend within `window`."""
 
     @property
     def widths(self) -> tuple[int, int, int, int]:
@@ -65,6 +68,10 @@ class Block:
     experts: int = 0
     chosen: int = 0
     """Experts per token."""
+    sandwich: bool = False
+    """As in Gemma 3: norms also follow the attention and the MLP, and all compute in fp32."""
+    fusable: frozenset[str] = frozenset()
+    """Which of `norms`, `mlp` and `attention` our trainer has a fused form of."""
 
     @property
     def linears(self) -> tuple[Linear, ...]:
@@ -72,7 +79,9 @@ class Block:
 
     @property
     def norm_parameters(self) -> int:
-        return 2 * self.hidden * (1 + self.layer_norm) + self.attention.norm_parameters
+        return (
+            2 * self.hidden * (1 + self.layer_norm + self.sandwich) + self.attention.norm_parameters
+        )
 
     def uses(self, linear: Linear) -> int:
         """How many times a token meets this matrix."""
@@ -106,6 +115,7 @@ class Model:
     tied: bool = False
     positions: int = 0
     """Rows of a learned position embedding."""
+    capped_logits: bool = False
     vision: Block | None = None
     vision_stem: int = 0
     """Parameters of the vision tower outside its blocks: patch embedding and projectors."""

@@ -126,9 +126,12 @@ class Parts:
         return Part(self._fixed(held) + gathered * WEIGHTS, self._gradients(held))
 
     def _block(self, block: Block, recompute: Recompute) -> Part:
-        job, layout, activations = self.job, self.layout, self.activations
+        job, layout, activations = self.job, self.layout, self.activations.under(recompute)
         held = sizes.held_by_block(job, layout, block)
         kept, whole = activations.kept(block, recompute), activations.kept(block, "none")
+        shards = min(self.shards, job.tower_shards or self.shards) if block.kind == "vision" else 0
+        if sizes.is_frozen(job, block):  # Its forward holds one block's tensors at a time.
+            return Part(self._fixed(held, shards), busy=whole * TEMPORARY)
         trained = held.trained + held.trained_experts
         matrix = max(x.parameters(layout.tp) for x in block.linears) * (not job.lora)
         early = (whole - kept + activations.working(block)) * ACTIVATIONS
@@ -140,30 +143,32 @@ class Parts:
         late += (2 * activations.message - kept) * ACTIVATIONS
         gathers = 0 if self.keeps_weights else 1 + (self.shards > 1)
         return Part(
-            fixed=self._fixed(held),
-            gradients=self._gradients(held),
+            fixed=self._fixed(held, shards),
+            gradients=self._gradients(held, shards),
             kept=kept * ACTIVATIONS,
             waiting=activations.waiting(block) * ACTIVATIONS,
             busy=largest(early, middle, late) + gathers * self._gathered(held) * TEMPORARY,
             sent=4 * trained * (not self.keeps_gradients) * TEMPORARY,
         )
 
-    def _shard(self, held: sizes.Held) -> float:
-        """Trained parameters in this device's own memory."""
-        shard = held.trained / self.shards + held.trained_experts / self.expert_shards
+    def _shard(self, held: sizes.Held, shards: int) -> float:
+        """Trained parameters in this device's own memory. With 0 `shards`, the layout's count."""
+        shard = held.trained / (shards or self.shards) + held.trained_experts / self.expert_shards
         return shard * (not self.layout.cpu_offload)
 
-    def _fixed(self, held: sizes.Held) -> Floats:
-        shard = self._shard(held)
-        frozen = held.frozen_bytes / self.shards + held.frozen_expert_bytes / self.expert_shards
+    def _fixed(self, held: sizes.Held, shards: int = 0) -> Floats:
+        shard = self._shard(held, shards)
+        frozen = held.frozen_bytes / (shards or self.shards)
+        frozen += held.frozen_expert_bytes / self.expert_shards
         weights = 4 * shard + frozen * (not self.layout.cpu_offload)
         weights += self._gathered(held) * self.keeps_weights
         fixed: Floats = weights * WEIGHTS + 4 * self.job.optimizer_states * shard * OPTIMIZER
         return fixed
 
-    def _gradients(self, held: sizes.Held) -> Floats:
+    def _gradients(self, held: sizes.Held, shards: int = 0) -> Floats:
         whole = held.trained + held.trained_experts
-        gradients: Floats = 4 * (whole if self.keeps_gradients else self._shard(held)) * GRADIENTS
+        own = whole if self.keeps_gradients else self._shard(held, shards)
+        gradients: Floats = 4 * own * GRADIENTS
         return gradients
 
     def _gathered(self, held: sizes.Held) -> float:

@@ -54,6 +54,8 @@ def held_by_block(job: Job, layout: Layout, block: Block) -> Held:
     local = block.experts / layout.ep
     dense = sum(x.parameters(layout.tp) for x in block.linears if not x.routed)
     experts = local * sum(x.parameters(layout.tp) for x in block.linears if x.routed)
+    if is_frozen(job, block):
+        return Held(frozen_bytes=job.width * (dense + block.norm_parameters))
     if job.lora is None:
         return Held(dense + block.norm_parameters, 0, experts, 0)
     copies = {x: local if x.routed else 1 for x in block.linears}
@@ -69,6 +71,11 @@ def held_by_block(job: Job, layout: Layout, block: Block) -> Held:
         sum(size for x, size in adapters.items() if x.routed),
         sum(size for x, size in frozen.items() if x.routed),
     )
+
+
+def is_frozen(job: Job, block: Block) -> bool:
+    """Whether no gradient passes through it."""
+    return block.kind == "vision" and job.frozen_tower
 
 
 def is_quantised(job: Job, block: Block, linear: Linear) -> bool:

@@ -80,6 +80,8 @@ class Timer:
         full = base.forward - spared
         again: dict[Recompute, float] = {"none": 0.0, "selective": selective, "full": full}
         traffic = self._traffic(sizes.held_by_block(job, layout, block))
+        if sizes.is_frozen(job, block):
+            return dict.fromkeys(again, self._beside(Times(base.forward, tp=tp, cp=cp), *traffic))
         priced = {}
         for kind, once in again.items():
             times = base._replace(backward=base.backward + once, recompute=once)
