@@ -35,6 +35,8 @@ _NO_DATA = "unused"
 
 def describe(recipe: Recipe, *, read_data: bool, config: api.Config | None = None) -> api.Workload:
     """Describe a recipe's run, with the lengths of its data where that is wanted and there."""
+    if recipe.objective.teacher_source:
+        log.warning("The plan leaves out the teacher. `meshloom train --dry-run` counts it.")
     workload = _at_length(recipe, config or _config(recipe), recipe.data.max_length)
     if not read_data or getattr(recipe.data, "train", None) == _NO_DATA:
         return workload
@@ -86,6 +88,8 @@ def least_recompute(design: Design, hardware: Hardware, longest: int) -> Recompu
 
 def forecast(design: Design, data: api.PreparedData, hardware: Hardware) -> dict[str, Any] | None:
     """Predict a resolved design's memory and step time, and warn if it will not fit."""
+    if design.recipe.objective.teacher_source and not design.is_auto:
+        return None  # the planner knows nothing of a teacher
     workload = _at_length(design.recipe, design.blueprint.config, data.longest)
     workload = _with_data(workload, data, design.image_tokens)
     if not (found := _predict(workload, design, hardware, log.info)):
@@ -149,6 +153,7 @@ def _config(recipe: Recipe) -> api.Config:
 
 
 def _at_length(recipe: Recipe, config: api.Config, length: int) -> api.Workload:
+    length *= 2 if recipe.objective.pairs else 1
     return api.Workload(recipe, config, length, length, steps=recipe.train.steps)
 
 
@@ -164,7 +169,7 @@ def _with_data(
         workload,
         image_patches=math.ceil(patches / len(sample)),
         mean_length=math.ceil(statistics.mean(lengths)),
-        longest=max(data.longest, *lengths),
+        longest=max(data.longest * (2 if workload.recipe.objective.pairs else 1), *lengths),
         label_share=labels / sum(lengths),
         steps=train.steps or math.ceil(train.epochs * len(data.train) / train.batch_size),
     )

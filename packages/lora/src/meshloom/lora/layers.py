@@ -74,6 +74,8 @@ class LoraLinear(FrozenLinear):
         """Implements `api.Factored`."""
         if type(self) is not LoraLinear or self.codec or (self.training and self.dropout):
             return None
+        if not self.scale:  # switched off
+            return api.Factors(self._matrix(), self.bias)
         return api.Factors(self._matrix(), self.bias, self.lora_A, self.lora_B, self.scale)
 
     def forward(self, hidden: Tensor) -> Tensor:

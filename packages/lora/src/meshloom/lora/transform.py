@@ -11,6 +11,7 @@ from meshloom.lora import calibrated, experts, loftq, pretrained, quantizing, st
 from meshloom.lora.adapter import LoraAdapter, Target
 from meshloom.lora.layers import ExtendedLinear, LoraEmbedding, LoraLinear, is_transposed
 from meshloom.lora.section import Lora
+from meshloom.lora.switch import switched_off
 from meshloom.lora.targets import by_pattern, find_experts, find_saved, find_targets
 
 
@@ -41,6 +42,9 @@ def add_adapters(settings: Lora, blueprint: api.Blueprint) -> None:
     blueprint.starters += [
         partial(starter, adapter) for starter in _starters(settings, blueprint.source)
     ]
+    starts_as_base = settings.init_lora_weights is not False and settings.method != "loftq"
+    if starts_as_base and not (saved or ends or settings.use_dora or settings.pretrained_lora_path):
+        blueprint.switch_off = switched_off
     if settings.method == "loftq":
         blueprint.rewritten |= codecs.keys() & {target.weight for target in targets}
 

@@ -142,6 +142,8 @@ class DataContext:
     """Examples per step, for settings that are given in steps."""
     images: ImageTokens | None = None
     """None for a model that takes no images."""
+    pairs: bool = False
+    """Whether each example must be two whole, different documents: chosen, then rejected."""
 
 
 @dataclass(frozen=True)

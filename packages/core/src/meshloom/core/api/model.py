@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, TypeVar, runtime_checkable
@@ -302,6 +303,8 @@ class Blueprint:
     are called in order, and never for a run that resumes."""
     lr_factors: dict[str, float] = field(default_factory=dict)
     """Multiples of the learning rate, by parameter name."""
+    switch_off: Callable[[nn.Module], AbstractContextManager[None]] | None = None
+    """Within this, a copy of `module` computes what it did when the run started."""
     shortcuts: Shortcuts = field(default_factory=Shortcuts)
     codecs: dict[str, Codec] = field(default_factory=dict)
     """Frozen parameters that the ranks hold as bytes. `module` and all `Weights` keep their plain

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, Self
 
 from meshloom.core.api.component import Choice, Component, NonNegative
 from meshloom.core.api.model import MicroBatch
@@ -26,6 +26,25 @@ class Predictions(Protocol):
     def cross_entropy(self) -> torch.Tensor:
         """The sum, over those labels, of the next-token loss."""
 
+    def divergence(self, temperature: float) -> torch.Tensor:
+        """The sum, over those labels, of KL(teacher, model) at `temperature`, times its square."""
+
+    def log_probabilities(self) -> torch.Tensor:
+        """Of the labels of each document of each example, whichever ranks hold them."""
+
+    def reference_log_probabilities(self) -> torch.Tensor:
+        """The same, of the model as the run started."""
+
+    def document_labels(self) -> torch.Tensor:
+        """How many labels each of those documents has."""
+
+    @property
+    def share(self) -> float:
+        """All context ranks get whole documents. Multiply their loss and its weight by this."""
+
+    def record(self, name: str, total: torch.Tensor, /) -> None:
+        """Add to one of the objective's `recorded` sums."""
+
 
 Loss = Callable[[Predictions, MicroBatch], tuple["torch.Tensor", float]]
 """Returns a loss sum and its weight. The engine divides by the weight of the whole step."""
@@ -33,6 +52,27 @@ Loss = Callable[[Predictions, MicroBatch], tuple["torch.Tensor", float]]
 
 class Objective(Choice):
     """What is minimised."""
+
+    pairs: ClassVar[bool] = False
+    """Whether each example is two documents: a chosen answer, then a rejected one."""
+    lr_factor: ClassVar[float] = 1.0
+    """What `optimizer.lr: auto` is multiplied by."""
+    recorded: ClassVar[tuple[str, ...]] = ()
+    """Sums that go into the metrics, divided by the step's weight."""
+
+    @property
+    def needs_reference(self) -> bool:
+        """Whether it calls `reference_log_probabilities`."""
+        return False
+
+    @property
+    def teacher_source(self) -> str | None:
+        """The model that `divergence` compares with."""
+        return None
+
+    def anchored(self) -> Self:
+        """Return a copy whose local paths are absolute, to be stored with the run."""
+        return self
 
     @abstractmethod
     def build(self) -> Loss:

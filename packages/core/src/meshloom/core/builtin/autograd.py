@@ -32,10 +32,17 @@ class FusedLoss(api.AutogradFunction):
 
         head = Head(nn.Identity(), api.Dimensions(_HIDDEN, 1, 1, _VOCABULARY), draw.mesh)
         held = len(even_part(_VOCABULARY, self.ranks, draw.rank))
-        for slices, trains_head in ((3, True), (1, False)):
+        for slices, trains_head, each in ((3, True, False), (1, False, False), (2, False, True)):
             hidden = draw.floats(draw.rows, _HIDDEN, shared=True)
             weight = draw.floats(held, _HIDDEN, grad=trains_head)
-            yield hidden, weight, draw.integers(_VOCABULARY, draw.rows, shared=True), head, slices
+            yield (
+                hidden,
+                weight,
+                draw.integers(_VOCABULARY, draw.rows, shared=True),
+                head,
+                slices,
+                each,
+            )
 
     def call(self, *arguments: Any) -> Any:
         from meshloom.core.precision import compute_dtype
@@ -60,4 +67,5 @@ def _loss(*by_rank: tuple[Any, ...]) -> Tensor:
     import torch
 
     logits = torch.cat([hidden @ weight.T for hidden, weight, *_ in by_rank], dim=1)
-    return torch.nn.functional.cross_entropy(logits, by_rank[0][2], reduction="sum")
+    reduction = "none" if by_rank[0][-1] else "sum"
+    return torch.nn.functional.cross_entropy(logits, by_rank[0][2], reduction=reduction)

@@ -1,8 +1,11 @@
-"""The next-token objective."""
+"""Next-token prediction, preference tuning and distillation."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
 
 from meshloom.core import api
 
@@ -19,3 +22,78 @@ class CausalLM(api.Objective):
 
 def _loss(predictions: api.Predictions, batch: api.MicroBatch) -> tuple[Tensor, float]:
     return predictions.cross_entropy(), predictions.label_count
+
+
+class Preference(api.Objective):
+    """Prefer the chosen answer of each pair to the rejected one, as a mean over the pairs."""
+
+    variant: Literal["sigmoid", "ipo", "simpo"] = "sigmoid"
+    """`sigmoid` is DPO itself. The others average over tokens, and `simpo` has no reference."""
+    beta: api.Positive | None = None
+    """The scale of the rewards. The default is 0.1, and 2 for `simpo`."""
+    margin: api.NonNegative | None = None
+    """For `simpo`: by how much the chosen reward should win. The default is 0.5."""
+
+    pairs: ClassVar[bool] = True
+    lr_factor: ClassVar[float] = 0.05
+    recorded: ClassVar[tuple[str, ...]] = ("reward_chosen", "reward_rejected", "reward_accuracy")
+
+    @model_validator(mode="after")
+    def _margin_is_for_simpo(self) -> Self:
+        if self.margin is not None and self.variant != "simpo":
+            raise ValueError("margin applies only to the variant simpo")
+        return self
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.variant != "simpo"
+
+    def build(self) -> api.Loss:
+        return self._loss
+
+    def _loss(self, predictions: api.Predictions, batch: api.MicroBatch) -> tuple[Tensor, float]:
+        from torch.nn.functional import logsigmoid
+
+        beta, share = self.beta or (0.1 if self.needs_reference else 2.0), predictions.share
+        scores = predictions.log_probabilities()
+        if self.needs_reference:
+            scores = scores - predictions.reference_log_probabilities()
+        if self.variant != "sigmoid":
+            scores = scores / predictions.document_labels()
+        chosen, rejected = scores[0::2], scores[1::2]
+        if self.variant == "ipo":
+            losses = (chosen - rejected - 1 / (2 * beta)).square()
+        else:
+            margin = 0.0 if self.needs_reference else 0.5 if self.margin is None else self.margin
+            losses = -logsigmoid(beta * (chosen - rejected) - margin)
+        rewards = beta * chosen, beta * rejected, chosen > rejected
+        for name, values in zip(self.recorded, rewards, strict=True):
+            predictions.record(name, values.sum() * share)
+        return losses.sum() * share, len(losses) * share
+
+
+class Distillation(api.Objective):
+    """Match a teacher's distribution of the next token, as one mean over the labels of the step."""
+
+    teacher: Annotated[str, Field(min_length=1)]
+    """Anything that serves as a `model.source`, with the student's vocabulary."""
+    temperature: api.Positive = 1.0
+    label_weight: api.Fraction = 0.0
+    """The share of the loss that is the labels' own cross-entropy."""
+
+    @property
+    def teacher_source(self) -> str:
+        return self.teacher
+
+    def anchored(self) -> Self:
+        path = Path(self.teacher).expanduser()
+        return self.model_copy(update={"teacher": str(path.absolute())}) if path.exists() else self
+
+    def build(self) -> api.Loss:
+        return self._loss
+
+    def _loss(self, predictions: api.Predictions, batch: api.MicroBatch) -> tuple[Tensor, float]:
+        loss = predictions.divergence(self.temperature) * (1 - self.label_weight)
+        if self.label_weight:
+            loss = loss + predictions.cross_entropy() * self.label_weight
+        return loss, predictions.label_count

@@ -93,7 +93,10 @@ class Recipe(api.Section):
     def data_context(self, *, show_progress: bool = True) -> api.DataContext:
         """What the data plugin is told about this run."""
         tokenizer = self.model.tokenizer or _tokenizer_of(self.model.source)
-        return api.DataContext(tokenizer, self.train.seed, show_progress, self.train.batch_size)
+        seed, batch_size = self.train.seed, self.train.batch_size
+        return api.DataContext(
+            tokenizer, seed, show_progress, batch_size, pairs=self.objective.pairs
+        )
 
     def as_dict(self) -> dict[str, Any]:
         """Every key with its value, as JSON that `parse_recipe` reads back."""

@@ -12,8 +12,9 @@ from meshloom.core.model.starting import starting_weights
 from meshloom.core.parallel.meshes import Meshes
 from meshloom.core.resume.reading import MODEL, Checkpoint
 from meshloom.core.run.design import Design
+from meshloom.core.step.forward import Forward
 from meshloom.core.step.loss_scale import LossScale
-from meshloom.core.step.stepper import Forward, Stepper
+from meshloom.core.step.stepper import Stepper
 
 
 def model_options(design: Design, device: torch.device) -> Options:
@@ -38,7 +39,7 @@ def empty_model(design: Design, rank: int, device: torch.device) -> LocalModel:
 def make_forward(design: Design, model: LocalModel, accelerator: api.Accelerator) -> Forward:
     budget = int(design.recipe.train.micro_batch_tokens)
     share = design.recipe.train.share_prefixes
-    return Forward(model, design.recipe.objective.build(), budget, accelerator, share)
+    return Forward(model, design.recipe.objective, budget, accelerator, share)
 
 
 def make_stepper(design: Design, model: LocalModel, accelerator: api.Accelerator) -> Stepper:

@@ -60,6 +60,12 @@ def design(recipe: Recipe, world_size: int, config: api.Config | None = None) ->
         raise api.UserError("The transforms leave no parameter to train.")
     paths = {"model.source": source, "model.tokenizer": sources.anchored(model.tokenizer)}
     recipe = recipe.with_values({**paths, "model.family": name, "data": recipe.data.anchored()})
+    recipe = recipe.with_values({"objective": recipe.objective.anchored()})
+    if recipe.objective.pairs and blueprint.family.anatomy.opaque:
+        raise api.UserError(
+            f"objective.type={recipe.objective.type} needs both answers in one pass, and a model "
+            "without a family of its own runs one at a time. Write a family for it."
+        )
     planned = planning.with_layout(recipe, blueprint, world_size)
     layout = check_layout(planned.sizes, world_size, blueprint)
     return Design(planned, stored, blueprint, layout, recipe.parallel == "auto")

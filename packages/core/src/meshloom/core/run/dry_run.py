@@ -1,5 +1,6 @@
 """`meshloom train --dry-run` as a function: one rank's step, on tensors that hold no values."""
 
+import collections
 import contextlib
 import dataclasses
 from dataclasses import dataclass
@@ -18,7 +19,8 @@ from meshloom.core.run.design import Design, design
 from meshloom.core.run.memory import TensorMemory
 from meshloom.core.run.resolve import Hardware, resolve
 from meshloom.core.run.summary import readable, summarise
-from meshloom.core.step import gradients
+from meshloom.core.run.teaching import teacher_design
+from meshloom.core.step import gradients, guides
 from meshloom.core.step.packing import deal
 
 _MIB = 2**20
@@ -67,7 +69,9 @@ def dry_run(recipe: Recipe, world_size: int = 1, rank: int = 0) -> DryRun:
     length = min(recipe.data.max_length, plan.size.positions or recipe.data.max_length)
     plan = resolve(plan, hardware, steps=1, longest=length)
     train = plan.recipe.train
-    examples = [api.Example(*np.zeros((2, length), dtype=np.int64))] * train.batch_size
+    documents = (length, length) if recipe.objective.pairs else (length,)
+    length = sum(documents)
+    examples = [api.Example(*np.zeros((2, length), dtype=np.int64), documents)] * train.batch_size
     layout = plan.layout
     dealt = deal(examples, layout, int(train.micro_batch_tokens), plan.size)
     with torch_private.fake_process_group(rank, world_size):
@@ -102,10 +106,20 @@ def peak_of_a_step(
     meshes = Meshes(layout, rank, "cpu")
     options = building.model_options(plan, torch.device("cpu"))
     stages = parallelize(plan.blueprint, plan.stages, meshes, options)
+    source = plan.recipe.objective.teacher_source
+    if teacher := teacher_design(plan, source) if source else None:
+        its_meshes = Meshes(dataclasses.replace(teacher.layout, cpu_offload=False), rank, "cpu")
+        its_stages = parallelize(teacher.blueprint, teacher.stages, its_meshes, options)
+        its_parts = its_stages, its_meshes, options
     memory = TensorMemory()
     with torch_private.fake_tensors() if fake else contextlib.nullcontext(), memory.counting():
         model = materialise(plan.blueprint, stages, meshes, options)
         stepper = building.make_stepper(plan, model, accelerator)
+        if teacher:
+            taught = materialise(teacher.blueprint, *its_parts)
+            stepper.forward.guide = guides.Teacher(taught, accelerator.logits_per_slice)
+        elif plan.recipe.objective.needs_reference:  # its pass keeps nothing
+            stepper.forward.guide = guides.Recorded(collections.defaultdict(float))
         for shard in model.trainable:
             with torch.no_grad():
                 shard.parameter.grad = torch.zeros_like(shard.parameter)

@@ -8,7 +8,8 @@ from meshloom.core.launch.job import join
 from meshloom.core.launch.seat import Seat
 from meshloom.core.recipe.loading import parse_recipe, with_overrides
 from meshloom.core.recipe.schema import Recipe
-from meshloom.core.run import building, metrics, ranks
+from meshloom.core.run import building, guiding, metrics, ranks, references
+from meshloom.core.run.folder import RunFolder
 from meshloom.core.run.resolve import resolve
 from meshloom.core.run.trained import Trained, find_checkpoint
 
@@ -37,8 +38,13 @@ def _evaluate(seat: Seat, recipe: Recipe, location: str) -> dict[str, float]:
             with job.unhurried():  # the base may have to be downloaded
                 weights, _ = building.choose_weights(plan, checkpoint)
             model = building.empty_model(plan, seat.rank, job.device)
-            model.load(weights, job.tick)
             forward = building.make_forward(plan, model, hardware.accelerator)
+            examples, stored = (
+                references.every(data.eval),
+                RunFolder(Path(recipe.output)).references,
+            )
+            guiding.attach(forward, plan, data, examples, job, stored, keep=False)
+            model.load(weights, job.tick)
             size = recipe.train.batch_size
             loss = metrics.evaluation_loss(forward, data.eval, size, len(data.eval), job.tick)
     return {"step": checkpoint.state.progress.step, "eval_loss": loss}

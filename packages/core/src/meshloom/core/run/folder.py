@@ -127,6 +127,10 @@ class RunFolder:
         finally:
             lock.release()
 
+    @property
+    def references(self) -> Path:
+        return self.path / "references.safetensors"
+
     def begin(
         self, recipe: Recipe, data: api.PreparedData, step: int, processor: Mapping[str, Any]
     ) -> None:

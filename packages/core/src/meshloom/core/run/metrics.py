@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from meshloom.core.api import Example, Examples, RunError
-from meshloom.core.step.stepper import Forward, StepResult
+from meshloom.core.step.forward import Forward
+from meshloom.core.step.stepper import StepResult
 
 
 def _finite(value: float) -> float | None:
@@ -23,6 +24,7 @@ def step_line(result: StepResult, examples: Sequence[Example], lr: float) -> dic
         "label_tokens": result.label_tokens,
         "computed_tokens": totals.computed_tokens,
     }
+    line |= {name: _finite(total / (totals.weight or 1)) for name, total in totals.recorded.items()}
     if result.outcome != "updated":
         line["skipped"] = result.outcome
     if layers := totals.expert_load:

@@ -1,5 +1,6 @@
 """Open a training session: new, or where the run folder's newest checkpoint left off."""
 
+import itertools
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,7 @@ from meshloom.core.resume.reading import Checkpoint, checkpoint_name, newest_who
 from meshloom.core.resume.saver import Saver
 from meshloom.core.resume.storage import Storage
 from meshloom.core.resume.tensors import restore_optimizer
-from meshloom.core.run import building, continuity, schedule, tuning
+from meshloom.core.run import building, continuity, guiding, references, schedule, tuning
 from meshloom.core.run.design import Design
 from meshloom.core.run.feed import Feed
 from meshloom.core.run.folder import RunFolder
@@ -53,8 +54,11 @@ def open_session(
         )
 
     model = building.empty_model(design, seat.rank, job.device)
-    model.load(weights, job.tick)
     stepper = building.make_stepper(design, model, hardware.accelerator)
+    ahead = references.coming(data.train, progress, design.recipe.train.batch_size, last_step)
+    examples = itertools.chain(ahead, references.every(data.eval))
+    guiding.attach(stepper.forward, design, data, examples, job, folder.references, keep=True)
+    model.load(weights, job.tick)
     listeners = Listeners(design.recipe.callbacks, active=job.is_first)
     if checkpoint:
         _restore(stepper, listeners, checkpoint)

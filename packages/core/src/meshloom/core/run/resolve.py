@@ -49,7 +49,8 @@ def resolve(
         keys = _FIXED + (_BY_HARDWARE if same_hardware else ())
         design = _fill(design, {key: _lookup(stored.recipe, key) for key in keys})
     values: dict[str, Any] = {
-        "optimizer.lr": design.recipe.optimizer.auto_lr[_purpose(design)],
+        "optimizer.lr": design.recipe.optimizer.auto_lr[_purpose(design)]
+        * design.recipe.objective.lr_factor,
         "lr_schedule.warmup_steps": min(steps // 20, 2000),
         "lr_schedule.decay_steps": steps,
     }

@@ -85,8 +85,13 @@ class PackedBatch:
 
         here = (places >= self.held.start) & (places < self.held.stop)
         local = places[here] - self.held.start
-        targets = np.concatenate([targets_of(row) for row in rows])[here]
-        self.labelled, self.targets = self._upload(np.stack([local, targets])[:, targets != IGNORE])
+        every = np.concatenate([targets_of(row) for row in rows])
+        targets = every[here]
+        documents = np.repeat(np.arange(len(self._lengths)), self._lengths)
+        by_label = np.stack([local, targets, documents[here]])[:, targets != IGNORE]
+        self.labelled, self.targets, self.document_of_label = self._upload(by_label)
+        real = sum(len(parts_of(example)) for example in self.examples)
+        self.document_labels = self._upload(np.bincount(documents[every != IGNORE], minlength=real))
 
         sizes = [len(row.input_ids) for row in rows]
         self.row_of_token = self._upload(np.repeat(np.arange(len(rows)), sizes)[here])

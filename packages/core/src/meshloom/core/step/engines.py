@@ -36,6 +36,14 @@ class Accumulation:
                 loss.backward()
 
 
+def engine_of(model: LocalModel) -> Engine:
+    if not model.meshes.pp:
+        return Accumulation(model)
+    from meshloom.core.step.pipeline import Pipeline  # slow to import
+
+    return Pipeline(model)
+
+
 def _has_room_for_whole_gradients(model: LocalModel) -> bool:
     """Below ZeRO stage 2, or when they are no larger than a shard of the model, as with LoRA."""
     layout = model.meshes.layout

@@ -1,6 +1,6 @@
 """What happens at the end of each stage's forward pass, and the sums that a step collects."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -13,26 +13,11 @@ from meshloom.core.parallel.layout import Layout
 from meshloom.core.step.balance import Route, balance_loss
 from meshloom.core.step.batch import PackedBatch
 from meshloom.core.step.cross_entropy import Head
+from meshloom.core.step.predictions import Guidance, Predictions
 
 _REPLICA_TOLERANCE = 1e-3
 _FIXED = 5
 """The fields of `Totals` before the experts' loads."""
-
-
-@dataclass(frozen=True)
-class _Predictions:
-    hidden: Tensor
-    head: Head
-    batch: PackedBatch
-    logits_per_slice: int
-
-    @property
-    def label_count(self) -> int:
-        return len(self.batch.targets)
-
-    def cross_entropy(self) -> Tensor:
-        rows = self.hidden.squeeze(0).index_select(0, self.batch.labelled)
-        return self.head.cross_entropy(rows, self.batch.targets, self.logits_per_slice)
 
 
 @dataclass(frozen=True)
@@ -48,6 +33,8 @@ class Totals:
     """How often one of them attends to another."""
     expert_load: list[list[float]]
     """Tokens, by layer with experts and by expert."""
+    recorded: dict[str, float]
+    """The objective's own sums."""
 
 
 class Pass:
@@ -64,11 +51,16 @@ class Pass:
         routed_layers: list[int],
         logits_per_slice: int,
         device: torch.device,
-        factor: float,
+        factor: float = 1.0,
+        recorded: Sequence[str] = (),
     ) -> None:
         self._objective, self._size, self._routed_layers = objective, size, routed_layers
         self._logits_per_slice, self._factor = logits_per_slice, factor
-        self._sums = torch.zeros(_FIXED + len(routed_layers) * size.experts, device=device)
+        self._recorded, self._own = recorded, _FIXED + len(routed_layers) * size.experts
+        self._sums = torch.zeros(self._own + len(recorded), device=device)
+        self.guidance: Mapping[PackedBatch, Guidance] = {}
+        self.balance_scale = 1.0
+        """The objective's weight for each label: the balancing loss is a mean over labels."""
         self._tokens = self._pairs = self.capacity = 0
 
     def count(self, batches: Sequence[PackedBatch]) -> None:
@@ -82,7 +74,7 @@ class Pass:
         total = self._sums.new_zeros(1)
         for layer, route in routes.items():
             loss, load = balance_loss(route, batch, self._size)
-            total = total + loss / len(self._routed_layers)
+            total = total + loss * self.balance_scale / len(self._routed_layers)
             start = _FIXED + self._routed_layers.index(layer) * len(load)
             self._sums[start : start + len(load)] += load
         self._sums[2:3] += total.detach()
@@ -98,7 +90,13 @@ class Pass:
 
     def loss(self, hidden: Tensor, head: Head, balance: Tensor, batch: PackedBatch) -> Tensor:
         """The number whose gradient is wanted."""
-        predictions = _Predictions(hidden, head, batch, self._logits_per_slice)
+
+        def record(name: str, total: Tensor) -> None:
+            if batch.meshes.at.tp == 0:
+                self._sums[self._own + self._recorded.index(name)] += total.detach()
+
+        guidance = self.guidance.get(batch)
+        predictions = Predictions(hidden, head, batch, self._logits_per_slice, guidance, record)
         loss, weight = self._objective(predictions, batch)
         if batch.meshes.at.tp == 0:  # every tensor rank has the same loss
             self._sums[0] += loss.detach()
@@ -126,5 +124,6 @@ class Pass:
         if dist.is_initialized():
             dist.all_reduce(sums)
         loss, weight, balance, tokens, pairs = sums[:_FIXED].tolist()
-        load = sums[_FIXED:].view(len(self._routed_layers), self._size.experts)
-        return Totals(loss, weight, balance, int(tokens), int(pairs), load.tolist())
+        load = sums[_FIXED : self._own].view(len(self._routed_layers), self._size.experts)
+        recorded = dict(zip(self._recorded, sums[self._own :].tolist(), strict=True))
+        return Totals(loss, weight, balance, int(tokens), int(pairs), load.tolist(), recorded)

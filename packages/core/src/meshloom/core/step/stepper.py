@@ -1,23 +1,19 @@
-"""One training or evaluation step over a global batch."""
+"""One training step over a global batch."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import torch
 from torch.distributed.tensor import DTensor
 
 from meshloom.core import api
 from meshloom.core.model.local import LocalModel
-from meshloom.core.model.parts import routed_layers
-from meshloom.core.parallel import sharding
 from meshloom.core.step import gradients
-from meshloom.core.step.batch import PackedBatch, count_labels
-from meshloom.core.step.engines import Accumulation, Engine
+from meshloom.core.step.batch import count_labels
+from meshloom.core.step.forward import Forward
 from meshloom.core.step.loss_scale import LossScale
-from meshloom.core.step.packing import deal, documents_of
-from meshloom.core.step.passes import Pass, Totals
+from meshloom.core.step.passes import Totals
 
 
 @dataclass(frozen=True)
@@ -27,73 +23,6 @@ class StepResult:
     grad_norm: float
     outcome: Literal["updated", "overflow", "non-finite"]
     """The weights changed only if it is `updated`. `overflow` lowered the loss scale."""
-
-
-class Forward:
-    """Runs global batches through a model. All ranks call it with the same examples."""
-
-    def __init__(
-        self,
-        model: LocalModel,
-        objective: api.Loss,
-        micro_batch_tokens: int,
-        accelerator: api.Accelerator,
-        share_prefixes: bool,
-    ) -> None:
-        self.model = model
-        self._objective, self._budget = objective, micro_batch_tokens
-        self._accelerator, self._logits_per_slice = accelerator, accelerator.logits_per_slice
-        self._share = share_prefixes and model.blueprint.shortcuts.shared_prefixes
-        self._size = model.stages[0].size
-        self._routed_layers = routed_layers(model.blueprint)
-        self._engine = _engine(model)
-
-    def evaluate(self, examples: Sequence[api.Example]) -> Totals:
-        self.model.set_training(False)
-        with torch.no_grad():
-            run = self._run(examples, 1.0)
-        sharding.release(self.model.stages)
-        return run.totals()
-
-    def backward(self, examples: Sequence[api.Example], factor: float) -> Pass:
-        """Leave on the parameters the gradient of `factor` times the loss sum."""
-        self.model.set_training(True)
-        run = self._run(examples, factor)
-        gradients.synchronise(self.model)
-        if (layout := self.model.meshes.layout).shares_samples and layout.dp > 1:
-            run.check_replicas(layout)
-        return run
-
-    def _run(self, examples: Sequence[api.Example], factor: float) -> Pass:
-        meshes, device = self.model.meshes, self.model.device
-        budget = self._budget
-        if self.model.blueprint.family.anatomy.opaque:
-            # A micro-batch for each: every rank must call a sharded model equally often.
-            examples, budget = documents_of(examples), 1
-        share = self._may_share(examples)
-        mine = deal(examples, meshes.layout, budget, self._size, share)[meshes.at.dp]
-        run = Pass(
-            self._objective, self._size, self._routed_layers, self._logits_per_slice, device, factor
-        )
-        batches = [PackedBatch(own, meshes, device, self._accelerator, share=share) for own in mine]
-        run.count(batches)
-        self._engine.run(batches, run)
-        return run
-
-    def _may_share(self, examples: Sequence[api.Example]) -> bool:
-        """Equal tokens must mean equal states: not so under dropout, or where images differ."""
-        drops = self.model.own_dropout or self.model.blueprint.with_dropout
-        if not self._share or (drops and torch.is_grad_enabled()):
-            return False
-        return not any(example.extras.get("images") for example in examples)
-
-
-def _engine(model: LocalModel) -> Engine:
-    if not model.meshes.pp:
-        return Accumulation(model)
-    from meshloom.core.step.pipeline import Pipeline  # slow to import
-
-    return Pipeline(model)
 
 
 class Stepper:

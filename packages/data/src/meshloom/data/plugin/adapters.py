@@ -6,8 +6,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from meshloom.core import api
 from meshloom.data.plugin.errors import as_user_errors
+from meshloom.data.text.corpus import TextExample
 from meshloom.data.text.labels import ChatLabeller
 from meshloom.data.text.loading import TextData
 from meshloom.data.text.messages import IMAGE, Chat
@@ -22,8 +25,8 @@ from meshloom.data.text.values import check_unicode
 def prepared(data: TextData, tokenizer: TextTokenizer, options: TextOptions) -> api.PreparedData:
     """Return `data` for the trainer."""
     return api.PreparedData(
-        train=OrderedExamples(data.train),
-        eval=OrderedExamples(data.eval) if data.eval else None,
+        train=OrderedExamples(data.train, options.pairs),
+        eval=OrderedExamples(data.eval, options.pairs) if data.eval else None,
         tokenizer=ServedTokenizer(tokenizer, options),
         chat=any(part.corpus.kind in ("chat", "preference") for part in data.train.parts),
         longest=max(corpus.longest_part for corpus in data.corpora),
@@ -36,8 +39,8 @@ def prepared(data: TextData, tokenizer: TextTokenizer, options: TextOptions) -> 
 class OrderedExamples:
     """An `api.Examples`."""
 
-    def __init__(self, epochs: Epochs) -> None:
-        self._epochs = epochs
+    def __init__(self, epochs: Epochs, pairs: bool) -> None:
+        self._epochs, self._pairs = epochs, pairs
         self.fingerprint = epochs.fingerprint
 
     def __len__(self) -> int:
@@ -46,10 +49,22 @@ class OrderedExamples:
     def read(self, epoch: int, start: int, stop: int) -> Sequence[api.Example]:
         with as_user_errors():
             examples = self._epochs.read(epoch, start, stop)
+        if self._pairs:
+            return list(map(_as_pair, examples))
         return [
             api.Example(e.input_ids, e.labels, e.documents, e.origin, _served(e.extras))
             for e in examples
         ]
+
+
+def _as_pair(example: TextExample) -> api.Example:
+    rejected = example.extras["rejected"]
+    ids, labels = (
+        np.concatenate([getattr(example, k), rejected[k]]) for k in ("input_ids", "labels")
+    )
+    return api.Example(
+        ids, labels, (len(example.input_ids), len(rejected["input_ids"])), example.origin
+    )
 
 
 @dataclass(frozen=True)

@@ -75,7 +75,7 @@ def prepare(
     typed = [word.removeprefix("output=") for word in arguments if word.startswith("output=")]
     output = output or (typed[-1] if typed else None)
     section, context = _section(arguments)
-    sources = section.sources(section.train)
+    sources = section.sources(section.train, context)
     if output and len(sources) > 1:
         raise api.UserError(
             "data.train lists several sources, and a shard folder holds one. Prepare each into "

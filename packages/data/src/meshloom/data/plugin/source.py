@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from meshloom.data.text.tokenizer import TextTokenizer
 
 _NOT_OPTIONS = {"path", "weight", "weight_from_step"}
+_OPTIONS = frozenset(field.name for field in dataclasses.fields(TextOptions)) - {"pairs"}
 _PART_ALIASES = {"completion": "response", "answer": "response", "question": "prompt"}
 
 
@@ -100,8 +101,7 @@ class FileData(api.DataSource):
     """Text and chat data in the files that people have, or in shard folders."""
 
     free_on_resume: ClassVar[frozenset[str]] = frozenset(
-        {"train", "eval", "chat_template", "workers", "split_seed", "shuffle"}
-        | {field.name for field in dataclasses.fields(TextOptions)}
+        {"train", "eval", "chat_template", "workers", "split_seed", "shuffle"} | _OPTIONS
     )
     """The fingerprint covers them all: it is of the examples themselves."""
 
@@ -173,7 +173,9 @@ class FileData(api.DataSource):
             from meshloom.data.plugin.adapters import prepared
 
             tokenizer = self.load_tokenizer(context)
-            return prepared(self.load(tokenizer, context), tokenizer, self.options())
+            return prepared(
+                self.load(tokenizer, context), tokenizer, self.options(pairs=context.pairs)
+            )
 
     def tokenizer(self, context: api.DataContext) -> api.Tokenizer:
         with as_user_errors():
@@ -193,9 +195,11 @@ class FileData(api.DataSource):
         from meshloom.data.text.loading import load_data
 
         return load_data(
-            self.sources(self.train),
+            self.sources(self.train, context),
             tokenizer,
-            eval=self.sources(self.eval) if isinstance(self.eval, str | list) else self.eval,
+            eval=self.sources(self.eval, context)
+            if isinstance(self.eval, str | list)
+            else self.eval,
             seed=context.seed,
             shuffle=self.shuffle,
             split_seed=self.split_seed,
@@ -206,17 +210,19 @@ class FileData(api.DataSource):
 
     def options(self, **overrides: Any) -> TextOptions:
         """Return the keys that decide which examples a file gives."""
-        own = {field.name: getattr(self, field.name) for field in dataclasses.fields(TextOptions)}
+        own = {name: getattr(self, name) for name in _OPTIONS}
         return TextOptions(**{**own, **overrides})
 
-    def sources(self, value: str | list[Entry]) -> list[TextSource]:
+    def sources(self, value: str | list[Entry], context: api.DataContext) -> list[TextSource]:
         """Return `train` or `eval` as sources, each with its options."""
         from meshloom.data.text.loading import TextSource
 
         return [
             TextSource(
                 entry.path,
-                self.options(**entry.model_dump(exclude=_NOT_OPTIONS, exclude_none=True)),
+                self.options(
+                    pairs=context.pairs, **entry.model_dump(exclude=_NOT_OPTIONS, exclude_none=True)
+                ),
                 entry.weight,
                 entry.weight_from_step,
             )

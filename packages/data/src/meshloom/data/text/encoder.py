@@ -109,6 +109,11 @@ class Encoder:
 
     def __call__(self, batch: Batch) -> Encoded:
         """Encode a batch. Raise `DataError` at its first malformed row, unless skipping is on."""
+        if self.options.pairs and batch.kind not in (None, "preference"):
+            raise DataError(
+                f"The objective needs pairs of answers, and {batch.name} holds {batch.kind} data. "
+                "Give rows with `chosen` and `rejected`, or name those columns in data.columns."
+            )
         result, layouts = Encoded(batch.file), {}
         ready: list[tuple[int, Any]] = []
         for row in batch.rows:
@@ -194,6 +199,8 @@ class Encoder:
             sides = [next(tokenized) for _ in item] if drafts else [item]
             try:
                 kept = [self._fit(side, report) for side in sides]
+                if self.options.pairs and len(kept) == 2 and item[0].text == item[1].text:
+                    raise RowError("there is nothing to prefer", "identical_pair")
             except RowError as error:
                 self._refuse(error, batch, line, report)
                 continue
@@ -223,7 +230,7 @@ class Encoder:
         # Nothing predicts the first token, so its label does not count. Bytes compare fastest.
         labelled = end > 1 and tokens.labels[1:end].tobytes() != _IGNORED * (end - 1)
         if size > limit:
-            if not labelled or self.options.overlong != "truncate":
+            if not labelled or self.options.overlong != "truncate" or self.options.pairs:
                 cause = f"the row has {size:,} tokens, and data.max_length is {limit:,}"
                 raise RowError(cause, "too_long")
             whole = [image for image in tokens.images if image.stop <= end]

@@ -169,7 +169,11 @@ def _open(
     first, options = inputs[0], source.options
     if isinstance(first, ShardReader) and METADATA_KEY in first.metadata:
         return _checked(Tokenized(first), tokenizer, options)
-    if isinstance(first, ShardReader) and (blocks := _as_blocks(first, options.max_length)):
+    if (
+        isinstance(first, ShardReader)
+        and not options.pairs
+        and (blocks := _as_blocks(first, options.max_length))
+    ):
         return TokenBlocks(blocks, tokenizer, options.max_length, options.attend_across_documents)
     reader = cached(inputs, Encoder(tokenizer, options), workers, progress)
     return Tokenized(reader, [name_of(item) for item in inputs])
@@ -192,6 +196,11 @@ def _checked(corpus: Tokenized, tokenizer: TextTokenizer, options: TextOptions) 
         raise DataError(
             f"{url} has images, and was prepared for another model or other settings of "
             "model.vision.processor. Use those, or prepare it again."
+        )
+    if options.pairs and not facts["options"].get("pairs"):
+        raise DataError(
+            f"{url} was not prepared for an objective on pairs. Prepare it again with this "
+            "recipe's `objective`."
         )
     if facts["longest"] > options.max_length:
         raise DataError(

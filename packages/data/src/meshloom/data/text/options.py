@@ -26,6 +26,8 @@ class TextOptions:
     format: Format | None = None
     encoding: str | None = None
     sheet: str | None = None
+    pairs: bool = False
+    """No key: the objective sets it. Only whole pairs of different answers are then kept."""
 
     def as_json(self) -> dict[str, Any]:
         """Return the options in JSON's types."""

@@ -14,6 +14,7 @@ _DROPPED = {
     "malformed": "malformed",
     "too_large": "past the size limit",
     "template": "refused by the chat template",
+    "identical_pair": "the chosen and rejected answers are the same",
     "repeated_header": "a copy of the header",
 }
 _FLAGGED = {

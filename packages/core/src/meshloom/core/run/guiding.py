@@ -1,0 +1,63 @@
+"""Give a run the reference or the teacher that its objective asks for."""
+
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+
+from meshloom.core import api
+from meshloom.core.launch.job import Job
+from meshloom.core.model import sources
+from meshloom.core.run import building, references
+from meshloom.core.run.design import Design, check_data
+from meshloom.core.run.teaching import teacher_design
+from meshloom.core.step import guides
+from meshloom.core.step.forward import Forward
+
+
+def attach(
+    forward: Forward,
+    plan: Design,
+    data: api.PreparedData,
+    examples: Iterator[api.Example],
+    job: Job,
+    stored: Path,
+    *,
+    keep: bool,
+) -> None:
+    """Call this before the model is loaded, since it may put other weights into it.
+
+    `examples` are all that the run will see. Reference scores are read from `stored`, and with
+    `keep` also written there.
+    """
+    objective = plan.recipe.objective
+    if source := objective.teacher_source:
+        with job.unhurried():  # it may have to be downloaded
+            teacher = teacher_design(plan, source)
+            check_data(teacher, data)
+            weights, _ = building.choose_weights(teacher, None)
+        model = building.empty_model(teacher, job.seat.rank, job.device)
+        model.load(weights, job.tick)
+        forward.guide = guides.Teacher(model, forward.logits_per_slice)
+        forward.shares_prefixes &= teacher.blueprint.shortcuts.shared_prefixes
+    elif objective.needs_reference and plan.blueprint.switch_off:
+        forward.guide = guides.AdapterOff(forward.model, forward.logits_per_slice)
+    elif objective.needs_reference:
+        scores, identity = job.on_first(lambda: references.read(stored))
+
+        def start() -> tuple[api.Weights, str]:
+            with job.unhurried():
+                return _starting(plan, data, job)
+
+        used = references.complete(scores, identity, examples, forward, start, job)
+        if keep and used is not None:
+            job.on_first(lambda: references.write(stored, scores, used))
+        forward.guide = guides.Recorded(scores)
+
+
+def _starting(plan: Design, data: api.PreparedData, job: Job) -> tuple[api.Weights, str]:
+    model, identity = plan.recipe.model, ""
+    if model.source and model.pretrained:
+        plan = dataclasses.replace(plan, stored=(stored := sources.open_model(model.source)))
+        identity = stored.weights().identity
+    weights, _ = building.choose_weights(plan, None)
+    return building.first_weights(plan, weights, data.train, job), identity
