@@ -80,6 +80,31 @@ def distributed(session: nox.Session) -> None:
 
 
 @nox.session
+def conformance(session: nox.Session) -> None:
+    """Run the conformance checks on every plugin of the project, and on the broken ones."""
+    suites = "packages/conformance", "plugins/example", "tests/test_conformance.py"
+    _pytest(session, "not requires", *_IN_PARALLEL, *suites)
+
+
+@nox.session
+def plugin_author(session: nox.Session) -> None:
+    """Outside the checkout, write a plugin, install it, check it and train it with tp 2."""
+    if session.venv_backend == "none":
+        session.error("This session installs the project, so it needs an environment of its own.")
+    session.install(*PINS, ".[conformance,lora,planner]", "pytest")
+    data = Path("examples/pretrain/reports.jsonl").resolve()
+    with tempfile.TemporaryDirectory() as outside, session.chdir(outside):
+        session.run("pip", "uninstall", "--yes", "meshloom-family-my-model", silent=True)
+        session.run("meshloom", "plugins", "new", "my_model")
+        session.install(*PINS, "./my_model")
+        session.run("meshloom", "plugins", "check", "my_model")
+        session.run("pytest", "--quiet", "my_model")
+        keys = "model.family=my_model", f"data.train={data}", "data.max_length=128", "train.steps=3"
+        session.run("meshloom", "train", *keys, "parallel.tp=2", "output=run", "--nproc=2")
+        session.run("meshloom", "generate", "run/export", "--prompt=The", "--max-new-tokens=4")
+
+
+@nox.session
 def full(session: nox.Session) -> None:
     """Run every test that needs no accelerator."""
     _pytest(session, "not requires", *_IN_PARALLEL)

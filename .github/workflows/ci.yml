@@ -24,7 +24,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        sessions: [lint, types, tests coverage, distributed, build]
+        sessions: [lint, types, tests coverage, distributed, conformance, plugin_author, build]
     steps:
       - uses: actions/checkout@v4
         with:
