@@ -14,7 +14,7 @@ SIDE = 128
 
 def draw(rng: random.Random, colour: str, shape: str) -> Image.Image:
     image = Image.new("RGB", (SIDE, SIDE), "white")
-    radius = rng.randint(24, 44)
+    radius = rng.randint(40, 60)
     x, y = (rng.randint(radius, SIDE - radius) for _ in range(2))
     pen = ImageDraw.Draw(image)
     if shape == "circle":

@@ -8,6 +8,6 @@ data:
   train: examples/vision/shapes/train.jsonl
   eval: examples/vision/shapes/test.jsonl
 lora: {rank: 8, target_modules: all-linear}
-optimizer: {lr: 0.001}
-train: {batch_size: 6}
+optimizer: {lr: 0.0007}
+train: {batch_size: 3, epochs: 2}
 output: runs/shapes

@@ -1,0 +1,154 @@
+"""Tokens/s, peak memory and start-up time, as ratios beside a peer in one run.
+
+    python benchmarks/speed/compare.py DATA_FOLDER [JOB ...]
+
+Each side's settings are tried once, and its best then takes turns with the other's. Each run is a
+process of its own. The first step is not timed, nor on a GPU the first third. Tokens are those of
+the examples: padding does not count. Both sides must have the same loss at every step.
+"""
+
+import argparse
+import dataclasses
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from jobs import JOBS, TINY, Job
+
+
+def job_of(options: argparse.Namespace, name: str) -> Job:
+    job = JOBS[name]
+    if options.tokenizer and job.gpu:
+        job = dataclasses.replace(job, tokenizer=options.tokenizer)
+    if options.tiny and job.config:
+        data = {**job.data, "max_length": 512}
+        job = dataclasses.replace(job, config=TINY, data=data, gpu=False, steps=3)
+    return dataclasses.replace(job, steps=options.steps or job.steps)
+
+
+def in_this_process(options: argparse.Namespace) -> object:
+    side, name, folder, setting = json.loads(options.here)
+    job, folder = job_of(options, name), Path(folder)
+    with tempfile.TemporaryDirectory() as scratch:
+        if side == "peer":
+            import peers
+
+            return getattr(peers, job.peer)(job, folder, Path(scratch, "run"), **setting)
+        import ours
+
+        if side == "meshloom":
+            return ours.run(job, folder, options.data, Path(scratch, "run"), setting)
+        ours.prepare(job, folder, options.data)
+        return ours.first_adapter(job, folder, options.data) if job.lora else None
+
+
+def in_a_process(side: str, name: str, folder: str, setting: dict, *more: str) -> dict:
+    task = json.dumps([side, name, folder, setting])
+    command = [sys.executable, *sys.argv, f"--here={task}", *more]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise RuntimeError(done.stderr[-4000:])
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def measure(job: Job, name: str, folder: str, side: str, label: str, steps: int) -> dict:
+    settings = job.peer_settings if side == "peer" else job.own_settings
+    launched = time.time()
+    result = in_a_process(side, name, folder, settings[label], f"--steps={steps}")
+    first = max(steps // 3, 1) if job.gpu else 1
+    rows = json.loads(Path(folder, "examples.json").read_text())[
+        first * job.batch : steps * job.batch
+    ]
+    seconds = sum(result["seconds"][first:])
+    result["speed"] = sum(len(row["input_ids"]) for row in rows) / seconds
+    result["start"] = result["started"] - launched
+    result["rate"] = sum(result.get("flops", [])[first:]) / seconds
+    print(
+        f"  {job.peer if side == 'peer' else side:11}{label:30}{result['speed']:9,.1f} tokens/s  "
+        f"{result['peak'] / 2**30:5.2f} GiB  start {result['start']:4.1f} s  "
+        f"last loss {result['losses'][-1]:.4f}",
+        flush=True,
+    )
+    return result
+
+
+def best(job: Job, name: str, folder: str, side: str, only: str | None) -> str:
+    labels = list(job.peer_settings if side == "peer" else job.own_settings)
+    labels = [label for label in labels if side != "peer" or only in (None, label)]
+
+    def speed(label: str) -> float:
+        try:
+            return measure(job, name, folder, side, label, job.steps if job.gpu else 2)["speed"]
+        except RuntimeError as error:
+            if "OutOfMemory" not in str(error):
+                raise
+            return 0.0
+
+    return labels[0] if len(labels) == 1 else max(labels, key=speed)
+
+
+def product_rate() -> float:
+    """FLOP/s of `torch.mm` on large fp32 squares, with all cores."""
+    import torch
+
+    square, times = torch.randn(2048, 2048), []
+    for _ in range(12):
+        started = time.perf_counter()
+        square @ square
+        times.append(time.perf_counter() - started)
+    return 2 * 2048**3 / statistics.median(times[2:])
+
+
+def report(label: str, values: list[float], form: str = ".2f") -> None:
+    middle, low, high = statistics.median(values), min(values), max(values)
+    print(f"  {label:44}{middle:{form}} ({low:{form}} to {high:{form}})", flush=True)
+
+
+def compare(options: argparse.Namespace, name: str, folder: str) -> None:
+    job, rounds, shares = job_of(options, name), [], []
+    print(job.title, flush=True)
+    in_a_process("prepare", name, folder, {})
+    chosen = {side: best(job, name, folder, side, options.setting) for side in ("meshloom", "peer")}
+    for _ in range(options.rounds):
+        ours = measure(job, name, folder, "meshloom", chosen["meshloom"], job.steps)
+        shares.append(ours["mfu"] if job.gpu else ours["rate"] / product_rate())
+        rounds.append((ours, measure(job, name, folder, "peer", chosen["peer"], job.steps)))
+    for ours, theirs in rounds:
+        gap = max(abs(a / b - 1) for a, b in zip(ours["losses"], theirs["losses"], strict=True))
+        if gap > (3e-2 if job.gpu else 1e-3):
+            sys.exit(f"The losses differ: {ours['losses']} and {theirs['losses']}")
+    for key, label in {"speed": "tokens/s", "peak": "peak memory", "start": "start"}.items():
+        report(f"{label}, over the peer's", [ours[key] / theirs[key] for ours, theirs in rounds])
+    report("MFU" if job.gpu else "useful FLOP/s, over those of torch.mm", shares, ".0%")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("data", type=Path, help="a folder with the files that jobs.py names")
+    parser.add_argument(
+        "jobs", nargs="*", help=f"of {', '.join(JOBS)}; default: all for this machine"
+    )
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int)
+    parser.add_argument("--setting", help="the peer's, to skip trying the others")
+    parser.add_argument("--tokenizer", help="a folder, for the GPU jobs; the default is bytes")
+    parser.add_argument("--tiny", action="store_true", help="try a job's code, small, on the CPU")
+    parser.add_argument("--here", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.here:
+        print(json.dumps(in_this_process(options)))
+        return
+    import torch
+
+    has_gpu = torch.cuda.is_available()
+    for name in options.jobs or [name for name, job in JOBS.items() if job.gpu == has_gpu]:
+        with tempfile.TemporaryDirectory() as folder:
+            compare(options, name, folder)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,132 @@
+"""The jobs that meshloom and its peers both run, and the settings that each side may choose."""
+
+import importlib.util
+from dataclasses import dataclass, field
+from pathlib import Path
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+RANK, ALPHA = 16, 32
+
+
+def _llama(hidden: int, inner: int, layers: int, heads: int, kv_heads: int, **more: object) -> dict:
+    return {
+        "hidden_size": hidden,
+        "intermediate_size": inner,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        **more,
+    }
+
+
+TINY = _llama(32, 48, 2, 4, 2)
+"""For trying a job's code without its hardware."""
+
+
+@dataclass(frozen=True)
+class Job:
+    title: str
+    file: str
+    peer: str
+    """A function of peers.py."""
+    peer_settings: dict[str, dict]
+    own_settings: dict[str, dict] = field(default_factory=lambda: {"defaults": {}})
+    """Recipe keys."""
+    config: dict | None = None
+    """Of a Llama with random weights. Without one, the model is SmolLM2."""
+    tokenizer: str | None = None
+    data: dict = field(default_factory=dict)
+    objective: str = "causal_lm"
+    lora: bool = False
+    lr: float = 2e-4
+    batch: int = 8
+    ranks: int = 1
+    gpu: bool = False
+    steps: int = 3
+
+
+def _batches(*sizes: int, **more: object) -> dict[str, dict]:
+    label = "".join(f", {name}" for name in more)
+    return {f"micro-batch {size}{label}": {"micro": size, **more} for size in sizes}
+
+
+def _template(name: str) -> str:
+    spec = importlib.util.find_spec("trl")
+    return str(Path(spec.origin).parent / "chat_templates" / name) if spec else name
+
+
+_TRL = _batches(1, 2, 4) | _batches(4, padding_free=True)
+_BYTES_30M = _llama(512, 1408, 9, 8, 8)
+_WORDS_30M = _llama(384, 1024, 6, 6, 6, tie_word_embeddings=True)
+_PRETRAINING = {"file": "tinyshakespeare.txt", "data": {"max_length": 256}, "lr": 6e-4, "steps": 5}
+_SHARDED = {
+    "peer": "accelerate",
+    "peer_settings": _batches(2, 4) | _batches(4, reshard=True),
+    "own_settings": {"defaults": {}, "zero_stage 2": {"parallel.zero_stage": 2}},
+    "ranks": 2,
+}
+_ON_GPU = {"eager": {"train.compile": False}, "compiled": {"train.compile": True}}
+_HAS_LIGER = importlib.util.find_spec("liger_kernel") is not None
+
+JOBS = {
+    "lora": Job("LoRA on GSM8K", "gsm8k_test.jsonl", "trl_sft", _TRL, lora=True),
+    "tools": Job(
+        "LoRA on tool calls",
+        "openai_tools.jsonl",
+        "trl_sft",
+        _TRL,
+        data={"chat_template": _template("qwen3.jinja")},
+        lora=True,
+    ),
+    "dpo": Job(
+        "DPO with LoRA",
+        "preference_alpaca.json",
+        "trl_dpo",
+        _batches(1, 2, 4),
+        data={"max_length": 512},
+        objective="dpo",
+        lora=True,
+        lr=1e-5,
+        batch=4,
+    ),
+    "pretrain": Job(
+        "Pretraining 30M, on bytes",
+        peer="trainer",
+        peer_settings=_batches(2, 4, 8),
+        config=_BYTES_30M,
+        **_PRETRAINING,
+    ),
+    "pretrain-words": Job(
+        "Pretraining 30M, with SmolLM2's vocabulary",
+        peer="trainer",
+        peer_settings=_batches(2, 4, 8),
+        config=_WORDS_30M,
+        tokenizer=SMOLLM,
+        **_PRETRAINING,
+    ),
+    "sharded": Job("The same on bytes, on 2 ranks", config=_BYTES_30M, **_SHARDED, **_PRETRAINING),
+    "gpu-lora": Job(
+        "LoRA on the Llama 3.1 8B shape",
+        "gsm8k_test.jsonl",
+        "trainer",
+        _batches(4, 8, 16) | (_batches(8, 16, use_liger_kernel=True) if _HAS_LIGER else {}),
+        _ON_GPU,
+        config=_llama(4096, 14336, 32, 32, 8, vocab_size=128256),
+        lora=True,
+        batch=32,
+        gpu=True,
+        steps=12,
+    ),
+    "gpu-pretrain": Job(
+        "Pretraining 1B at 4,096 tokens",
+        "tinyshakespeare.txt",
+        "trainer",
+        _batches(2, 4, torch_compile=True),
+        _ON_GPU,
+        config=_llama(2048, 8192, 16, 32, 8, vocab_size=128256, tie_word_embeddings=True),
+        data={"max_length": 4096},
+        lr=1e-4,
+        gpu=True,
+        steps=12,
+    ),
+}

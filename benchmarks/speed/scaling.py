@@ -1,0 +1,41 @@
+"""How time and memory grow with the batch, and whether memory stays flat in a long run.
+
+python benchmarks/speed/scaling.py tinyshakespeare.txt
+"""
+
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+
+def train(text: str, hidden: int, layers: int, *keys: str) -> list[dict]:
+    sizes = f"hidden_size: {hidden}, intermediate_size: {3 * hidden}, num_hidden_layers: {layers}"
+    model = "model.family=llama", f"model.config={{{sizes}, num_attention_heads: 4}}"
+    with tempfile.TemporaryDirectory() as folder:
+        words = *model, f"data.train={text}", "train.precision=fp32", f"output={folder}/run", *keys
+        subprocess.run(
+            [sys.executable, "-m", "meshloom", "train", *words], check=True, capture_output=True
+        )
+        return list(map(json.loads, Path(folder, "run/metrics.jsonl").read_text().splitlines()))
+
+
+def main(text: str) -> None:
+    keys = "data.max_length=256", "train.steps=4", "train.micro_batch_tokens=1024"
+    runs = [train(text, 256, 4, *keys, f"train.batch_size={size}") for size in (8, 80)]
+    small, large = (statistics.median(line["step_time_s"] for line in run[1:]) for run in runs)
+    memory = runs[1][-1]["peak_memory_mb"] / runs[0][-1]["peak_memory_mb"]
+    print(
+        f"Batch x 10: {large / small:.2f} times the step time, {memory:.2f} times the memory"
+    )
+    lines = train(text, 64, 2, "data.max_length=64", "train.steps=2000", "train.batch_size=4")
+    peaks = (
+        f"{lines[step - 1]['peak_memory_mb']:.1f} at {step}" for step in (200, 500, 1000, 2000)
+    )
+    print(f"Peak MiB by step, saving every 100: {', '.join(peaks)}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
