@@ -158,8 +158,9 @@ def test_the_stand_in_accelerator():
 
 @distributed
 @pytest.mark.parametrize("only", [("gradient",), pytest.param((), marks=exhaustive)])
-def test_objective(only):
-    assert "gradient" in passed("causal_lm", only=only)
+@pytest.mark.parametrize("name", ours(registry.OBJECTIVES))
+def test_objective(name, only):
+    assert "gradient" in passed(name, "objectives", only=only)
 
 
 @distributed

@@ -109,7 +109,7 @@ CASES = {
         slow("WrongPowers", "torch_functions_in_model", "NumpyCube: The gradients differ"),
     ],
     "SoundFormat": [
-        ("ClaimsEveryFolder", "claims", "It claims"),
+        ("ClaimsTooMuch", "claims", "It claims"),
         ("WritesHalfPrecision", "round_trip", "tensors differ"),
         ("ReadsFromTheStart", "partial_reads", "parts that were read differ"),
         ("IdentityOfThePath", "identity", "A copy"),

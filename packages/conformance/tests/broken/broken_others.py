@@ -216,9 +216,9 @@ class SoundFormat(api.CheckpointFormat):
         return {}
 
 
-class ClaimsEveryFolder(SoundFormat):
+class ClaimsTooMuch(SoundFormat):
     def claims(self, source):
-        return Path(source).is_dir() and "meshloom-check" in source
+        return source.endswith(".txt") or super().claims(source)
 
 
 class WritesHalfPrecision(SoundFormat):

@@ -1,19 +1,33 @@
 """The checks of an objective."""
 
+import dataclasses
 import math
+import random
+import string
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
 
 from meshloom.conformance import runs
 from meshloom.conformance.checks import Request, require
-from meshloom.conformance.trials import Trial, Trials, standard_model
+from meshloom.conformance.family.subject import Subject
+from meshloom.conformance.trials import (
+    REGROUPED,
+    STANDARD_FAMILY,
+    Scratch,
+    Trial,
+    Trials,
+    standard_model,
+)
+from meshloom.core import api
 
 _STEP = 0.01
 _ALONE = Trial()
 _VARIANTS = {
     # Each is the same run, so long as the loss and its weight are sums over what a rank holds.
     "micro_batches": Trial(("train.micro_batch_tokens=4096",)),
-    "dp": Trial(("parallel.dp_shard=2",), ranks=2),
+    "dp": Trial(("parallel.dp_shard=2", REGROUPED), ranks=2),
     "tp": Trial(("parallel.tp=2",), ranks=2),
     "cp": Trial(("parallel.cp=2",), ranks=2),
 }
@@ -23,18 +37,44 @@ _ONE_IDLE_RANK = Trial(_ONE_EXAMPLE.overrides, ranks=2)
 
 def checks(request: Request) -> dict[str, Callable[[], str]]:
     """The options may hold a `data` section, for an objective that needs rows of its own."""
-    options = dict(request.options)
-    data = {"data": options.pop("data")} if "data" in options else {}
-    sections = {"model": standard_model(), "objective": {**options, "type": request.name}, **data}
+    subject = _Objective(request)
     pairs = {name: (trial, _ALONE) for name, trial in _VARIANTS.items()}
     pairs["without_labels"] = _ONE_IDLE_RANK, _ONE_EXAMPLE
     planned = [trial for name, (trial, _) in pairs.items() if request.wants(name)]
-    trials = Trials(request.accelerator, lambda: sections, lambda: planned)
+    trials = Trials(request.accelerator, subject.sections, lambda: planned)
     trials.recipe(_ALONE)  # a wrong option is the user's mistake, and not the plugin's
     return {
         "gradient": partial(_gradient, trials),
         **{name: partial(trials.compare, *pair) for name, pair in pairs.items()},
     }
+
+
+class _Objective(Scratch):
+    """Supplies what the objective needs and the options lack."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._teacher = Subject(dataclasses.replace(request, name=STANDARD_FAMILY, options={}))
+
+    def sections(self) -> dict[str, Any]:
+        plugin = api.workbench().load_plugin("objectives", self._request.name)
+        options = {**self._request.options, "type": self._request.name}
+        sections = {"model": standard_model(), "objective": options}
+        if "teacher" in plugin.model_fields and "teacher" not in options:
+            options["teacher"] = str(self._teacher.source)
+        if "data" in options:
+            return sections | {"data": options.pop("data")}
+        return sections | ({"data": {"train": str(self._pairs)}} if plugin.pairs else {})
+
+    @cached_property
+    def _pairs(self) -> Path:
+        rng = random.Random(0)
+
+        def text() -> str:
+            return "".join(rng.choices(string.ascii_lowercase, k=rng.randint(3, 12)))
+
+        rows = ({"prompt": text(), "chosen": text(), "rejected": text()} for _ in range(14))
+        return runs.write_rows(self.folder / "pairs.jsonl", rows)
 
 
 def _gradient(trials: Trials) -> str:

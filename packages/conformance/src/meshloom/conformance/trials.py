@@ -17,7 +17,9 @@ from meshloom.conformance.compare import assert_identical, within
 from meshloom.conformance.ranks import warm_up
 from meshloom.core import api
 
-_STANDARD_FAMILY = "llama"
+STANDARD_FAMILY = "llama"
+REGROUPED = "train.micro_batch_tokens=40"
+"""Without it, two data ranks may get the very micro-batches that one process runs in turn."""
 _TIMEOUT_SECONDS = 120
 
 
@@ -43,9 +45,9 @@ class Scratch:
 
 def standard_model() -> dict[str, Any]:
     """The recipe's `model` section, where what is checked is not a model."""
-    tiny = api.workbench().load_plugin("models", _STANDARD_FAMILY).tiny
+    tiny = api.workbench().load_plugin("models", STANDARD_FAMILY).tiny
     config = {**tiny, "num_hidden_layers": 2, "initializer_range": 0.1}
-    return {"family": _STANDARD_FAMILY, "config": config}
+    return {"family": STANDARD_FAMILY, "config": config}
 
 
 class Trials(Scratch):

@@ -49,8 +49,8 @@ class AutogradProbe(api.Transform):
         # The model moves the sample only a little, so that it stays in the Function's domain.
         features = hidden.flatten(0, -2).mean(0).tanh() / 16
         inputs = []
-        for x in problem.inputs():
-            chosen = torch.arange(x.numel(), device=x.device) % len(features)
+        for offset, x in enumerate(problem.inputs()):  # each its own, or swapped gradients pass
+            chosen = (torch.arange(x.numel(), device=x.device) + offset) % len(features)
             inputs.append(x.detach() + features[chosen].view(x.shape))
         if self.reference:
             problem, inputs = reference_of(entry, [sample]), list(map(on_host, inputs))

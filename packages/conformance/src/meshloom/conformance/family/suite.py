@@ -7,7 +7,7 @@ from functools import partial
 from meshloom.conformance.checks import NotApplicable, Request
 from meshloom.conformance.family import trained, untrained
 from meshloom.conformance.family.subject import Subject
-from meshloom.conformance.trials import Trial, Trials
+from meshloom.conformance.trials import REGROUPED, Trial, Trials
 from meshloom.core import api
 
 
@@ -24,7 +24,8 @@ class _Layout:
             trained.WITH_IMAGES if isinstance(subject.family, api.VisionFamily) else trained.ALONE
         )
         alone = trained.LORA if self.lora else whole
-        return Trial((*alone.overrides, f"parallel.{self.dimension}=2"), ranks=2), alone
+        keys = (*alone.overrides, f"parallel.{self.dimension}=2")
+        return Trial((*keys, REGROUPED) if self.dimension == "dp_shard" else keys, ranks=2), alone
 
     def require_declared(self, subject: Subject) -> None:
         anatomy = subject.family.anatomy
