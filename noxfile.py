@@ -105,6 +105,13 @@ def plugin_author(session: nox.Session) -> None:
 
 
 @nox.session
+def float8(session: nox.Session) -> None:
+    """Test float8 by emulation. Once torchao is installed, every import of a model is slower."""
+    _install(session, "torchao")
+    _pytest(session, "not requires", "tests/test_float8.py")
+
+
+@nox.session
 def full(session: nox.Session) -> None:
     """Run every test that needs no accelerator."""
     _pytest(session, "not requires", *_IN_PARALLEL)
@@ -117,11 +124,20 @@ def accelerator(session: nox.Session) -> None:
     kind = "npu" if shutil.which("npu-smi") else "cuda"
     if kind == "npu":
         _install(session, "torch-npu")  # the pin of torch chooses its release
+    else:
+        _install(session, "torchao")
     _pytest(session, "requires", f"--junitxml={results}")
     cases = list(ET.parse(results).iter("testcase"))
     if all(case.find("skipped") is not None for case in cases):
         session.error("Every test was skipped: this machine has no CUDA or NPU device.")
     session.run("python", "ci/coverage_gate.py", f"--include={HARDWARE_MODULES[kind]}")
+
+
+@nox.session
+def benchmark(session: nox.Session) -> None:
+    """Run meshloom and its peers in turns: nox -s benchmark -- DATA_FOLDER [JOB ...]."""
+    _install_everything(session)
+    session.run("python", "benchmarks/speed/compare.py", *session.posargs)
 
 
 @nox.session

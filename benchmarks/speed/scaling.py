@@ -27,9 +27,7 @@ def main(text: str) -> None:
     runs = [train(text, 256, 4, *keys, f"train.batch_size={size}") for size in (8, 80)]
     small, large = (statistics.median(line["step_time_s"] for line in run[1:]) for run in runs)
     memory = runs[1][-1]["peak_memory_mb"] / runs[0][-1]["peak_memory_mb"]
-    print(
-        f"Batch x 10: {large / small:.2f} times the step time, {memory:.2f} times the memory"
-    )
+    print(f"Batch x 10: {large / small:.2f} times the step time, {memory:.2f} times the memory")
     lines = train(text, 64, 2, "data.max_length=64", "train.steps=2000", "train.batch_size=4")
     peaks = (
         f"{lines[step - 1]['peak_memory_mb']:.1f} at {step}" for step in (200, 500, 1000, 2000)

@@ -9,5 +9,6 @@ data:
   eval: examples/vision/shapes/test.jsonl
 lora: {rank: 8, target_modules: all-linear}
 optimizer: {lr: 0.0007}
-train: {batch_size: 3, epochs: 2}
+lr_schedule: {warmup_steps: 6, decay_steps: 120}
+train: {batch_size: 3, steps: 67}
 output: runs/shapes

@@ -19,12 +19,14 @@ if TYPE_CHECKING:
     from meshloom.core.run.dry_run import dry_run as dry_run
     from meshloom.core.run.evaluating import evaluate as evaluate
     from meshloom.core.run.exporting import export as export
+    from meshloom.core.run.generating import Conversation as Conversation
     from meshloom.core.run.generating import generate as generate
     from meshloom.core.run.overview import summary as summary
     from meshloom.core.run.training import train as train
     from meshloom.core.scaffold import new_plugin as new_plugin
 
 _HOMES = {
+    "Conversation": "run.generating",
     "Recipe": "recipe.schema",
     "convert_checkpoint": "run.checkpoints",
     "diagnose": "doctor",

@@ -79,6 +79,27 @@ class Objective(Choice):
         """Return the loss function. It is also called for micro-batches without a label."""
 
 
+class Part(Protocol):
+    """A rank's part of a parameter, for an optimizer that does not work value by value."""
+
+    @property
+    def in_block(self) -> bool:
+        """Whether it belongs to one of the language model's blocks."""
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        """That of the run's products."""
+
+    def local(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The plain values that this rank holds of a tensor that is cut like the parameter."""
+
+    def whole(self, tensor: torch.Tensor) -> torch.Tensor:
+        """All of such a tensor, with zeros for other ranks' experts. Ranks call this together."""
+
+    def add_(self, whole: torch.Tensor, alpha: float) -> None:
+        """Add this rank's part of `alpha * whole` to the parameter."""
+
+
 class Optimizer(Choice):
     """How gradients change the weights."""
 
@@ -94,11 +115,11 @@ class Optimizer(Choice):
     @property
     @abstractmethod
     def state_tensors(self) -> int:
-        """How many tensors of a parameter's size it keeps for each one."""
+        """How many fp32 tensors of a parameter's size its state comes to, at most."""
 
     @abstractmethod
     def build(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
-        """Return the optimizer. Each group has `params`, `lr` and `weight_decay`.
+        """Return the optimizer. Each group has `params`, their `parts`, `lr` and `weight_decay`.
 
         Its state must be tensors: of a parameter's shape, which are sharded with it, or scalar.
         """

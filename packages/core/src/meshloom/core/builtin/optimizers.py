@@ -1,8 +1,8 @@
-"""AdamW and SGD."""
+"""AdamW, Muon and SGD."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from meshloom.core import api
 
@@ -10,9 +10,7 @@ if TYPE_CHECKING:
     import torch
 
 
-class AdamW(api.Optimizer):
-    """Adam with decoupled weight decay."""
-
+class _Adam(api.Optimizer):
     betas: tuple[api.Fraction, api.Fraction] = (0.9, 0.999)
     eps: api.Positive = 1e-8
 
@@ -22,14 +20,40 @@ class AdamW(api.Optimizer):
         "pretraining": 6e-4,
     }
 
+
+class AdamW(_Adam):
+    """Adam with decoupled weight decay."""
+
+    state: Literal["fp32", "bf16"] = "fp32"
+    """How the two moments are kept. `bf16` halves their memory."""
+
     @property
     def state_tensors(self) -> int:
-        return 2
+        return 2 if self.state == "fp32" else 1
 
     def build(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
         import torch
 
+        from meshloom.core.builtin.half_state import HalfStateAdamW
+
+        if self.state == "bf16":
+            return HalfStateAdamW(groups, self.betas, self.eps)
         return torch.optim.AdamW(groups, betas=self.betas, eps=self.eps, fused=True)
+
+
+class Muon(_Adam):
+    """Orthogonalised momentum for the blocks' matrices, and AdamW for the rest."""
+
+    momentum: api.Fraction = 0.95
+
+    @property
+    def state_tensors(self) -> int:
+        return 2  # as for the rest; a matrix has one
+
+    def build(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+        from meshloom.core.builtin.muon import MuonWithAdamW
+
+        return MuonWithAdamW(groups, self.momentum, betas=self.betas, eps=self.eps)
 
 
 class SGD(api.Optimizer):

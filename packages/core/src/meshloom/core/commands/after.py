@@ -1,6 +1,9 @@
 """`meshloom eval`, `generate` and `export`: the commands that work on a run folder."""
 
 import json
+import sys
+from collections.abc import Iterator
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -44,7 +47,10 @@ def _generate(
     run: Annotated[
         str, typer.Argument(metavar="RUN", help="A run folder, or any other model.source.")
     ],
-    prompt: Annotated[str, typer.Option(help="What to answer, or to continue.")],
+    prompt: Annotated[
+        str | None,
+        typer.Option(help="What to answer, or to continue. Without it: chat, a line a turn."),
+    ] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1)] = 256,
     temperature: Annotated[float, typer.Option(min=0, help="0: the likeliest token.")] = 0.0,
     seed: Annotated[int, typer.Option(min=0, help="For a temperature above 0.")] = 0,
@@ -55,20 +61,38 @@ def _generate(
     image: Annotated[
         list[str] | None, typer.Option(help="A file to show the model. May be repeated.")
     ] = None,
+    compare: Annotated[
+        bool, typer.Option("--compare", help="Also answer with the run's base model.")
+    ] = False,
 ) -> None:
-    """Answer a prompt with a run's newest checkpoint."""
-    from meshloom.core.run.generating import generate
+    """Answer a prompt with a run's newest checkpoint, or chat with it."""
+    from meshloom.core.run.generating import Conversation
 
-    reply = generate(
+    start = partial(
+        Conversation,
         run,
-        prompt,
         max_new_tokens=max_new_tokens,
         temperature=temperature,
         seed=seed,
         chat=chat,
-        images=image or (),
     )
-    print(printable(reply))
+    speakers = {"Base: ": start(base=True), "Trained: ": start()} if compare else {"": start()}
+    images = image or []
+    for question in _questions() if prompt is None else [prompt]:
+        for label, speaker in speakers.items():
+            print(label + printable(speaker.say(question, images)), flush=True)
+        images = []
+
+
+def _questions() -> Iterator[str]:
+    """Each line of the standard input that is not blank."""
+    while True:
+        if sys.stdin.isatty():
+            print("> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            return
+        if line.strip():
+            yield line.removesuffix("\n")
 
 
 class Export(api.Command):

@@ -11,6 +11,71 @@ from meshloom.core.console import log
 from meshloom.core.model import sources
 from meshloom.core.run.folder import RunFolder
 from meshloom.core.run.inference import Standalone, recipe_for
+from meshloom.core.run.trained import Trained
+
+
+class Conversation:
+    """A loaded model that remembers what was said. `generate` describes the arguments.
+
+    With `base` it is the model that the run `source` started from, with the run's tokenizer.
+    """
+
+    def __init__(
+        self,
+        source: str | Path,
+        *,
+        max_new_tokens: int = 256,
+        temperature: float = 0.0,
+        seed: int = 0,
+        chat: bool | None = None,
+        base: bool = False,
+    ) -> None:
+        source = str(source)
+        self._chat = _was_trained_on_chats(Path(source).expanduser()) if chat is None else chat
+        self._model = (
+            Standalone.at_start(Trained.open(source)) if base else Standalone.of_source(source)
+        )
+        recipe = recipe_for(source)
+        self._tokenizer = recipe.data.tokenizer(sources.data_context(recipe))
+        self._most, self._temperature = max_new_tokens, temperature
+        self._generator = torch.Generator().manual_seed(seed)
+        self._turns: list[tuple[str, str]] = []
+        self._images: list[str] = []
+
+    def say(self, text: str, images: Sequence[str | Path] = ()) -> str:
+        """Return the reply. Only the first question may have images, and only a chat has a past."""
+        if images and self._turns:
+            raise api.UserError("Images go with the first question. Start a new conversation.")
+        turns, files = [*self._turns, ("user", text)], self._images or list(map(str, images))
+        reply = self._reply(self._encoded(turns, files))
+        if self._chat:
+            self._turns, self._images = [*turns, ("assistant", reply)], files
+        return reply
+
+    def _encoded(self, turns: Sequence[tuple[str, str]], images: Sequence[str]) -> api.Example:
+        if len(turns) == 1 and not images:
+            ids = np.array(self._tokenizer.encode_prompt(turns[0][1], chat=self._chat), np.int64)
+            return api.Example(ids, np.full_like(ids, api.IGNORE))
+        if not (self._chat and isinstance(self._tokenizer, api.ChatTokenizer)):
+            raise api.UserError("Images and follow-up questions need a chat template. Add --chat.")
+        return self._tokenizer.encode_chat(turns, images)
+
+    def _reply(self, prompt: api.Example) -> str:
+        ids, tokenizer = prompt.input_ids.tolist(), self._tokenizer
+        limit, advance = (
+            _room(self._model.size, len(ids), self._most),
+            self._model.next_logits(prompt),
+        )
+        reply: list[int] = []
+        while len(reply) < limit:
+            # Rows past the tokenizer's vocabulary only pad the embedding.
+            logits = advance(torch.tensor([reply[-1:] or ids]))[: tokenizer.vocab_size]
+            if (token := _pick(logits, self._temperature, self._generator)) in tokenizer.stop_ids:
+                break
+            reply.append(token)
+        else:
+            log.info("The reply was cut off at %d tokens.", limit)
+        return tokenizer.decode(reply)
 
 
 def generate(
@@ -29,36 +94,10 @@ def generate(
     what the run was trained on. A `temperature` of 0 always takes the likeliest token.
     `images` are files that come before the prompt's text.
     """
-    source = str(source)
-    if chat is None:
-        chat = _was_trained_on_chats(Path(source).expanduser())
-    model, recipe = Standalone.of_source(source), recipe_for(source)
-    tokenizer = recipe.data.tokenizer(sources.data_context(recipe))
-    start = _encoded(tokenizer, prompt, chat, images)
-    ids = start.input_ids.tolist()
-    limit = _room(model.size, len(ids), max_new_tokens)
-    advance, generator = model.next_logits(start), torch.Generator().manual_seed(seed)
-    reply: list[int] = []
-    while len(reply) < limit:
-        # Rows past the tokenizer's vocabulary only pad the embedding.
-        logits = advance(torch.tensor([reply[-1:] or ids]))[: tokenizer.vocab_size]
-        if (token := _pick(logits, temperature, generator)) in tokenizer.stop_ids:
-            break
-        reply.append(token)
-    else:
-        log.info("The reply was cut off at %d tokens.", limit)
-    return tokenizer.decode(reply)
-
-
-def _encoded(
-    tokenizer: api.Tokenizer, prompt: str, chat: bool, images: Sequence[str | Path]
-) -> api.Example:
-    if not images:
-        ids = np.array(tokenizer.encode_prompt(prompt, chat=chat), np.int64)
-        return api.Example(ids, np.full_like(ids, api.IGNORE))
-    if not (chat and isinstance(tokenizer, api.ChatTokenizer)):
-        raise api.UserError("An image needs a chat template. Add --chat, or leave out --image.")
-    return tokenizer.encode_chat([("user", prompt)], list(map(str, images)))
+    speaker = Conversation(
+        source, max_new_tokens=max_new_tokens, temperature=temperature, seed=seed, chat=chat
+    )
+    return speaker.say(prompt, images)
 
 
 def _was_trained_on_chats(path: Path) -> bool:

@@ -57,6 +57,14 @@ class Standalone:
         return cls._load(dataclasses.replace(plan, recipe=plan.recipe.with_values(_EXACT)), weights)
 
     @classmethod
+    def at_start(cls, trained: Trained) -> Self:
+        """Load a run's model before any transform and any training."""
+        recipe = trained.design.recipe
+        plain = {"transforms": [], "lora": None, "train.precision": "auto"}
+        plan = trained.design_for(recipe.with_values(plain), 1)
+        return cls._load(plan, building.choose_weights(plan, None)[0])
+
+    @classmethod
     def _load(cls, plan: Design, weights: api.Weights) -> Self:
         hardware = ranks.find_hardware(plan.recipe, 1)
         recipe = plan.recipe.with_values({"train.recompute": "none"})

@@ -14,6 +14,7 @@ from meshloom.core.step.batch import count_labels
 from meshloom.core.step.forward import Forward
 from meshloom.core.step.loss_scale import LossScale
 from meshloom.core.step.passes import Totals
+from meshloom.core.step.wholes import ShardView
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,8 @@ def _groups(
         decay = weight_decay if parameter.dim() > 1 else 0.0
         mesh = parameter.device_mesh if isinstance(parameter, DTensor) else None
         factor = lr_factors.get(shard.weight.name, 1.0)
-        new = {"params": [], "lr": 0.0, "lr_factor": factor, "weight_decay": decay}
-        groups.setdefault((mesh, decay, factor), new)["params"].append(parameter)
+        new = {"params": [], "parts": [], "lr": 0.0, "lr_factor": factor, "weight_decay": decay}
+        group = groups.setdefault((mesh, decay, factor), new)
+        group["params"].append(parameter)
+        group["parts"].append(ShardView(shard, model))
     return list(groups.values())

@@ -92,7 +92,24 @@ def _entries(value: Any) -> list[Entry]:
     return [Entry.model_validate(i if isinstance(i, dict | Entry) else {"path": i}) for i in items]
 
 
+def _are_rows(value: Any) -> bool:
+    """A list of dicts is one of sources if any has a key that is, or looks like, a source's."""
+    if not (isinstance(value, list | tuple) and value and all(isinstance(v, dict) for v in value)):
+        return False
+    keys = {key for row in value for key in row}
+    is_source = any(
+        key in Entry.model_fields or api.did_you_mean(str(key), ["path"]) for key in keys
+    )
+    return not is_source or any(key in names for names in NAMES.values() for key in keys)
+
+
 def _sources(value: Any) -> str | list[Entry]:
+    if not isinstance(value, str | os.PathLike):
+        from meshloom.data.text import in_memory
+
+        if in_memory.is_table(value) or _are_rows(value):
+            with as_user_errors():
+                return in_memory.spill(value)
     entries = _entries(value)
     return entries[0].path if isinstance(value, str | os.PathLike) else entries
 
@@ -106,7 +123,8 @@ class FileData(api.DataSource):
     """The fingerprint covers them all: it is of the examples themselves."""
 
     train: str | list[Entry]
-    """A file, glob, folder, shard folder or URL, or a list of them, with weights if wanted."""
+    """A file, glob, folder, shard folder or URL, or a list of them, with weights if wanted.
+    From Python, also a table or a list of rows."""
     eval: str | float | list[Entry] | None = None
     """The same without weights, or the fraction of `train` to hold out."""
     columns: Columns = Field(default_factory=dict)

@@ -70,7 +70,7 @@ def load_picture(reference: Any, folder: Path | None) -> Picture:
         reference = next(filter(None, map(reference.get, ("bytes", "path", "url"))), None)
     path = ""
     if is_image(reference):
-        data = _as_file(reference)
+        data = as_file(reference)
     elif isinstance(reference, bytes):
         data = reference
     elif isinstance(reference, str) and reference.startswith("data:"):
@@ -87,7 +87,8 @@ def load_picture(reference: Any, folder: Path | None) -> Picture:
     return Picture(size, xxhash.xxh3_64_hexdigest(data), b"" if path else data, path)
 
 
-def _as_file(image: Any) -> bytes:
+def as_file(image: Any) -> bytes:
+    """Return a Pillow image as a file, without loss."""
     if (stored := encode_image(image)).startswith(b"F"):
         return stored[1:]
     image.save(buffer := io.BytesIO(), "PNG" if image.mode != "CMYK" else "TIFF")

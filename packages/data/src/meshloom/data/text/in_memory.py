@@ -1,0 +1,69 @@
+"""Rows that a program holds. They become a file in the cache, where ranks and resumes find them."""
+
+import base64
+import datetime
+import decimal
+import json
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import xxhash
+
+from meshloom.data.errors import DataError
+from meshloom.data.format.images import is_image
+from meshloom.data.storage.cache import cache_root
+from meshloom.data.text.pictures import as_file
+
+
+def is_table(value: object) -> bool:
+    """Return whether `value` is a table of pandas, pyarrow or `datasets`."""
+    return not isinstance(value, Mapping) and any(
+        hasattr(value, n) for n in ("column_names", "iloc")
+    )
+
+
+def _rows(table: Any) -> Iterable[Any]:
+    rows: Iterable[Any] = table
+    if hasattr(table, "iloc"):
+        rows = table.to_dict("records")
+    elif hasattr(table, "to_pylist"):
+        rows = table.to_pylist()
+    return rows
+
+
+def _as_json(value: Any) -> Any:
+    if is_image(value) or isinstance(value, bytes):
+        data = value if isinstance(value, bytes) else as_file(value)
+        return f"data:;base64,{base64.b64encode(data).decode()}"
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, os.PathLike):
+        return os.path.abspath(value)  # noqa: PTH100
+    if type(value).__name__ in ("NAType", "NaTType"):
+        return None
+    if isinstance(value, datetime.date | datetime.time | decimal.Decimal):
+        return str(value)
+    raise TypeError(f"a value is a {type(value).__name__}, which is no text, number or image")
+
+
+def spill(rows: Any) -> str:
+    """Write a table or a list of dicts as JSON Lines, and return the path. Equal rows share one."""
+    folder, digest = cache_root(None).parent / "rows", xxhash.xxh3_128()
+    partial, number = folder / f".{os.urandom(8).hex()}", 0
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            for number, row in enumerate(_rows(rows), 1):  # noqa: B007
+                line = json.dumps(row, default=_as_json).encode() + b"\n"
+                digest.update(line)
+                file.write(line)
+        return str(partial.replace(folder / f"rows-{digest.hexdigest()}.jsonl").absolute())
+    except (TypeError, ValueError, RecursionError) as error:
+        raise DataError(f"Cannot use row {number} of the data in memory: {error}.") from None
+    except OSError as error:
+        raise DataError(
+            f"Cannot keep the rows in {folder}: {error.strerror}. Set MESHLOOM_CACHE."
+        ) from None
+    finally:
+        partial.unlink(missing_ok=True)
