@@ -99,7 +99,7 @@ def read_record(folder: Path) -> Record | None:
         raise api.UserError(f"Cannot read {path}: {error.strerror}.") from None
     except ValidationError as error:
         fault = error.errors()[0]
-        if fault["loc"] == ("format_version",):
+        if fault["loc"] == ("format_version",) and isinstance(fault["input"], int):
             raise api.UserError(f"{path} has a newer format. Upgrade meshloom.") from None
         where = "".join(f"{key}: " for key in fault["loc"][:1])
         raise api.UserError(f"{path} is damaged ({where}{fault['msg']}). Export again.") from None
