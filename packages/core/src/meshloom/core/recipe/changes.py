@@ -53,6 +53,19 @@ def _free(recipe: Recipe) -> list[str]:
     return [*FREE_ON_RESUME, *(f"{n}.{key}" for n, c in chosen for key in c.free_on_resume)]
 
 
+def _chosen(recipe: Recipe) -> dict[str, Any]:
+    """The keys that are not at their defaults, so that a release with more keys has the same."""
+    return dict(_flatten(recipe.model_dump(mode="json", by_alias=True, exclude_defaults=True)))
+
+
+def _is_newer(key: str, stored: Mapping[str, Any]) -> bool:
+    """Whether the release that stored a recipe had the key's section, and not the key."""
+    name, _, rest = key.partition(".")
+    if name not in stored:
+        return True
+    return bool(rest) and isinstance(stored[name], Mapping) and _is_newer(rest, stored[name])
+
+
 def is_allowed(recipe: Recipe, key: str) -> bool:
     """Whether `checkpoint.allow_changes` covers `key`."""
     allowed = recipe.checkpoint.allow_changes
@@ -66,6 +79,8 @@ def check_changes(recipe: Recipe, stored: Mapping[str, Any], *, has_moved: bool)
     """
     old, new = dict(_flatten(stored)), dict(_flatten(recipe.as_dict()))
     free = [*_free(recipe), *(_LOCATIONS if has_moved else ())]
+    chosen = _chosen(recipe)
+    free += [key for key in new if key not in chosen and _is_newer(key, stored)]
     changes = {
         key: f"{key}: {json.dumps(old.get(key))} -> {json.dumps(new.get(key))}"
         for key in {**old, **new}
@@ -83,7 +98,7 @@ def check_changes(recipe: Recipe, stored: Mapping[str, Any], *, has_moved: bool)
 
 def default_output(recipe: Recipe) -> str:
     """runs/NAME. The name stays the same when only keys that are free on resume change."""
-    values = dict(_flatten(recipe.as_dict()))
+    values = _chosen(recipe)
     free = [*FREE_ON_RESUME, "data.eval"]
     fixed = {key: value for key, value in values.items() if not _under(key, free)}
     digest = xxhash.xxh3_64_hexdigest(json.dumps(fixed, sort_keys=True).encode())[:8]
