@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from meshloom.core.recipe.loading import parse_recipe as parse_recipe
     from meshloom.core.recipe.schema import Recipe as Recipe
     from meshloom.core.registry import installed_plugins as installed_plugins
+    from meshloom.core.reporting import report as report
     from meshloom.core.run.checkpoints import convert_checkpoint as convert_checkpoint
     from meshloom.core.run.checkpoints import inspect_checkpoint as inspect_checkpoint
     from meshloom.core.run.checkpoints import verify_checkpoints as verify_checkpoints
@@ -40,6 +41,7 @@ _HOMES = {
     "measure_cluster": "calibrate",
     "new_plugin": "scaffold",
     "parse_recipe": "recipe.loading",
+    "report": "reporting",
     "summary": "run.overview",
     "train": "run.training",
     "verify_checkpoints": "run.checkpoints",

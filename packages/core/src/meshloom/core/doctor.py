@@ -62,6 +62,7 @@ def _versions() -> Iterator[Finding]:
             "hf",
             "lora",
             "planner",
+            "trackers",
         )
     }
     found = {name: installed[name] for name in sorted(members & installed.keys())}

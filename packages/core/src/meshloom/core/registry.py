@@ -12,6 +12,7 @@ T = TypeVar("T", bound=api.Component)
 
 # First-party plugins that an installation may lack, and the extra that brings each.
 _EXTRAS = {
+    **{("callbacks", name): name for name in ("mlflow", "tensorboard", "wandb")},
     ("checkers", "conformance"): "conformance",
     ("models", "example"): "example",
     ("transforms", "lora"): "lora",

@@ -6,7 +6,7 @@ from meshloom.core.api.autograd import (
     Draw,
     refuse_double_backward,
 )
-from meshloom.core.api.callbacks import Callback, Listener, Request, RunView
+from meshloom.core.api.callbacks import Callback, Listener, LiveModel, Request, RunView
 from meshloom.core.api.checking import Checker, Outcome, Workbench, workbench
 from meshloom.core.api.codec import Codec
 from meshloom.core.api.component import (
@@ -124,6 +124,7 @@ __all__ = [
     "KeyMap",
     "LazyTensor",
     "Listener",
+    "LiveModel",
     "Loss",
     "Machine",
     "MicroBatch",

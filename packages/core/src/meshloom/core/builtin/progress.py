@@ -37,7 +37,9 @@ class _Report(api.Listener):
         return f"{loss}  {tokens / seconds:,.0f} tokens/s  {remaining} left"
 
     def on_eval(self, run: api.RunView) -> None:
-        print(f"step {run.step}  eval loss {run.metrics['eval_loss']:.4f}", file=sys.stderr)
+        numbers = {key: value for key, value in run.metrics.items() if isinstance(value, float)}
+        if shown := [f"{key.replace('_', ' ')} {value:.4f}" for key, value in numbers.items()]:
+            print(f"step {run.step}", *shown, sep="  ", file=sys.stderr)
 
 
 class _Lines(_Report):

@@ -20,7 +20,7 @@ from meshloom.core.resume.storage import Storage, open_storage
 FORMAT = "meshloom-run"
 VERSION = 1
 
-_OUR_NAMES = ("recipe.yaml", "metrics.jsonl", "export", "tokenizer")
+_OUR_NAMES = ("recipe.yaml", "metrics.jsonl", "spikes.jsonl", "export", "tokenizer")
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -62,6 +62,10 @@ class RunFolder:
     @property
     def metrics(self) -> Path:
         return self.path / "metrics.jsonl"
+
+    @property
+    def spikes(self) -> Path:
+        return self.path / "spikes.jsonl"
 
     @property
     def export(self) -> Path:
@@ -146,20 +150,15 @@ class RunFolder:
             data.tokenizer.save(folder)
             for name, content in processor.items():
                 (folder / name).write_text(json.dumps(content, indent=2), "utf-8")
-        kept = [line for line in self.read_metrics() if step and line["step"] <= step]
-        write_atomically(self.metrics, "".join(json.dumps(line) + "\n" for line in kept))
+        for path in (self.metrics, *filter(Path.exists, [self.spikes])):
+            kept = [line for line in read_lines(path) if step and line["step"] <= step]
+            write_atomically(path, "".join(json.dumps(line) + "\n" for line in kept))
 
     def read_metrics(self) -> list[dict[str, Any]]:
-        """The lines of metrics.jsonl, without one that a kill cut short."""
-        lines = self.metrics.read_bytes().splitlines() if self.metrics.exists() else []
-        return [entry for entry in map(_parsed, lines) if entry]
+        return read_lines(self.metrics)
 
     def append_metrics(self, line: Mapping[str, Any]) -> None:
-        try:
-            with self.metrics.open("a", encoding="utf-8") as file:
-                file.write(json.dumps(line, allow_nan=False) + "\n")
-        except OSError as error:
-            raise api.RunError(f"Could not write {self.metrics}: {error.strerror}.") from error
+        append_line(self.metrics, line)
 
     def sync_metrics(self) -> None:
         """Make the lines durable, so that no checkpoint is ahead of them."""
@@ -167,9 +166,23 @@ class RunFolder:
             os.fsync(file.fileno())
 
 
-def _parsed(line: bytes) -> dict[str, Any] | None:
+def append_line(path: Path, line: Mapping[str, Any]) -> None:
+    try:
+        with path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(line, allow_nan=False) + "\n")
+    except OSError as error:
+        raise api.RunError(f"Could not write {path}: {error.strerror}.") from error
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    """The lines of a file such as metrics.jsonl, without one that a kill cut short."""
+    lines = path.read_bytes().splitlines() if path.exists() else []
+    return [entry for entry in map(parse_line, lines) if entry]
+
+
+def parse_line(line: bytes) -> dict[str, Any] | None:
     try:
         entry = json.loads(line)
-    except ValueError:
+    except (ValueError, RecursionError):
         return None
     return entry if isinstance(entry, dict) and isinstance(entry.get("step"), int) else None

@@ -1,10 +1,15 @@
 """The callbacks of a run."""
 
+import dataclasses
 import json
 from collections.abc import Mapping
-from typing import Any
+from contextlib import ExitStack
+from typing import Any, Literal
 
 from meshloom.core import api, registry
+
+_RESERVED = ("step", "loss", "eval_loss", "step_time_s")
+"""Readers of metrics.jsonl tell the kinds of line apart by these."""
 
 
 class Listeners:
@@ -13,6 +18,37 @@ class Listeners:
     def __init__(self, callbacks: Mapping[str, api.Callback], *, active: bool) -> None:
         chosen = {"progress": registry.CALLBACKS.load("progress")(), **callbacks} if active else {}
         self._all = {name: callback.build() for name, callback in chosen.items()}
+        self._started: list[api.Listener] = []
+
+    def start(self, view: api.RunView) -> api.Request:
+        request = api.Request.NOTHING
+        for listener in self._all.values():
+            request |= listener.on_start(view) or api.Request.NOTHING
+            self._started.append(listener)
+        return request
+
+    def end(self, view: api.RunView, status: Literal["finished", "interrupted", "failed"]) -> None:
+        """Each gets to clean up, even if another fails."""
+        with ExitStack() as stack:
+            for listener in reversed(self._started):
+                stack.callback(listener.on_end, dataclasses.replace(view, status=status))
+
+    def measure(self, view: api.RunView, model: api.LiveModel) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for name, listener in self._all.items():
+            values = dict(listener.measure(view, model) or {})
+            if taken := values.keys() & {*found, *_RESERVED}:
+                raise api.RunError(
+                    f"The callback {name} measures {api.listing(sorted(taken))}, which is in "
+                    "metrics.jsonl already. It must choose another name."
+                )
+            if not _survives_json(values):
+                raise api.RunError(
+                    f"The callback {name} measured what JSON cannot hold. It may return only text "
+                    "keys, lists and finite numbers."
+                )
+            found |= values
+        return found
 
     def send(self, event: str, view: api.RunView) -> api.Request:
         request = api.Request.NOTHING

@@ -1,9 +1,11 @@
 """A run in progress on one rank: the things that the loop asks for."""
 
 import time
-from collections.abc import Sequence
+import uuid
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import cached_property
 from types import MappingProxyType
 from typing import Any
 
@@ -13,6 +15,7 @@ from meshloom.core import api
 from meshloom.core.console import log
 from meshloom.core.launch.job import Job
 from meshloom.core.model.random import derive_seed
+from meshloom.core.recipe.changes import default_output
 from meshloom.core.recipe.schema import Recipe
 from meshloom.core.resume.manifest import Progress, RunState
 from meshloom.core.resume.saver import Saver
@@ -22,6 +25,7 @@ from meshloom.core.run import metrics, schedule
 from meshloom.core.run.feed import Feed
 from meshloom.core.run.folder import RunFolder
 from meshloom.core.run.listeners import Listeners
+from meshloom.core.run.live_model import SharedModel
 from meshloom.core.run.profiling import traced
 from meshloom.core.run.work import Work
 from meshloom.core.step.stepper import Stepper, StepResult
@@ -47,10 +51,27 @@ class Session:
     peak_flops: float
     """Of all ranks together."""
     saved_at: float = field(default_factory=time.monotonic)
+    run_id: str = ""
 
     @property
     def progress(self) -> Progress:
         return self.state.progress
+
+    def start(self) -> api.Request:
+        if self.job.is_first:
+            self.run_id = self._identify()
+        return self.listeners.start(self.view())
+
+    def _identify(self) -> str:
+        """A folder without a checkpoint may be taken over by another recipe, or by other data."""
+        facts, made_of = (
+            self.folder.facts(),
+            [default_output(self.recipe), self.state.data_fingerprint],
+        )
+        goes_on = "id" in facts and (self.progress.step or facts.get("id_of") == made_of)
+        run_id: str = facts["id"] if goes_on else uuid.uuid4().hex
+        self.folder.note(id=run_id, id_of=made_of, last_step=self.last_step)
+        return run_id
 
     def train_step(self) -> api.Request:
         started = time.perf_counter()
@@ -78,7 +99,7 @@ class Session:
         if scale := self.stepper.loss_scale:
             line["loss_scale"] = scale.value
         self.job.tick()
-        return self._record("on_step", line)
+        return self._record("on_step", line, _rows_of(examples))
 
     def _profiled(self, step: int) -> AbstractContextManager[None]:
         wanted = self.recipe.train.profile
@@ -94,7 +115,7 @@ class Session:
             )
         if not self.progress.bad_steps:
             return
-        rows = api.listing(dict.fromkeys(example.origin for example in examples if example.origin))
+        rows = api.listing(_rows_of(examples))
         fault = f"Step {self.progress.step} has a non-finite loss or gradient (rows: {rows or '?'})"
         if self.progress.bad_steps <= self.recipe.train.skip_non_finite:
             log.warning("%s, and was skipped.", fault)
@@ -106,31 +127,43 @@ class Session:
         )
 
     def evaluate(self) -> api.Request:
-        if self.data.eval is None:
-            return api.Request.NOTHING
         self.feed.settle()
-        train, progress = self.recipe.train, self.progress
-        limit = len(self.data.eval)
-        limit = min(limit, train.fast_dev_run * train.batch_size or limit)
-        loss = metrics.evaluation_loss(
-            self.stepper.forward, self.data.eval, train.batch_size, limit, self.job.tick
-        )
-        request = self._record("on_eval", {"step": progress.step, "eval_loss": loss})
-        is_best = progress.best_eval_loss is None or loss < progress.best_eval_loss
-        if is_best and progress.step and self.recipe.checkpoint.keep_best:
+        progress, loss = self.progress, self._evaluation_loss()
+        line: dict[str, Any] = {"step": progress.step}
+        line |= {} if loss is None else {"eval_loss": loss}
+        if self.recipe.callbacks:
+            view = self.view(line)
+            line |= self._model.lend(lambda: self.listeners.measure(view, self._model)) or {}
+        request = self._record("on_eval", line) if len(line) > 1 else api.Request.NOTHING
+        if loss is None or not (progress.step and self.recipe.checkpoint.keep_best):
+            return request
+        if progress.best_eval_loss is None or loss < progress.best_eval_loss:
             progress.best_step, progress.best_eval_loss = progress.step, loss
             request |= api.Request.SAVE
         return request
 
-    def notify(self, event: str, line: dict[str, Any] | None = None) -> api.Request:
-        shown = MappingProxyType(line or {})
-        view = api.RunView(self.folder.path, self.progress.step, self.last_step, shown)
-        return self.listeners.send(event, view)
+    def _evaluation_loss(self) -> float | None:
+        if self.data.eval is None:
+            return None
+        train, limit = self.recipe.train, len(self.data.eval)
+        limit = min(limit, train.fast_dev_run * train.batch_size or limit)
+        return metrics.evaluation_loss(
+            self.stepper.forward, self.data.eval, train.batch_size, limit, self.job.tick
+        )
 
-    def _record(self, event: str, line: dict[str, Any]) -> api.Request:
+    @cached_property
+    def _model(self) -> SharedModel:
+        return SharedModel(self.stepper.forward, self.data, self.recipe, self.job)
+
+    def view(self, line: Mapping[str, Any] | None = None, rows: Sequence[str] = ()) -> api.RunView:
+        shown, recipe = MappingProxyType(dict(line or {})), MappingProxyType(self.state.recipe)
+        steps = self.progress.step, self.last_step
+        return api.RunView(self.folder.path, *steps, shown, rows, recipe, self.run_id)
+
+    def _record(self, event: str, line: dict[str, Any], rows: Sequence[str] = ()) -> api.Request:
         if self.job.is_first:
             self.folder.append_metrics(line)
-        return self.notify(event, line)
+        return self.listeners.send(event, self.view(line, rows))
 
     def save_is_due(self) -> bool:
         every, minutes = self.recipe.checkpoint.every, self.recipe.checkpoint.every_minutes
@@ -157,3 +190,7 @@ class Session:
         with self.job.unhurried():  # it waits for the save before
             self.saver.save(Contents(pieces, state, files))
         self.saved_step, self.saved_at = self.progress.step, time.monotonic()
+
+
+def _rows_of(examples: Sequence[api.Example]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(example.origin for example in examples if example.origin))

@@ -1,0 +1,77 @@
+"""Stop when the evaluations no longer improve."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from meshloom.core import api
+from meshloom.core.console import log
+
+
+class EarlyStopping(api.Callback):
+    """Ends the run after `patience` evaluations in a row that are no better than the best."""
+
+    metric: str = "eval_loss"
+    """A number in the evaluations' lines of metrics.jsonl."""
+    mode: Literal["auto", "min", "max"] = "auto"
+    """Which end is better. `auto` is `min` for a name that ends in "loss", and else `max`."""
+    patience: api.Count = 3
+    min_delta: api.NonNegative = 0.0
+    """An improvement must be larger than this."""
+
+    def build(self) -> api.Listener:
+        return _Patience(self)
+
+
+class _Patience(api.Listener):
+    def __init__(self, options: EarlyStopping) -> None:
+        self._options = options
+        is_loss = options.mode == "auto" and options.metric.endswith("loss")
+        self._sign = -1 if is_loss or options.mode == "min" else 1
+        self._best: float | None = None
+        self._best_step = self._misses = 0
+
+    def on_start(self, run: api.RunView) -> api.Request | None:
+        needs_data = self._options.metric == "eval_loss" and not run.recipe["data"].get("eval")
+        if needs_data or not run.recipe["train"].get("eval_every"):
+            raise api.UserError(
+                "callbacks.early_stopping needs evaluations during the run. Set "
+                f"{'data.eval and ' * needs_data}train.eval_every."
+            )
+        return self._verdict()
+
+    def on_eval(self, run: api.RunView) -> api.Request | None:
+        metric = self._options.metric
+        numbers = {key: n for key, n in run.metrics.items() if isinstance(n, int | float)}
+        if metric not in numbers:
+            raise api.UserError(
+                f"callbacks.early_stopping.metric is {metric!r}, and an evaluation has only "
+                f"{api.listing(numbers)}. Choose one, or add the callback that measures it."
+            )
+        value = numbers[metric]
+        if self._best is None or self._sign * (value - self._best) > self._options.min_delta:
+            self._best, self._best_step, self._misses = value, run.step, 0
+        else:
+            self._misses += 1
+        return self._verdict()
+
+    def _verdict(self) -> api.Request | None:
+        if self._misses < self._options.patience:
+            return None
+        log.info(
+            "Stopping early: %s was best at step %d (%.4f), and has not improved in %d "
+            "evaluations. Raise callbacks.early_stopping.patience to go on.",
+            *(self._options.metric, self._best_step, self._best, self._misses),
+        )
+        return api.Request.STOP
+
+    def state_dict(self) -> Mapping[str, Any]:
+        watched = [self._options.metric, self._sign]
+        return {"of": watched, "best": self._best, "step": self._best_step, "misses": self._misses}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state["of"] == self.state_dict()["of"]:
+            self._best, self._best_step, self._misses = (
+                state["best"],
+                state["step"],
+                state["misses"],
+            )

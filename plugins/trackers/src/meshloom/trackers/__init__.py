@@ -1,0 +1,1 @@
+"""Callbacks that send a run to TensorBoard, MLflow or Weights & Biases."""
