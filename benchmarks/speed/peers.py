@@ -46,6 +46,7 @@ def _model(job: Job, folder: Path) -> torch.nn.Module:
 
     # The same values, in an adapter that TRL takes for a new one.
     settings = peft.LoraConfig.from_pretrained(folder / "start/export")
+    settings.inference_mode = False
     model = peft.get_peft_model(model, settings)
     peft.set_peft_model_state_dict(model, peft.load_peft_weights(folder / "start/export"))
     return model
