@@ -14,6 +14,7 @@ from meshloom.planner.pipeline.schedules import SPLIT_BACKWARD
 
 _LOGITS_PER_SLICE = {"cpu": 1 << 24, "accelerator": 1 << 28}
 _SMALLEST_BAND = 16
+_LONGEST_IN_CPU_KERNEL = 2048
 
 
 class Activations:
@@ -30,7 +31,8 @@ class Activations:
         self.casts = self.residual > self.width
         self.message = self.tokens / layout.tp * job.model.hidden * self.residual
         """The hidden state between blocks."""
-        self.has_kernel = cluster.kind != "cpu" and job.width < 4
+        in_bands = job.width == 4 and (job.longest or job.seq_len) <= _LONGEST_IN_CPU_KERNEL
+        self.has_kernel = in_bands if cluster.kind == "cpu" else job.width < 4
         """Whether one attention kernel takes all sequences, and their window."""
         self.fused = self.remakes = False
 
