@@ -162,3 +162,6 @@ def test_an_undeclared_function_is_found_however_it_is_written(tmp_path):
     assert found == ["a.py:Plain", "a.py:LinearCrossEntropy", "b.py:Inner"]
     with pytest.raises(api.UserError, match="no Python file"):
         undeclared_functions(tmp_path / "absent")
+    (tmp_path / "c.py").write_bytes(b"class \xff")
+    with pytest.raises(api.UserError, match=r"c\.py as Python"):
+        undeclared_functions(tmp_path)

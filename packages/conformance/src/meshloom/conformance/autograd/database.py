@@ -24,8 +24,15 @@ def undeclared_functions(*folders: str | Path) -> list[str]:
     files = sorted(file.resolve() for folder in folders for file in Path(folder).rglob("*.py"))
     if not files:
         raise api.UserError(f"There is no Python file in {api.listing(map(str, folders))}.")
-    found = _functions({file: ast.parse(file.read_bytes(), file) for file in files})
+    found = _functions({file: _parse(file) for file in files})
     return [f"{file}:{name}" for file, name in found if (file.parts[-2:], name) not in declared]
+
+
+def _parse(file: Path) -> ast.Module:
+    try:
+        return ast.parse(file.read_bytes(), file)
+    except (OSError, SyntaxError, ValueError, RecursionError) as error:
+        raise api.UserError(f"Cannot read {file} as Python: {error}") from None
 
 
 def _functions(trees: dict[Path, ast.Module]) -> list[tuple[Path, str]]:
