@@ -1,14 +1,30 @@
-"""Functions that look inside a rank's model, through `run_ranks`."""
+"""Ways to look inside a run, which ranks can import."""
 
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 
 from meshloom.core.launch.job import join
 from meshloom.core.model.local import local_part
-from meshloom.core.run import building, ranks
+from meshloom.core.run import building, ranks, training
 from meshloom.core.run.design import design
 from meshloom.core.run.resolve import resolve
+
+
+class Bomb:
+    """Unpickling it creates a file."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+def train_compiled_by(seat, recipe, backend):
+    with torch.compiler.set_stance(force_backend=backend):
+        return training._train(seat, recipe).folder
 
 
 @contextmanager

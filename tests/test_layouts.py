@@ -156,15 +156,31 @@ def test_the_padding_row_of_a_split_embedding_is_not_trained(check):
     check("llama", {"tp": 2}, (f"model.config.pad_token_id={max(first_row[:-1])}",))
 
 
+COMPILED = ("train.compile=true", "train.recompute=full")
+
+
+@pytest.mark.exhaustive
+def test_compile(check):
+    check("llama", {"dp_shard": 2}, (*LORA, "model.config.num_hidden_layers=1"), COMPILED)
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("family", "sizes"),
     [
-        ("llama", {"dp_shard": 2, "tp": 2}),
-        ("qwen3", {"pp": 2, "cp": 2}),
-        ("qwen3_moe", {"dp_shard": 2, "ep": 2}),
+        ("llama", "{dp_shard: 2, tp: 2}"),
+        ("qwen3", "{pp: 2, cp: 2}"),
+        ("qwen3_moe", "{dp_shard: 4, ep: 2}"),
     ],
 )
-def test_compile(check, family, sizes):
-    model = (*LORA, "model.config.num_hidden_layers=2")
-    check(family, sizes, model, ["train.compile=true", "train.recompute=full"])
+def test_every_kind_of_parallelism_can_be_traced(tmp_path, family, sizes):
+    """Without inductor's code generation, which on a CPU takes minutes for each rank."""
+    model = *SGD, *LORA, "model.config.num_hidden_layers=2"
+    recipe = support.tiny_recipe(
+        tmp_path / "a", *model, *COMPILED, f"parallel={sizes}", family=family
+    )
+    local.warm_up(support.PRELOAD)
+    found = local.run_ranks(4, probes.train_compiled_by, recipe, "aot_eager")[0]
+    support.assert_same_run(
+        found, support.train(support.tiny_recipe(tmp_path / "b", *model, family=family))
+    )

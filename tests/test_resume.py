@@ -8,6 +8,7 @@ import signal
 from pathlib import Path
 
 import filelock
+import probes
 import pytest
 import safetensors.torch
 import yaml
@@ -200,14 +201,6 @@ def test_saves_by_the_clock_and_on_request(tmp_path, setting, expected):
     assert _steps(run) == [f"step-{step}" for step in expected]
 
 
-class _Bomb:
-    def __init__(self, path):
-        self.path = path
-
-    def __reduce__(self):
-        return Path.touch, (self.path,)
-
-
 def _flip_a_byte(folder):
     content = bytearray((folder / "rank-0.safetensors").read_bytes())
     content[len(content) // 2] ^= 1
@@ -240,7 +233,7 @@ DAMAGE = {
     "json is missing": lambda folder: (folder / manifest.NAME).unlink(),
     "json does not match": lambda folder: _edit_manifest(folder, '"position":21', '"position":20'),
     "is not JSON": lambda folder: (folder / manifest.NAME).write_bytes(
-        pickle.dumps(_Bomb(folder.parent.parent / "exploded"))
+        pickle.dumps(probes.Bomb(folder.parent.parent / "exploded"))
     ),
     "not a meshloom manifest": lambda folder: (folder / manifest.NAME).write_text("[]"),
     "should match pattern": lambda folder: _forge_manifest(

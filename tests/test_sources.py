@@ -7,6 +7,7 @@ from pathlib import Path
 
 import lightning
 import peft
+import probes
 import pytest
 import torch
 from huggingface_hub import hf_hub_download
@@ -190,14 +191,6 @@ def test_a_grown_vocabulary_keeps_its_rows_and_survives_export(tmp_path):
     )
 
 
-class _Bomb:
-    def __init__(self, path):
-        self.path = path
-
-    def __reduce__(self):
-        return Path.touch, (self.path,)
-
-
 def _as_bin(write):
     def change(source):
         (source / "model.safetensors").unlink()
@@ -224,9 +217,11 @@ def _in_config(**values):
 
 
 BAD_FILES = {
-    "could run code": _as_bin(lambda path: torch.save({"w": _Bomb(path.with_name("boom"))}, path)),
+    "could run code": _as_bin(
+        lambda path: torch.save({"w": probes.Bomb(path.with_name("boom"))}, path)
+    ),
     "damaged, or holds objects": _as_bin(
-        lambda path: path.write_bytes(pickle.dumps(_Bomb(path.with_name("boom")), 2))
+        lambda path: path.write_bytes(pickle.dumps(probes.Bomb(path.with_name("boom")), 2))
     ),
     "is not a torch file": _as_bin(lambda path: path.write_bytes(b"PK\x03\x04 cut short")),
     "does not hold a state dict": _as_bin(lambda path: torch.save([1], path)),

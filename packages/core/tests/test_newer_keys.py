@@ -13,7 +13,11 @@ class _LaterAdamW(AdamW):
 
 
 def _recipe(optimizer, **model):
-    values = {"model": {"source": "model", **model}, "data": {"train": "rows.jsonl"}, "optimizer": optimizer}
+    values = {
+        "model": {"source": "model", **model},
+        "data": {"train": "rows.jsonl"},
+        "optimizer": optimizer,
+    }
     return Recipe.model_validate(values)
 
 

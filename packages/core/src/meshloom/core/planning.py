@@ -15,10 +15,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from meshloom.core import api, registry
-from meshloom.core.console import log
+from meshloom.core.console import log, readable
 from meshloom.core.launch.seat import Seat, choose_accelerator
 from meshloom.core.model import sources
 from meshloom.core.recipe.changes import default_output
+from meshloom.core.recipe.loading import NO_DATA
 from meshloom.core.recipe.schema import Recipe
 from meshloom.core.recipe.sections import ParallelSection, Recompute
 
@@ -29,8 +30,6 @@ if TYPE_CHECKING:
 
 _PLANNER = "search"
 _SAMPLE = 64
-_NO_DATA = "unused"
-"""What `load_recipe` puts in place of a missing `data.train`."""
 
 
 def describe(recipe: Recipe, *, read_data: bool, config: api.Config | None = None) -> api.Workload:
@@ -38,7 +37,7 @@ def describe(recipe: Recipe, *, read_data: bool, config: api.Config | None = Non
     if recipe.objective.teacher_source:
         log.warning("The plan leaves out the teacher. `meshloom train --dry-run` counts it.")
     workload = _at_length(recipe, config or _config(recipe), recipe.data.max_length)
-    if not read_data or getattr(recipe.data, "train", None) == _NO_DATA:
+    if not read_data or getattr(recipe.data, "train", None) == NO_DATA:
         return workload
     try:
         context = dataclasses.replace(sources.data_context(recipe), show_progress=False)
@@ -66,8 +65,7 @@ def with_layout(recipe: Recipe, blueprint: api.Blueprint, world_size: int) -> Re
         return _following(recipe, earlier)
     settled = recipe
     if recipe.train.precision == "auto" and not machine.cluster:
-        precision = "bf16-mixed" if accelerator.has_fast_bf16() else "fp32"
-        settled = recipe.with_values({"train.precision": precision})
+        settled = recipe.with_values({"train.precision": accelerator.usual_precision()})
     workload = describe(settled, read_data=True, config=blueprint.config)
     workload = dataclasses.replace(workload, logits_per_slice=accelerator.logits_per_slice)
     return _following(recipe, planning.choose(workload, machine))
@@ -238,4 +236,4 @@ def _following(recipe: Recipe, plan: api.Forecast) -> Recipe:
 
 
 def _size(mb: float) -> str:
-    return f"{mb / 1024:,.1f} GiB" if mb >= 1024 else f"{mb:,.1f} MiB"
+    return readable(mb * 2**20)

@@ -51,7 +51,7 @@ class CoreWorkbench:
         lazy = {name: api.Computed(tuple(t.shape), t.__getitem__) for name, t in tensors.items()}
         on_disk = keys.to_disk(lazy, blueprint.family.keys)
         folder.mkdir()
-        limit = exporting.parse_size(exporting.DEFAULT_SHARD_SIZE)
+        limit = exporting.parse_size(api.DEFAULT_SHARD_SIZE)
         model = exporting.PlainModel(blueprint.config, {}, on_disk)
         exporting.write_model(model, folder, "float32", limit)
 

@@ -76,9 +76,11 @@ from meshloom.core.api.training import (
 )
 from meshloom.core.api.vision import Tower, VisionFamily
 from meshloom.core.api.weights import (
+    DEFAULT_SHARD_SIZE,
     Box,
     CheckpointFormat,
     Computed,
+    ExportDtype,
     LazyTensor,
     ModelExport,
     StoredModel,
@@ -88,6 +90,7 @@ from meshloom.core.api.weights import (
 
 __all__ = [
     "API_VERSION",
+    "DEFAULT_SHARD_SIZE",
     "IGNORE",
     "Accelerator",
     "Adapter",
@@ -114,6 +117,7 @@ __all__ = [
     "Example",
     "Examples",
     "Experts",
+    "ExportDtype",
     "Factored",
     "Factors",
     "Forecast",

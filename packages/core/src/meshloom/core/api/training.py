@@ -200,6 +200,10 @@ class Accelerator(Component):
     def has_fast_bf16(self) -> bool:
         """Whether bf16 products are faster than fp32 ones."""
 
+    def usual_precision(self) -> str:
+        """What `train.precision: auto` means here."""
+        return "bf16-mixed" if self.has_fast_bf16() else "fp32"
+
     @abstractmethod
     def memory(self) -> int:
         """One device's memory, in bytes."""

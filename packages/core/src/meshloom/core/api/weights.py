@@ -7,12 +7,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from meshloom.core.api.component import Component
 
 if TYPE_CHECKING:
     import torch
+
+DEFAULT_SHARD_SIZE = "5GB"
+ExportDtype = Literal["auto", "float32", "bfloat16", "float16"]
 
 Box = tuple[slice, ...]
 """A part of a tensor: for each dimension, a slice with a start and a stop."""

@@ -109,7 +109,7 @@ def _export(
         typer.Option("--output", "-o", help="By default RUN/export, or RUN/export-merged."),
     ] = None,
     dtype: DtypeOption = "auto",
-    shard_size: ShardSize = "5GB",
+    shard_size: ShardSize = api.DEFAULT_SHARD_SIZE,
     merge: Annotated[bool, typer.Option("--merge", help="Merge an adapter into its base.")] = False,
     verify: Annotated[
         bool, typer.Option("--verify", help="Load the result, and compare its logits.")

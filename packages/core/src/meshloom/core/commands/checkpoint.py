@@ -44,7 +44,7 @@ def _convert(
     source: Annotated[str, typer.Argument(help="Anything that model.source takes.")],
     output: Annotated[str, typer.Argument(help="A new folder.")],
     dtype: DtypeOption = "auto",
-    shard_size: ShardSize = "5GB",
+    shard_size: ShardSize = api.DEFAULT_SHARD_SIZE,
 ) -> None:
     """Write a model as a Hugging Face folder with safetensors. An adapter is merged."""
     from meshloom.core.run.checkpoints import convert_checkpoint

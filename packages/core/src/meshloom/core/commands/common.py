@@ -1,9 +1,11 @@
 """What several commands declare alike."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
+
+from meshloom.core import api
 
 RecipeArguments = Annotated[
     list[str] | None,
@@ -13,7 +15,7 @@ RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run folder or
 Nproc = Annotated[int, typer.Option(min=1, help="Ranks on this host.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 DtypeOption = Annotated[
-    Literal["auto", "float32", "bfloat16", "float16"],
+    api.ExportDtype,
     typer.Option(help="auto: the source's dtype if that loses nothing, else float32."),
 ]
 ShardSize = Annotated[str, typer.Option(help="The largest weights file.")]

@@ -13,6 +13,9 @@ from meshloom.core.recipe import syntax
 from meshloom.core.recipe.messages import explain
 from meshloom.core.recipe.schema import Recipe
 
+NO_DATA = "unused"
+"""Stands for `data.train` where a command reads no data."""
+
 
 def load_recipe(arguments: Sequence[str], *, needs_data: bool = True) -> Recipe:
     """Read `[RECIPE] [key=value ...]`. Without `needs_data`, `data.train` may be left out."""
@@ -25,7 +28,7 @@ def load_recipe(arguments: Sequence[str], *, needs_data: bool = True) -> Recipe:
     if not needs_data:
         data = values["data"] = values.get("data") or {}
         if isinstance(data, dict) and data.get("type", "files") == "files":
-            data.setdefault("train", "unused")
+            data.setdefault("train", NO_DATA)
     return parse_recipe(values)
 
 

@@ -60,8 +60,8 @@ def convert_checkpoint(
     source: str | Path,
     output: str | Path,
     *,
-    dtype: exporting.Dtype = "auto",
-    shard_size: str = exporting.DEFAULT_SHARD_SIZE,
+    dtype: api.ExportDtype = "auto",
+    shard_size: str = api.DEFAULT_SHARD_SIZE,
 ) -> Path:
     """Write any `model.source` as a Hugging Face folder, checking each key against its family."""
     target, limit = exporting.new_folder(output), exporting.parse_size(shard_size)

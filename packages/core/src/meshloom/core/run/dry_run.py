@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from meshloom.core import api, torch_private
-from meshloom.core.console import log
+from meshloom.core.console import log, readable
 from meshloom.core.launch.seat import choose_accelerator
 from meshloom.core.model.assemble import materialise, parallelize
 from meshloom.core.parallel.meshes import Meshes
@@ -18,7 +18,7 @@ from meshloom.core.run import building
 from meshloom.core.run.design import Design, design
 from meshloom.core.run.memory import TensorMemory
 from meshloom.core.run.resolve import Hardware, resolve
-from meshloom.core.run.summary import readable, summarise
+from meshloom.core.run.summary import summarise
 from meshloom.core.run.teaching import teacher_design
 from meshloom.core.step import gradients, guides
 from meshloom.core.step.packing import deal

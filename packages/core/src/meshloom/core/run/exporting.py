@@ -4,7 +4,6 @@ import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 import torch
 
@@ -16,9 +15,6 @@ from meshloom.core.run.folder import RunFolder, replacing
 from meshloom.core.run.inference import Standalone
 from meshloom.core.run.trained import Trained
 
-Dtype = Literal["auto", "float32", "bfloat16", "float16"]
-
-DEFAULT_SHARD_SIZE = "5GB"
 _TOLERANCE = 1e-4
 
 
@@ -38,8 +34,8 @@ def export(
     run: str | Path,
     output: str | Path | None = None,
     *,
-    dtype: Dtype = "auto",
-    shard_size: str = DEFAULT_SHARD_SIZE,
+    dtype: api.ExportDtype = "auto",
+    shard_size: str = api.DEFAULT_SHARD_SIZE,
     merge: bool = False,
     verify: bool = False,
 ) -> Path:
@@ -70,7 +66,7 @@ def export_run(folder: RunFolder, step: int) -> None:
         return
     checkpoint = Checkpoint.open(folder.checkpoints(facts["checkpoints"]), checkpoint_name(step))
     with replacing(folder.export) as partial:
-        limit = parse_size(DEFAULT_SHARD_SIZE)
+        limit = parse_size(api.DEFAULT_SHARD_SIZE)
         _write(Trained(checkpoint), partial, folder.export, "auto", limit, merge=False)
     folder.note(exported_step=step)
     log.info("Exported to %s", folder.export)
@@ -92,7 +88,12 @@ def new_folder(output: str | Path) -> Path:
 
 
 def _write(
-    trained: Trained, folder: Path, target: Path, dtype: Dtype, shard_bytes: int, merge: bool
+    trained: Trained,
+    folder: Path,
+    target: Path,
+    dtype: api.ExportDtype,
+    shard_bytes: int,
+    merge: bool,
 ) -> torch.dtype | None:
     """Fill `folder`, which will become `target`. Return a whole model's dtype, else None."""
     for name, content in trained.checkpoint.other_files().items():
@@ -131,7 +132,7 @@ def _loads_as_trained(source: str, config: api.Config) -> bool:
 def write_model(
     model: api.StoredModel,
     folder: Path,
-    dtype: Dtype,
+    dtype: api.ExportDtype,
     shard_bytes: int,
     exact: frozenset[str] = frozenset(),
 ) -> torch.dtype:

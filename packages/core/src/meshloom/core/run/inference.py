@@ -13,7 +13,7 @@ from torch import Tensor
 from meshloom.core import api
 from meshloom.core.model.blueprint import draw
 from meshloom.core.model.local import LocalModel
-from meshloom.core.recipe.loading import parse_recipe
+from meshloom.core.recipe.loading import NO_DATA, parse_recipe
 from meshloom.core.recipe.schema import Recipe
 from meshloom.core.run import building, ranks
 from meshloom.core.run.design import Design, design
@@ -26,7 +26,7 @@ _EXACT = {"train.precision": "fp32", "train.accelerator": "cpu"}
 
 def recipe_for(source: str) -> Recipe:
     """A recipe that only names a model."""
-    return parse_recipe({"model": {"source": source}, "data": {"train": "unused"}})
+    return parse_recipe({"model": {"source": source}, "data": {"train": NO_DATA}})
 
 
 @dataclass(frozen=True)

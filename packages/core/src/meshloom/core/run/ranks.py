@@ -28,7 +28,8 @@ def on_ranks(nproc: int, recipe: Recipe, work: Callable[..., T], *arguments: Any
     plugins = [*registry.ACCELERATORS.installed(), *registry.MODELS.installed()]
     local.warm_up([*(plugin.entry_point.module for plugin in plugins), work.__module__])
     choose_accelerator(recipe.train.accelerator, nproc)
-    design(recipe, nproc)  # a layout that cannot work is refused before any rank starts
+    with only_the_first_speaks(Seat(rank=-1)):
+        design(recipe, nproc)  # a layout that cannot work is refused before any rank starts
     return local.run_ranks(nproc, work, recipe, *arguments)[0]
 
 

@@ -55,7 +55,7 @@ def resolve(
         "lr_schedule.decay_steps": steps,
     }
     if design.recipe.train.precision == "auto":
-        values["train.precision"] = "bf16-mixed" if hardware.accelerator.has_fast_bf16() else "fp32"
+        values["train.precision"] = hardware.accelerator.usual_precision()
     design = _fill(design, values)
     usual = {
         "train.micro_batch_tokens": hardware.accelerator.micro_batch_tokens,

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from meshloom.core.console import readable
 from meshloom.core.model.parts import Weight, on_stage
 from meshloom.core.parallel.placement import Rule, place
 from meshloom.core.run.design import Design
@@ -42,11 +43,6 @@ class Summary(Counts):
 
 def _bounds(values: Sequence[int]) -> list[int]:
     return sorted({min(values), max(values)})
-
-
-def readable(count: float) -> str:
-    """A number of bytes, for people."""
-    return f"{count / 2**30:,.2f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
 
 
 def held_by_rank(design: Design, weights: Sequence[Weight], *, encoded: bool = False) -> list[int]:
