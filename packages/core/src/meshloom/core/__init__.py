@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from meshloom.core.calibrate import measure_cluster as measure_cluster
     from meshloom.core.doctor import diagnose as diagnose
+    from meshloom.core.recipe.json_schema import recipe_schema as recipe_schema
     from meshloom.core.recipe.loading import load_recipe as load_recipe
     from meshloom.core.recipe.loading import parse_recipe as parse_recipe
     from meshloom.core.recipe.schema import Recipe as Recipe
+    from meshloom.core.recipe.starter import init_recipe as init_recipe
     from meshloom.core.registry import installed_plugins as installed_plugins
     from meshloom.core.reporting import report as report
     from meshloom.core.run.checkpoints import convert_checkpoint as convert_checkpoint
@@ -35,12 +37,14 @@ _HOMES = {
     "evaluate": "run.evaluating",
     "export": "run.exporting",
     "generate": "run.generating",
+    "init_recipe": "recipe.starter",
     "inspect_checkpoint": "run.checkpoints",
     "installed_plugins": "registry",
     "load_recipe": "recipe.loading",
     "measure_cluster": "calibrate",
     "new_plugin": "scaffold",
     "parse_recipe": "recipe.loading",
+    "recipe_schema": "recipe.json_schema",
     "report": "reporting",
     "summary": "run.overview",
     "train": "run.training",

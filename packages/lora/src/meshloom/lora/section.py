@@ -39,7 +39,7 @@ def _each_once(ids: list[int]) -> list[int]:
 Quantization = Literal["nf4", "int8"]
 TokenIds = Annotated[list[api.Natural], Field(min_length=1), AfterValidator(_each_once)]
 Name = Annotated[str, Field(min_length=1)]
-Names = Annotated[list[Name], BeforeValidator(_as_list)]
+Names = Annotated[list[Name], BeforeValidator(_as_list, json_schema_input_type=list[Name] | str)]
 # A key that is off has no value, so a run that was stored without the key has the same recipe.
 Switch = Annotated[bool | None, AfterValidator(lambda on: on or None)]
 
@@ -48,6 +48,7 @@ class Lora(api.Transform):
     """Freezes the model, and trains a low-rank update of the chosen layers."""
 
     rank: api.Count = 8
+    """Of each layer's update."""
     alpha: api.Positive = 16.0
     """The update is scaled by alpha / rank."""
     dropout: api.Fraction = 0.0

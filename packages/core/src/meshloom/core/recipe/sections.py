@@ -1,8 +1,8 @@
 """The sections of the recipe that belong to core."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, WithJsonSchema, field_validator, model_validator
 
 from meshloom.core.api import Count, Natural, NonNegative, Positive, Section
 
@@ -62,13 +62,17 @@ class ModelSection(Section):
         return self.pretrained if freeze == "auto" else freeze
 
 
+_Shape = Literal["cosine", "linear", "constant", "wsd"]
+_LongName = Literal["warmup_stable_decay", "warmup-stable-decay"]
+
+
 def _short_name(value: Any) -> Any:
-    return "wsd" if value in ("warmup_stable_decay", "warmup-stable-decay") else value
+    return "wsd" if value in get_args(_LongName) else value
 
 
 class ScheduleSection(Section):
     type: Annotated[
-        Literal["cosine", "linear", "constant", "wsd"], BeforeValidator(_short_name)
+        _Shape, BeforeValidator(_short_name, json_schema_input_type=_Shape | _LongName)
     ] = "cosine"
     """`wsd` is warm-up, stable, decay."""
     warmup_steps: Natural | Auto = "auto"
@@ -135,6 +139,11 @@ def _bare_count(value: Any) -> Any:
     return {"layers": value} if isinstance(value, int) else value
 
 
+_Stage = Annotated[
+    StageSection, BeforeValidator(_bare_count, json_schema_input_type=StageSection | Natural)
+]
+
+
 class VisionParallelSection(Section):
     dp_shard: Count | None = None
     """The ranks over which the tower is sharded; 1 replicates it. The default is the model's."""
@@ -145,7 +154,7 @@ class VisionParallelSection(Section):
 class ParallelSection(Section):
     dp_replicate: Count = 1
     """Data-parallel copies of the (sharded) model."""
-    dp_shard: int = -1
+    dp_shard: Annotated[int, WithJsonSchema({"type": "integer", "minimum": -1})] = -1
     """Data-parallel ranks over which one copy is sharded. -1: all devices that are left."""
     tp: Count = 1
     """Tensor-parallel ranks, always with sequence parallelism."""
@@ -159,7 +168,7 @@ class ParallelSection(Section):
     """The pipeline's order of work."""
     interleave: Count | None = None
     """Stages per rank under `interleaved` and `zero_bubble`; 2 unless `stages` says otherwise."""
-    stages: list[Annotated[StageSection, BeforeValidator(_bare_count)]] | None = None
+    stages: list[_Stage] | None = None
     """Each stage in model order, as a number of blocks or `{layers, recompute}`."""
     plan: Text | None = None
     """A plan that `meshloom plan` stored. It sets the sizes, the schedule and the stages."""

@@ -63,7 +63,9 @@ def _own_variables(options: dict[str, JsonValue]) -> dict[str, JsonValue]:
 Location = Annotated[
     str, Field(min_length=1, pattern=r"^[^\x00]*$"), BeforeValidator(_path_as_text)
 ]
-Columns = Annotated[dict[str, str], BeforeValidator(_columns)]
+Columns = Annotated[
+    dict[str, str], BeforeValidator(_columns, json_schema_input_type=dict[str, str | int] | None)
+]
 Encoding = Annotated[str, AfterValidator(_known_encoding)]
 TrainOn = Literal["all", "last"]
 
@@ -81,6 +83,10 @@ class Entry(api.Section):
     format: Format | None = None
     encoding: Encoding | None = None
     sheet: str | None = None
+
+
+_Written = str | Entry | list[str | Entry]
+"""The ways in which a recipe file may name sources."""
 
 
 def _entries(value: Any) -> list[Entry]:
@@ -132,6 +138,7 @@ class FileData(api.DataSource):
     chat_template: Location | None = None
     """A Jinja file, in place of the tokenizer's template."""
     shuffle: bool = True
+    """False keeps the order of the files."""
     train_on: TrainOn = "all"
     """Which of the assistant's turns have labels."""
     overlong: Literal["truncate", "drop", "error"] = "truncate"
@@ -149,6 +156,7 @@ class FileData(api.DataSource):
     pack: bool = True
     """Join documents of raw text. False: each starts an example of its own."""
     attend_across_documents: bool = False
+    """Whether joined documents see each other."""
     split_seed: api.Natural = 0
     """Chooses the held-out fraction, so that runs with any `train.seed` share one."""
     format: Format | None = None
@@ -160,7 +168,7 @@ class FileData(api.DataSource):
     workers: Annotated[api.Natural, Field(le=256)] | None = None
     """Processes that tokenize. Default: up to 4, which share all cores."""
 
-    @field_validator("train", mode="before")
+    @field_validator("train", mode="before", json_schema_input_type=_Written)
     @classmethod
     def _check_train(cls, value: Any) -> Any:
         sources = _sources(value)
@@ -168,7 +176,7 @@ class FileData(api.DataSource):
             raise ValueError("should give a weight to every source or to none")
         return sources
 
-    @field_validator("eval", mode="before")
+    @field_validator("eval", mode="before", json_schema_input_type=_Written | float | None)
     @classmethod
     def _check_eval(cls, value: Any) -> Any:
         if isinstance(value, int | float):
