@@ -1,5 +1,7 @@
 """The project's checks. `nox -l` lists them; with `--no-venv` they use the current environment."""
 
+import argparse
+import re
 import shutil
 import tempfile
 import xml.etree.ElementTree as ET
@@ -12,6 +14,8 @@ nox.options.default_venv_backend = "venv"
 
 PINS = ("-c", str(Path("ci/constraints.txt").resolve()))
 REPORTS = Path("reports")
+MEMBERS = [file.parent for file in sorted(Path().glob("p*/*/pyproject.toml"))]
+VARIED = ["torch", "transformers"]
 # Only hardware can run these. They are left out of the CPU gate, and `accelerator` measures them.
 HARDWARE_MODULES = {
     "cuda": "*/meshloom/core/builtin/cuda*.py",
@@ -140,18 +144,61 @@ def benchmark(session: nox.Session) -> None:
     session.run("python", "benchmarks/speed/compare.py", *session.posargs)
 
 
+def _oldest(library: str) -> str:
+    """The highest of the floors that the members declare."""
+    texts = "".join((folder / "pyproject.toml").read_text() for folder in MEMBERS)
+    floors = re.findall(rf'"{library}>=([0-9.]+)"', texts)
+    return f"{library}=={max(floors, key=lambda floor: [*map(int, floor.split('.'))])}"
+
+
+@nox.session
+@nox.parametrize("end", ["oldest", "newest"], ids=["oldest", "newest"])
+def versions(session: nox.Session, end: str) -> None:
+    """Run the gate's tests with the oldest or the newest torch and transformers.
+
+    After `--`, --only=transformers keeps the pinned torch, and the rest goes to pytest.
+    """
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    parser.add_argument("--only", choices=VARIED)
+    chosen, for_pytest = parser.parse_known_args(session.posargs)
+    libraries = [chosen.only] if chosen.only else VARIED
+    _install_everything(session)
+    # In a folder of their own and ahead of the pinned ones, which leaves the environment as it is.
+    with tempfile.TemporaryDirectory() as ahead:
+        wanted = map(_oldest, libraries) if end == "oldest" else libraries
+        session.run("pip", "install", "--no-compile", f"--target={ahead}", *wanted, silent=True)
+        env = {"PYTHONPATH": ahead}
+        shown = ", ".join(f"'{name}', {name}.__version__" for name in VARIED)
+        session.run("python", "-c", f"import {', '.join(VARIED)}; print({shown})", env=env)
+        options = for_pytest or _IN_PARALLEL
+        session.run("pytest", "-m", "not exhaustive and not requires", *options, env=env)
+
+
+def _build_all(session: nox.Session) -> None:
+    """Each wheel is made from its sdist, so a file that the sdist lacks is missed."""
+    _install(session, "build")
+    shutil.rmtree("dist", ignore_errors=True)
+    for folder in (".", *MEMBERS):
+        session.run("python", "-m", "build", "--outdir=dist", str(folder), silent=True)
+
+
+@nox.session
+def members(session: nox.Session) -> None:
+    """Test each member's wheel with only what it declares: nox -s members -- [MEMBER ...]."""
+    _install_everything(session)
+    _build_all(session)
+    session.run("python", "ci/isolate.py", *session.posargs)
+
+
 @nox.session
 def build(session: nox.Session) -> None:
-    """Build all wheels and sdists into dist/, then train from the wheels and from a git URL."""
+    """Build all into dist/, train from the wheels and from a git URL, then run `members`."""
     if session.venv_backend == "none":
         session.error("This session installs the project, so it needs an environment of its own.")
-    session.install(*PINS, "build")
+    _build_all(session)
+    session.notify("members")
     root = Path.cwd()
-    shutil.rmtree(root / "dist", ignore_errors=True)
-    members = [path.parent for path in sorted(root.glob("p*/*/pyproject.toml"))]
-    for folder in (root, *members):
-        session.run("python", "-m", "build", f"--outdir={root / 'dist'}", str(folder), silent=True)
-    names = ["meshloom", *(f"meshloom-{folder.name}" for folder in members)]
+    names = ["meshloom", *(f"meshloom-{folder.name}" for folder in MEMBERS)]
     (wheel,) = root.glob("dist/meshloom-[0-9]*.whl")
     for requirement in (
         (f"--find-links={root / 'dist'}", f"{wheel}[all]"),

@@ -24,7 +24,16 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        sessions: [lint, types, tests coverage, distributed, conformance, plugin_author, build]
+        sessions:
+          - lint
+          - types
+          - tests coverage
+          - distributed
+          - conformance
+          - plugin_author
+          - build
+          - "'versions(oldest)'"
+          - "'versions(newest)'"
     steps:
       - uses: actions/checkout@v4
         with:
