@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from functools import cache
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
@@ -101,9 +101,8 @@ class _FromOpInfo(api.AutogradFunction):
     dtypes: ClassVar[tuple[str, ...]] = ("float64", "float32", "float16")  # numpy has no bf16
 
     def build(self) -> type[torch.autograd.Function]:
-        found: type[torch.autograd.Function]
         found = getattr(self.operation, "__self__", None) or self.operation.__globals__[self.name]
-        return found
+        return cast("type[torch.autograd.Function]", found)
 
     def samples(self, draw: api.Draw) -> Iterator[tuple[Any, ...]]:
         for sample in _samples(self.name, draw.dtype):
