@@ -68,7 +68,8 @@ def write_run(folder, lines, recipe=None, **facts):
 
 def test_a_run_has_its_figures_curves_samples_and_plan(tmp_path):
     def evaluation(n, loss, reply):
-        return {"step": n, "eval_loss": loss, "samples": [{"prompt": "Hi", "reply": reply}] * 9}
+        samples = [{"prompt": f"Hi {other}", "reply": reply} for other in range(9)]
+        return {"step": n, "eval_loss": loss, "samples": samples}
 
     lines = [evaluation(0, 3, ""), step(1), step(2), evaluation(2, 1.5, "x" * 5000), step(3)]
     places = {"too_long": [{"file": "a.csv", "line": 7}]}
@@ -90,9 +91,10 @@ def test_a_run_has_its_figures_curves_samples_and_plan(tmp_path):
         ["Too long: first rows", "a.csv:7"],
         ["Step 0", "(empty)"],
         ["Step 3", "Hello"],
-        ["Step 2", "9", "2", "a.csv:4"],
+        ["Step 2", "9, against a recent 2\na.csv:4"],
     ):
         assert row in page.rows
+    assert "only in metrics.jsonl: 1." in page.text
     assert "[3,800 more characters]" in page["Step 2"][0]
     assert page.charts["Loss"]["ticks"] == ["1", "1.5", "2", "2.5", "3"]
     assert page.charts["Loss"]["line"] == [[333, 0, 667, 500, 1000, 1000]]
@@ -103,12 +105,15 @@ def test_runs_stand_side_by_side(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for name, lr in (("a", 1), ("b", 2)):
         recipe = {"optimizer": {"lr": lr}, "train": {"seed": 0}}
-        write_run(tmp_path / name / "run", map(step, range(1, lr + 1)), recipe, last_step=9)
+        samples = {"step": 0, "samples": [{"prompt": "Who?", "reply": name}]}
+        lines = [samples, *map(step, range(1, lr + 1))]
+        write_run(tmp_path / name / "run", lines, recipe, last_step=9)
     with pytest.raises(SystemExit, match="0"):
         cli.main(["report", "a/run", "b/run", "b/../a/run"])
     assert capsys.readouterr().out == "report.html\n"
     page = Page(tmp_path / "report.html")
     assert (page[""], page["Last loss"]) == (["a/run", "b/run"], ["3", "2"])
+    assert (page["Prompt"], page["Step 0"]) == (["Who?"], ["a", "b"])
     assert page["Progress"][1].startswith("At step 2 of 9")
     assert len(page.charts["Loss"]["line"]) == 2
     names = [row[0] for row in page.rows]

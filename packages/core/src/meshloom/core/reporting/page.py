@@ -45,8 +45,8 @@ def page(runs: Sequence[Run]) -> str:
         *(tag("p", f"{run.name}: {text}", class_="fault") for run in runs for text in run.faults),
         _side_by_side(runs, tables.overview),
         _curves(runs),
-        _part("Samples", *(part for n, run in enumerate(runs) for part in _samples(runs, n, run))),
-        _part("Loss spikes", _spikes(runs)),
+        _part("Samples", *_samples(runs)),
+        _part("Loss spikes", *_spikes(runs)),
         _part(
             "Planned against measured",
             _side_by_side(runs, tables.plan),
@@ -96,48 +96,56 @@ def _curves(runs: Sequence[Run]) -> Markup | None:
         legend if len(runs) > 1 else None,
         tag("div", *charts, class_="charts"),
         note="By step. Where a line is shaded, it is the mean of neighbouring steps, and the "
-        "shade is their range.",
+        "shade is their range, cut off at the top of the chart.",
     )
 
 
-def _samples(runs: Sequence[Run], index: int, run: Run) -> Iterator[Markup]:
-    """For each prompt, the replies at a few steps from the first to the last."""
-    steps = sorted(run.samples)
-    if not steps:
-        return
-    if len(runs) > 1:
-        yield tag("h3", _label(index, run))
-    places = (round(n * (len(steps) - 1) / (_SAMPLED_STEPS - 1)) for n in range(_SAMPLED_STEPS))
-    shown = [steps[place] for place in dict.fromkeys(places)]
-    latest = run.samples[steps[-1]]
-    for sample in latest[:_MOST_SAMPLES]:
-        rows = [(key.capitalize(), sample.get(key)) for key in ("row", "prompt", "expected")]
-        for step in shown:
-            same = [one for one in run.samples[step] if one.get("prompt") == sample.get("prompt")]
-            same = [one for one in same if one.get("row") == sample.get("row")]
-            rows += [(f"Step {step:,}", one.get("reply")) for one in same[:1]]
-        texts = [(name, _quoted(text)) for name, text in rows if text is not None]
-        yield tag("div", table([], texts), class_="sample")
-    if len(latest) > _MOST_SAMPLES:
-        more = f"{len(latest) - _MOST_SAMPLES} more prompts are in metrics.jsonl."
+def _samples(runs: Sequence[Run]) -> Iterator[Markup]:
+    """For each prompt, the runs' replies at a few steps from their first to their last."""
+    replies = {index: _replies(run) for index, run in enumerate(runs) if run.samples}
+    questions = list(dict.fromkeys(question for own in replies.values() for question in own))
+    for question in questions[:_MOST_SAMPLES]:
+        asked = {index: own[question] for index, own in replies.items() if question in own}
+        heads = ["", *(_label(index, runs[index]) for index in asked)] if len(runs) > 1 else []
+        steps = sorted({step for own in asked.values() for step in own})
+        rows = [[f"Step {step:,}", *(own.get(step) for own in asked.values())] for step in steps]
+        about = [(key.capitalize(), _quoted(text)) for key, text in question]
+        yield tag("div", table([], about), table(heads, rows), class_="sample")
+    if len(questions) > _MOST_SAMPLES:
+        more = f"Prompts that are only in metrics.jsonl: {len(questions) - _MOST_SAMPLES}."
         yield tag("p", more, class_="note")
+
+
+def _replies(run: Run) -> dict[tuple[tuple[str, str], ...], dict[int, Markup]]:
+    """By question, the latest first, and then by step."""
+    steps = sorted(run.samples, reverse=True)
+    found: dict[tuple[tuple[str, str], ...], dict[int, Markup]] = {}
+    for n in range(_SAMPLED_STEPS):
+        step = steps[round(n * (len(steps) - 1) / (_SAMPLED_STEPS - 1))]
+        for sample in run.samples[step]:
+            question = tuple(
+                (k, str(sample[k])) for k in ("row", "prompt", "expected") if k in sample
+            )
+            found.setdefault(question, {})[step] = _quoted(sample.get("reply", ""))
+    return found
 
 
 def _quoted(text: object) -> Markup:
     return tag("bdi", shortened(text)) if str(text).strip() else tag("em", "(empty)", class_="note")
 
 
-def _spikes(runs: Sequence[Run]) -> Markup | None:
-    rows = []
+def _spikes(runs: Sequence[Run]) -> Iterator[Markup | None]:
     for index, run in enumerate(runs):
-        label = _label(index, run) if len(runs) > 1 else None
+        if run.spikes and len(runs) > 1:
+            yield tag("h3", _label(index, run))
         highest = sorted(run.spikes, key=lambda spike: -(number(spike.get("loss")) or 0))
+        rows = []
         for spike in sorted(highest[:_MOST_SPIKES], key=lambda spike: spike["step"]):
-            losses = [figure(number(spike.get(key)) or 0) for key in ("loss", "usual")]
+            loss, usual = (figure(number(spike.get(key)) or 0) for key in ("loss", "usual"))
             origins = found if isinstance(found := spike.get("rows"), list) else []
-            step = tag("span", label, f"Step {spike['step']:,}")
-            rows.append([step, *losses, shortened(api.listing(map(str, origins), 16))])
-    return table(["", "Loss", "Recent loss", "Rows of the step"], rows)
+            names = shortened(api.listing(map(str, origins), 16))
+            rows.append([f"Step {spike['step']:,}", f"{loss}, against a recent {usual}\n{names}"])
+        yield table([], rows)
 
 
 def _recipes(runs: Sequence[Run]) -> Markup | None:
