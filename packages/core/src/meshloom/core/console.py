@@ -3,6 +3,8 @@
 import logging
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 log = logging.getLogger("meshloom")
 
@@ -31,3 +33,19 @@ def show_messages(level: int = logging.INFO) -> None:
     if not any(isinstance(handler, _Handler) for handler in log.handlers):
         log.addHandler(_Handler())
     log.setLevel(level)
+
+
+@contextmanager
+def messages_by_default() -> Iterator[None]:
+    """Print the block's messages if nobody has set up logging, which would hide dropped rows."""
+    if log.hasHandlers():
+        yield
+        return
+    level = log.level
+    show_messages(level or logging.INFO)
+    (handler,) = log.handlers
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)

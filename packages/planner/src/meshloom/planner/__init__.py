@@ -46,6 +46,7 @@ _HOMES = {
     "search": "searching.ranking",
     "simulate": "pipeline.simulator",
 }
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

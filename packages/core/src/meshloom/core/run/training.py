@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from meshloom.core import planning
-from meshloom.core.console import log
+from meshloom.core.console import log, messages_by_default
 from meshloom.core.launch.job import join
 from meshloom.core.launch.seat import Seat
 from meshloom.core.recipe.changes import default_output
@@ -36,7 +36,8 @@ def train(recipe: Recipe, nproc: int = 1) -> TrainResult:
 
     `nproc` starts that many ranks on this host. Under torchrun, leave it at 1.
     """
-    return ranks.on_ranks(nproc, recipe, _train)
+    with messages_by_default():
+        return ranks.on_ranks(nproc, recipe, _train)
 
 
 def _train(seat: Seat, recipe: Recipe) -> TrainResult:
