@@ -43,10 +43,6 @@ def declared(member: str) -> dict[str, Any]:
     return tomllib.loads((FOLDERS[member] / "pyproject.toml").read_text(encoding="utf-8"))
 
 
-def with_extras(member: str) -> str:
-    return f"{member}[{','.join(declared(member)['project'].get('optional-dependencies', ()))}]"
-
-
 def for_tests(member: str) -> list[str]:
     """Its `test` dependency group, which no wheel mentions."""
     return list(declared(member).get("dependency-groups", {}).get("test", ()))
@@ -75,6 +71,16 @@ def closure(requirements: Iterable[str]) -> set[str]:
     return {name for name, _ in seen}
 
 
+def _with_extras(member: str) -> set[str]:
+    needed = closure([member])
+    for extra in declared(member)["project"].get("optional-dependencies", ()):
+        try:
+            needed |= closure([f"{member}[{extra}]"])
+        except metadata.PackageNotFoundError as error:
+            print(f"{member}[{extra}] is left out, since {error.name} is not installed.")
+    return needed
+
+
 def _link(name: str, site: Path) -> None:
     distribution = metadata.distribution(name)
     for top in {file.parts[0] for file in distribution.files or ()} - {"..", "__pycache__"}:
@@ -98,7 +104,7 @@ def passes(member: str, options: list[str]) -> bool:
     with tempfile.TemporaryDirectory() as name:
         venv.create(folder := Path(name), symlinks=True)
         python, tests = folder / "bin/python", FOLDERS[member] / "tests"
-        _add(needed := closure([with_extras(member)]), folder)
+        _add(needed := _with_extras(member), folder)
         if subprocess.run([python, "-I", "-c", _IMPORT_ALL, member]).returncode:
             return False
         print(f"{member} imports with {len(needed)} distributions.", flush=True)

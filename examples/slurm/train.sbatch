@@ -10,7 +10,8 @@
 #SBATCH --signal=TERM@300
 set -euo pipefail
 
-first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+# Not head, which may close the pipe early and so fail the job.
+first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 
 # Without this, torchrun kills its ranks 30 seconds after passing SIGTERM on.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=280
