@@ -167,7 +167,8 @@ def versions(session: nox.Session, end: str) -> None:
     with tempfile.TemporaryDirectory() as ahead:
         wanted = map(_oldest, libraries) if end == "oldest" else libraries
         session.run("pip", "install", "--no-compile", f"--target={ahead}", *wanted, silent=True)
-        env = {"PYTHONPATH": ahead}
+        # The pinned Hub client registers a pytest plugin, which an older one lacks.
+        env = {"PYTHONPATH": ahead, "PYTEST_ADDOPTS": "-p no:huggingface_hub"}
         shown = ", ".join(f"'{name}', {name}.__version__" for name in VARIED)
         session.run("python", "-c", f"import {', '.join(VARIED)}; print({shown})", env=env)
         options = for_pytest or _IN_PARALLEL
