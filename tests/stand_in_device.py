@@ -21,6 +21,7 @@ NAME = "standin"
 aten = torch.ops.aten
 _COPIES = (aten.copy_, aten._foreach_copy_)
 _INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
+_PRODUCTS = (aten.linear.default, aten.matmul.default, aten.scaled_dot_product_attention.default)
 _MAY_CALL_CUDA = ("torch.", "transformers.", "meshloom.core.builtin.cuda")
 
 
@@ -98,6 +99,19 @@ def _copy_from(source, target, non_blocking=False):
     return target
 
 
+def _zeros(*args, **kwargs):
+    return _compute(aten.zeros.default, *args, **kwargs)
+
+
+def _autocast(product, *args, **kwargs):
+    def cast(tensor):
+        return tensor.to(torch.get_autocast_dtype(NAME)) if tensor.is_floating_point() else tensor
+
+    args, kwargs = pytree.tree_map_only(torch.Tensor, cast, (args, kwargs))
+    with torch.autocast(NAME, enabled=False):
+        return product(*args, **kwargs)
+
+
 class _Stream(torch.cpu.Stream):
     def record_event(self):
         return torch.cpu.Event()
@@ -147,9 +161,14 @@ def install():
     for factory in (aten.empty.memory_format, aten.empty_strided.default, *factories):
         library.impl(factory, functools.partial(_compute, factory), "PrivateUse1")
     library.impl("_copy_from", _copy_from, "PrivateUse1")
+    library.impl("_efficientzerotensor", _zeros, "PrivateUse1")  # for forward mode
+    for product in _PRODUCTS:
+        library.impl(product, functools.partial(_autocast, product), "AutocastPrivateUse1")
+    others = torch.library.Library("_", "IMPL")
+    others.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     for owner in (torch.cuda, torch.cuda.memory):
         for name, function in inspect.getmembers(owner, inspect.isfunction):
             if not name.startswith("_"):
                 setattr(owner, name, _forbidden(function))
     torch.Tensor.cuda = _forbidden(torch.Tensor.cuda)
-    return library  # its operations last as long as it does
+    return library, others  # their operations last as long as they do

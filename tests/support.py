@@ -6,11 +6,11 @@ import sys
 import pytest
 import yaml
 
+from meshloom.conformance import runs
 from meshloom.conformance.compare import assert_close as assert_close
 from meshloom.conformance.compare import assert_identical as assert_identical
 from meshloom.conformance.compare import relative_error as relative_error
 from meshloom.conformance.runs import SGD as SGD
-from meshloom.conformance.runs import assert_same_run as assert_same_run
 from meshloom.conformance.runs import first_gradients as first_gradients
 from meshloom.conformance.runs import metrics as metrics
 from meshloom.conformance.runs import stored as stored
@@ -75,6 +75,16 @@ PRELOAD = (
     "transformers.models.auto.tokenization_auto",
     "transformers.tokenization_utils_tokenizers",
 )
+
+
+def assert_same_run(run, reference, tolerance=1e-5):
+    """The kit passes over any gradient that is tiny. Here that is only a key's bias."""
+    runs.assert_same_run(run, reference, tolerance)
+    found, expected = (
+        {name: g for name, g in first_gradients(folder).items() if not name.endswith("k_proj.bias")}
+        for folder in (run, reference)
+    )
+    assert_close(found, expected, tolerance, "gradients")
 
 
 def command(capsys, *arguments):

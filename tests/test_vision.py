@@ -100,26 +100,17 @@ def _layouts():
             yield pytest.param(family, keys, nproc, marks=marks, id=f"{family}-{name}")
 
 
-def _assert_same(found, expected):
-    for key in ("loss", "grad_norm"):
-        assert support.values_of(found, key) == pytest.approx(
-            support.values_of(expected, key), rel=1e-5
-        )
-    support.assert_close(_gradients(found), _gradients(expected), 1e-5)
-    support.assert_close(support.stored(found, 3), support.stored(expected, 3), 1e-5)
-
-
 @pytest.mark.distributed
 @pytest.mark.parametrize(("family", "keys", "nproc"), list(_layouts()))
 def test_layout(run, family, keys, nproc):
     """The second step has no image at all, and the third only one: so some rank has none."""
-    _assert_same(run(family, UNFROZEN, *keys, nproc=nproc), run(family, UNFROZEN))
+    support.assert_same_run(run(family, UNFROZEN, *keys, nproc=nproc), run(family, UNFROZEN))
 
 
 @pytest.mark.distributed
 @pytest.mark.parametrize("size", ["dp_shard", pytest.param("pp", marks=pytest.mark.exhaustive)])
 def test_lora_beside_a_frozen_tower_on_two_ranks(run, size):
-    _assert_same(run("idefics3", *LORA, f"parallel.{size}=2", nproc=2), run("idefics3", *LORA))
+    support.assert_same_run(run("idefics3", *LORA, f"parallel.{size}=2", nproc=2), run("idefics3", *LORA))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -207,7 +198,7 @@ def test_sharing_samples_warns_and_changes_no_result(run, recipe, tmp_path):
     process = support.start("train", tmp_path / "recipe.json", "--nproc=2")
     out, errors = process.communicate(timeout=400)
     assert errors.count("share_samples_across_dp is a self-check") == 1
-    _assert_same(out.strip(), run("idefics3"))
+    support.assert_same_run(out.strip(), run("idefics3"))
 
 
 @pytest.mark.distributed

@@ -26,6 +26,11 @@ from meshloom.core.api import UserError
 
 DispatchMode = TorchDispatchMode
 leaves = tree_leaves
+# Beside the output, the first returns each row's log-sum-exp, which the second takes.
+host_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+host_attention_backward = (
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+)
 
 
 @contextmanager

@@ -20,10 +20,17 @@ def checks(request: Request) -> dict[str, Callable[[], str]]:
         raise api.UserError("An autograd Function has no options. Leave out key=value.")
     entry = api.workbench().load_plugin("autograd_functions", request.name)()
     found = Examiner(entry, torch.device("cpu"), request.compiler).checks()
+    kind = api.workbench().load_plugin("accelerators", request.accelerator).device_type
+    if entry.device_types and kind not in entry.device_types:
+        return dict.fromkeys([*found, "in_model"], partial(_elsewhere, entry))
     if entry.ranks > 1 or request.accelerator != "cpu":
         outcomes = cache(partial(_on_ranks, entry, request))
         found = {name: partial(_replayed, outcomes, name) for name in found}
     return found | {"in_model": partial(_in_model, entry, request)}
+
+
+def _elsewhere(entry: api.AutogradFunction) -> str:
+    raise NotApplicable(f"it runs only on {api.listing(entry.device_types)}")
 
 
 def _on_ranks(entry: api.AutogradFunction, request: Request) -> dict[str, api.Outcome] | str:

@@ -59,6 +59,8 @@ class AutogradFunction(Component):
     """The positions of the arguments that it overwrites."""
     non_differentiable: ClassVar[tuple[int, ...]] = ()
     """The positions of the outputs that have no gradient."""
+    device_types: ClassVar[tuple[str, ...]] = ()
+    """For a kernel of some devices only. Empty: it runs on all."""
     ranks: ClassVar[int] = 1
     """More than one for a collective. The loss is then the sum of all ranks' losses."""
     replicated: ClassVar[bool] = False

@@ -15,7 +15,7 @@ from meshloom.core import api
 if TYPE_CHECKING:
     import torch
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 class Cpu(api.Accelerator):
@@ -24,7 +24,7 @@ class Cpu(api.Accelerator):
     device_type: ClassVar[str] = "cpu"
     backend: ClassVar[str] = "gloo"
     micro_batch_tokens: ClassVar[int] = 1024
-    logits_per_slice: ClassVar[int] = 1 << 24
+    logits_per_slice: ClassVar[int] = 1 << 25
     shared: ClassVar[bool] = True
 
     def count(self) -> int:
@@ -39,7 +39,7 @@ class Cpu(api.Accelerator):
             # By default glibc returns each freed activation to the kernel, which then has to
             # map and zero the pages again for the next one.
             libc = ctypes.CDLL(None)
-            libc.mallopt(_M_MMAP_THRESHOLD, 1 << 25)
+            libc.mallopt(_M_MMAP_MAX, 0)
             libc.mallopt(_M_TRIM_THRESHOLD, (1 << 31) - 1)
         return torch.device("cpu")
 

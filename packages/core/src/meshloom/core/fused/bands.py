@@ -1,7 +1,7 @@
-"""Causal attention as plain products, a band of queries at a time.
+"""Causal attention on the CPU, a band of queries at a time.
 
-torch's own kernel for the CPU skips hidden keys only in blocks of 512, so on short sequences it
-computes the whole square.
+torch's kernel skips hidden keys only in blocks of 512, so on a short sequence it computes the
+whole square. Here each band gets the keys within its reach, and writes into shared results.
 """
 
 import functools
@@ -14,10 +14,11 @@ from torch import Tensor
 
 from meshloom.core import api
 from meshloom.core.precision import without_autocast
+from meshloom.core.torch_private import host_attention, host_attention_backward
 
-_ROWS = 64
+_ROWS = 96
 _LONGEST = 2048
-"""Beyond this a band's scores leave the cache, and torch's kernel is as fast."""
+"""Beyond this, one call for the whole sequence is as fast."""
 
 _Band = tuple[slice, slice]
 """Queries, and the keys within their reach. The last query is at the last key."""
@@ -31,13 +32,12 @@ def attend(
     scale: float | None,
     window: int | None,
 ) -> Tensor | None:
-    """Implements `api.PackedAttention`."""
-    if query.dtype.itemsize < 4 or max(spans.keys) > _LONGEST:
+    """Implements `api.PackedAttention`. In 16 bits, summing over the bands would lose digits."""
+    if query.dtype.itemsize < 4 or max(spans.keys) > _LONGEST or key.shape != value.shape:
         return None
     bands = list(bands_of(spans.queries, spans.keys, window))
-    factor = query.shape[-1] ** -0.5 if scale is None else scale
     with without_autocast(query):
-        output: Tensor = BandedAttention.apply(query, key, value, bands, factor, window)
+        output: Tensor = BandedAttention.apply(query, key, value, bands, scale, window)
     return output
 
 
@@ -52,37 +52,25 @@ def bands_of(queries: Sequence[int], keys: Sequence[int], window: int | None) ->
         row, column = row + rows, column + length
 
 
-def _folded(states: Tensor, kv_heads: int) -> Tensor:
-    """[tokens, heads, size] as [key-value heads, tokens, their heads, size]."""
-    return states.unflatten(1, (kv_heads, states.shape[1] // kv_heads)).transpose(0, 1)
+@functools.cache
+def _largest_mask(rows: int, window: int | None, dtype: torch.dtype) -> Tensor:
+    visible = torch.ones(rows, _LONGEST, dtype=torch.bool).tril(_LONGEST - rows)
+    visible = visible.triu(_LONGEST - rows - window + 1) if window else visible
+    return torch.where(visible, 0.0, -torch.inf).to(dtype)
 
 
-@functools.lru_cache(maxsize=256)
-def _hidden(rows: int, columns: int, window: int | None, device: torch.device) -> Tensor:
-    """[rows, 1, columns]: what to add to the scores of the last `columns` keys."""
-    visible = torch.ones(rows, columns, dtype=torch.bool, device=device).tril(columns - rows)
-    visible = visible.triu(columns - rows - window + 1) if window else visible
-    return torch.where(visible, 0.0, -torch.inf).unsqueeze(1)
+def _mask(band: _Band, window: int | None, dtype: torch.dtype) -> Tensor:
+    rows, reach = band
+    return _largest_mask(_ROWS, window, dtype)[rows.start - rows.stop :, reach.start - reach.stop :]
 
 
-def _weights(scaled: Tensor, key: Tensor, window: int | None) -> Tensor:
-    """The softmax of one band: [key-value heads, rows * their heads, keys]."""
-    rows, group = scaled.shape[1:3]
-    scores = torch.bmm(scaled.flatten(1, 2), key.mT)
-    columns = key.shape[1] if window and key.shape[1] > window else rows
-    scores.unflatten(1, (rows, group))[..., -columns:].add_(
-        _hidden(rows, columns, window, key.device)
-    )
-    return torch.softmax(scores, -1, out=scores)
-
-
-def _scaled(query: Tensor, kv_heads: int, scale: float) -> Tensor:
-    folded = _folded(query, kv_heads)
-    return torch.mul(folded, scale, out=query.new_empty(folded.shape))
+def _by_head(states: Tensor) -> Tensor:
+    """[tokens, heads, size] as [1, heads, tokens, size]. The kernel needs each size in a row."""
+    return (states if states.stride(-1) == 1 else states.contiguous()).transpose(0, 1).unsqueeze(0)
 
 
 class BandedAttention(torch.autograd.Function):
-    """The backward pass forms each band's weights again, and keeps none."""
+    """Takes states as [tokens, heads, size], the bands, the scale and the window."""
 
     @staticmethod
     def forward(
@@ -91,42 +79,36 @@ class BandedAttention(torch.autograd.Function):
         key: Tensor,
         value: Tensor,
         bands: Sequence[_Band],
-        scale: float,
+        scale: float | None,
         window: int | None,
     ) -> Tensor:
-        output = query.new_empty(*query.shape[:2], value.shape[-1])
-        q, out = _scaled(query, key.shape[1], scale), _folded(output, key.shape[1])
-        k, v = key.transpose(0, 1), value.transpose(0, 1)
-        for rows, reach in bands:
-            mixed = torch.bmm(_weights(q[:, rows], k[:, reach], window), v[:, reach])
-            out[:, rows] = mixed.unflatten(1, (-1, q.shape[2]))
+        output, totals = query.new_empty(query.shape), query.new_empty(*query.shape[:2], 1)
+        q, k, v, out, total = map(_by_head, (query, key, value, output, totals))
+        for band in bands:
+            rows, reach = band
+            states = q[:, :, rows], k[:, :, reach], v[:, :, reach]
+            mask = _mask(band, window, query.dtype)
+            out[:, :, rows], total[:, :, rows, 0] = host_attention(
+                *states, attn_mask=mask, scale=scale
+            )
         ctx.settings = bands, scale, window
-        ctx.save_for_backward(query, key, value, output)
+        ctx.save_for_backward(query, key, value, output, totals)
         return output
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         api.refuse_double_backward()
-        (query, key, value, output), (bands, scale, window) = ctx.saved_tensors, ctx.settings
-        heads, k, v = key.shape[1], key.transpose(0, 1), value.transpose(0, 1)
-        means = _folded((upstream * output).sum(-1, keepdim=True), heads).contiguous()
-        q, g = _scaled(query, heads, scale), _folded(upstream, heads)
-        to_query, to_key, to_value = (
-            query.new_empty(query.shape),
-            *map(torch.zeros_like, (key, value)),
-        )
-        to_q, to_k, to_v = (
-            _folded(to_query, heads),
-            to_key.transpose(0, 1),
-            to_value.transpose(0, 1),
-        )
-        for rows, reach in bands:
-            weights, own = _weights(q[:, rows], k[:, reach], window), g[:, rows].flatten(1, 2)
-            to_v[:, reach].add_(torch.bmm(weights.mT, own))
-            to_scores = (
-                torch.bmm(own, v[:, reach].mT).sub_(means[:, rows].flatten(1, 2)).mul_(weights)
+        saved, (bands, scale, window) = ctx.saved_tensors, ctx.settings
+        g, q, k, v, out, total = map(_by_head, (upstream, *saved))
+        gradients = upstream.new_empty(saved[0].shape), *(x.new_zeros(x.shape) for x in saved[1:3])
+        to_q, to_k, to_v = map(_by_head, gradients)
+        for band in bands:
+            rows, reach = band
+            states = q[:, :, rows], k[:, :, reach], v[:, :, reach]
+            results, mask = (out[:, :, rows], total[:, :, rows, 0]), _mask(band, window, q.dtype)
+            to_q[:, :, rows], by_key, by_value = host_attention_backward(
+                g[:, :, rows], *states, *results, 0.0, False, attn_mask=mask, scale=scale
             )
-            to_k[:, reach].add_(torch.bmm(to_scores.mT, q[:, rows].flatten(1, 2)))
-            moved = torch.bmm(to_scores, k[:, reach]).unflatten(1, (-1, q.shape[2]))
-            torch.mul(moved, scale, out=to_q[:, rows])
-        return to_query, to_key, to_value, None, None, None
+            to_k[:, :, reach].add_(by_key)
+            to_v[:, :, reach].add_(by_value)
+        return *gradients, None, None, None

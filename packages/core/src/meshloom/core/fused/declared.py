@@ -110,6 +110,7 @@ class AttentionInBands(api.AutogradFunction):
     """Two sequences with grouped heads. The second has a prefix of keys without queries."""
 
     dtypes: ClassVar[tuple[str, ...]] = ("float64", "float32")
+    device_types: ClassVar[tuple[str, ...]] = ("cpu",)
 
     def build(self) -> type[torch.autograd.Function]:
         from meshloom.core.fused.bands import BandedAttention

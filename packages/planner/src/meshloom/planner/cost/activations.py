@@ -12,7 +12,7 @@ from meshloom.planner.cost.job import Job, Layout, Recompute
 from meshloom.planner.cost.model import Block, Linear
 from meshloom.planner.pipeline.schedules import SPLIT_BACKWARD
 
-_LOGITS_PER_SLICE = {"cpu": 1 << 24, "accelerator": 1 << 28}
+_LOGITS_PER_SLICE = {"cpu": 1 << 25, "accelerator": 1 << 28}
 _SMALLEST_BAND = 16
 _LONGEST_IN_CPU_KERNEL = 2048
 
