@@ -110,7 +110,9 @@ def test_layout(run, family, keys, nproc):
 @pytest.mark.distributed
 @pytest.mark.parametrize("size", ["dp_shard", pytest.param("pp", marks=pytest.mark.exhaustive)])
 def test_lora_beside_a_frozen_tower_on_two_ranks(run, size):
-    support.assert_same_run(run("idefics3", *LORA, f"parallel.{size}=2", nproc=2), run("idefics3", *LORA))
+    support.assert_same_run(
+        run("idefics3", *LORA, f"parallel.{size}=2", nproc=2), run("idefics3", *LORA)
+    )
 
 
 @pytest.mark.parametrize("family", FAMILIES)
