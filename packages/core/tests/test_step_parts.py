@@ -132,7 +132,8 @@ def test_the_sliced_loss_is_torchs_cross_entropy(bias, rows):
 def test_the_fused_loss_passes_gradcheck():
     head = _head(7, 3, bias=False, dtype=torch.float64)
     hidden = torch.randn(5, 3, dtype=torch.float64, requires_grad=True)
-    arguments = hidden, head.layer.weight, torch.tensor([0, 6, 2, 2, 1]), head, 2, torch.float64
+    targets = torch.tensor([0, 6, 2, 2, 1])
+    arguments = hidden, head.layer.weight, targets, head, 2, False, torch.float64
     assert torch.autograd.gradcheck(LinearCrossEntropy.apply, arguments)
 
 

@@ -73,6 +73,8 @@ def _known_keys(defaults: Any, stored: api.Config) -> set[str]:
     known |= {key.lstrip("_") for key in known}
     if hasattr(defaults, "num_experts_per_tok"):
         known.add("router_aux_loss_coef")
+    if defaults.model_type == "siglip_vision_model":
+        known.add("vision_use_head")  # transformers 5.17 reads it, but does not declare it
     return known.union(() if _TEXT in known else _OPTIONAL_KEYS).difference(_CODE_KEYS)
 
 
