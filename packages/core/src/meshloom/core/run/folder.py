@@ -97,7 +97,7 @@ class RunFolder:
             raise api.UserError(f"{self._facts} is not the run.json of a meshloom run.")
         if facts.get("version") != VERSION:
             raise api.UserError(
-                f"The run {self.path} has format version {facts.get('version')}, and this "
+                f"The run {self.path} has format version {facts.get('version')!r}, and this "
                 f"release reads version {VERSION}. Upgrade meshloom."
             )
         return facts
