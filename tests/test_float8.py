@@ -5,7 +5,7 @@ import functools
 import pytest
 
 import support
-from meshloom.core import api
+from meshloom.core import api, export
 
 pytestmark = pytest.mark.exhaustive
 
@@ -34,6 +34,7 @@ def test_float8_rounds_the_products_and_little_else(run):
     errors = [support.relative_error(gradients[name], exact[name]) for name in exact]
     assert 1e-2 < max(errors) < 0.2
     assert support.values_of(found) == pytest.approx(support.values_of(run(WIDE)), rel=1e-2)
+    export(found, verify=True)
 
 
 def test_float8_refuses_a_model_that_it_would_not_change(run):

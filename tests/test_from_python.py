@@ -49,6 +49,11 @@ def test_arrays_images_and_paths_are_stored_as_json(tmp_path):
     assert text.endswith(f'"file": "{Path("a").absolute()}", "no": null}}\n')
 
 
+def test_bytes_are_text_unless_they_are_an_image(tmp_path):
+    text = Path(_recipe(tmp_path, [{"text": b"hello", "image": b"\x89PNG"}]).data.train).read_text()
+    assert text == '{"text": "hello", "image": "data:;base64,iVBORw=="}\n'
+
+
 def test_mistakes_in_rows_and_in_sources_are_told_apart(tmp_path):
     with pytest.raises(api.UserError, match="row 2 of the data in memory: a value is a set"):
         _recipe(tmp_path, [ROWS[0], {"question": {1}}])

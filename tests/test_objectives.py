@@ -255,6 +255,25 @@ def test_a_changed_source_is_no_reference(tmp_path, recipe, source):
         support.train(plan)
 
 
+def test_a_new_run_does_not_take_the_scores_that_another_left(recipe, source):
+    first = recipe(DPO, "train.steps=1")
+    shutil.rmtree((folder := support.train(first)) / "checkpoints")
+    other = recipe(DPO, "train.steps=1", f"model.source={source('llama', 'train.seed=1')}")
+    support.train(other.with_values({"output": first.output}))
+    assert support.values_of(folder) == pytest.approx([math.log(2)], rel=1e-6)
+
+
+def test_a_changed_teacher_is_refused_on_resume(tmp_path, recipe, source):
+    shutil.copytree(source(), tmp_path / "teacher")
+    plan = recipe(f"objective={{type: distillation, teacher: {tmp_path / 'teacher'}}}")
+    support.train(plan.with_values({"train.steps": 1}))
+    shutil.copytree(source("llama", "train.seed=1"), tmp_path / "teacher", dirs_exist_ok=True)
+    with pytest.raises(api.UserError, match="not those that this run learned from"):
+        support.train(plan)
+    allowed = plan.with_values({"checkpoint.allow_changes": ["objective.teacher"]})
+    assert len(support.values_of(support.train(allowed))) == 3
+
+
 def test_identical_and_overlong_pairs_are_dropped_and_counted(tmp_path, recipe):
     same, long = {"chosen": "a", "rejected": "a"}, {"chosen": "a", "rejected": "b" * 200}
     rows = [*_pairs(3), {"prompt": "q", **same}, {"prompt": "q", **long}]

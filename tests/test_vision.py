@@ -4,6 +4,7 @@ import functools
 import json
 import math
 
+import numpy as np
 import peft
 import pictures
 import probes
@@ -12,10 +13,12 @@ import torch
 import transformers
 
 import support
-from meshloom.core import api, generate, registry
+from meshloom.core import api, generate, parse_recipe, registry
 from meshloom.core.launch import local
+from meshloom.core.launch.seat import Seat
 from meshloom.core.run.design import design
 from meshloom.core.run.dry_run import dry_run
+from meshloom.core.run.ranks import prepare_data
 from meshloom.core.run.summary import summarise
 
 FAMILIES = ("idefics3", "qwen3_vl")
@@ -211,6 +214,31 @@ def test_sharing_samples_finds_a_rank_that_differs(recipe):
         local.run_ranks(2, probes.step_with_a_damaged_replica, recipe("idefics3", *keys))
 
 
+def test_a_teacher_prepares_images_as_its_student_does(run, source):
+    keys = f"objective={{type: distillation, teacher: {source('idefics3')}}}", "train.steps=1"
+    trained = run("idefics3", *keys, "model.vision.processor={do_image_splitting: false}")
+    assert support.values_of(trained) == pytest.approx([0], abs=1e-6)
+
+
+def test_rows_in_memory_find_images_from_the_current_folder(run, recipe, data, monkeypatch):
+    monkeypatch.chdir(data.parent)
+    values = recipe("idefics3").as_dict()
+    values["data"]["train"] = list(map(json.loads, data.read_text().splitlines()))
+    support.assert_same_run(support.train(parse_recipe(values)), run("idefics3"))
+
+
+def test_a_prompt_may_end_early_or_hold_the_image_token_again(recipe):
+    plan = design(recipe("qwen3_vl"), 1)
+    tokens, (example,) = plan.image_tokens, prepare_data(plan, Seat()).train.read(0, 2, 3)
+    (_, first), (_, second) = api.images_of(example, tokens)
+    for ids, count in ((example.input_ids[: second[0]], 1), (np.append(example.input_ids, 257), 2)):
+        with pytest.raises(api.UserError, match="Prepare the data"):
+            list(api.images_of(api.Example(ids, ids, extras=example.extras), tokens))
+        prompt = api.Example(ids, ids, extras={**example.extras, "open_ended": True})
+        found = [places.tolist() for _, places in api.images_of(prompt, tokens)]
+        assert found == [first.tolist(), second.tolist()][:count]
+
+
 def test_the_summary_counts_a_replicated_tower_whole(recipe):
     modules = summarise(design(recipe("idefics3", "parallel.vision.dp_shard=1"), 2)).modules
     tower, text = modules["model.vision_model"], modules["model.text_model"]
@@ -230,6 +258,7 @@ def test_dry_run(recipe, family):
         ("model.vision.lr=0.1", "the image encoder is frozen"),
         ("model.vision.processor={do_image_split: false}", "mean .do_image_splitting"),
         ("model.vision.processor={image_mean: [1, 2]}", "model.vision.processor is not valid"),
+        ("model.vision.processor={size: {longest_edge: 24}}", "a multiple of 16 pixels"),
         ("parallel.vision.dp_shard=4", "must divide the 2 data.*parallel.vision.dp_shard=2"),
         ("lora.target_modules=[fc1]", "model.vision.freeze=false"),
     ],

@@ -54,7 +54,13 @@ class TiledImages(TransformersVision):
 
     def image_tokens(self, config: Config) -> Tiles:
         processor, scale = self.processor(config), config["scale_factor"]
-        side = processor.max_image_size["longest_edge"] // config["vision_config"]["patch_size"]
+        tile, whole = (
+            sizes["longest_edge"] for sizes in (processor.max_image_size, processor.size)
+        )
+        if processor.do_image_splitting and (whole % tile or not processor.do_resize):
+            # transformers would then count other tiles than it cuts.
+            raise ValueError(f"images must be resized to a multiple of {tile} pixels, not {whole}")
+        side = tile // config["vision_config"]["patch_size"]
         return Tiles(config["image_token_id"], processor, (side // scale) ** 2, scale**2)
 
     def see(self, model: Any, config: Config, pictures: Sequence[Picture], like: Tensor) -> Tensor:

@@ -68,18 +68,23 @@ class ImageTokens(Protocol):
 
 
 def images_of(example: Example, tokens: ImageTokens) -> Iterator[tuple[Picture, NDArray[np.intp]]]:
-    """Yield each of an example's images, with the positions of the tokens that stand for it."""
+    """Yield each of an example's images, with the positions of the tokens that stand for it.
+
+    With the extra `open_ended`, the example is a prompt that is being continued: it may end before
+    its last images, and the model may have written the image token itself.
+    """
     if not (pictures := example.extras.get("images")):
         return
     (places,) = (example.input_ids == tokens.token_id).nonzero()
     counts = [tokens.count(picture.size) for picture in pictures]
-    if sum(counts) != len(places):
+    if sum(counts) != len(places) and not example.extras.get("open_ended"):
         raise UserError(
             f"The example {example.origin} has {len(places)} image tokens, and the model makes "
             f"{sum(counts)} of its images. Prepare the data for this model."
         )
     for picture, count in zip(pictures, counts, strict=True):
-        yield picture, places[:count]
+        if count <= len(places):
+            yield picture, places[:count]
         places = places[count:]
 
 

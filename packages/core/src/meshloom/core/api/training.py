@@ -122,6 +122,7 @@ class Optimizer(Choice):
         """Return the optimizer. Each group has `params`, their `parts`, `lr` and `weight_decay`.
 
         Its state must be tensors: of a parameter's shape, which are sharded with it, or scalar.
+        The former are restored in fp32, unless its `defaults` have a `state_dtype`.
         """
 
 

@@ -23,7 +23,7 @@ class Tower:
     blocks: str
     """A `ModuleList` within one of them."""
     projectors: tuple[str, ...]
-    """The parts that map to the language model's width. They train when the rest is frozen."""
+    """The parts that map to the language model's width. Freezing the encoder leaves them out."""
 
     def holds(self, name: str) -> bool:
         """Whether a parameter or module is the tower's."""

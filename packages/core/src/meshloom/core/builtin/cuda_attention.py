@@ -30,10 +30,10 @@ def flash(
     size = query.shape[-1]
     if query.dtype == torch.float32 or size % 8 or size > 256 or size != value.shape[-1]:
         return None
-    states = query.contiguous(), key.contiguous(), value.contiguous()
+    q, k, v = query.contiguous(), key.contiguous(), value.contiguous()
     sizes = spans.edges[0], spans.edges[1], max(spans.queries), max(spans.keys)
     reach = (window - 1 if window else -1, 0)
-    output = varlen_attn(*states, *sizes, scale=scale, window_size=reach, **_GROUPED)
+    output = varlen_attn(q, k, v, *sizes, scale=scale, window_size=reach, **_GROUPED)
     assert isinstance(output, Tensor)
     return output
 

@@ -28,7 +28,10 @@ class HalfStateAdamW(torch.optim.Optimizer):
     def __init__(
         self, groups: list[dict[str, Any]], betas: tuple[float, float], eps: float
     ) -> None:
-        super().__init__(groups, {"beta1": betas[0], "beta2": betas[1], "eps": eps})
+        super().__init__(
+            groups,
+            {"beta1": betas[0], "beta2": betas[1], "eps": eps, "state_dtype": torch.bfloat16},
+        )
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         with torch.no_grad():
@@ -49,5 +52,4 @@ class HalfStateAdamW(torch.optim.Optimizer):
         tensors = [part.local(parameter)], [part.local(parameter.grad)], [first], [second]
         adamw(*tensors, [], [state["step"]], fused=True, amsgrad=False, maximize=False, **settings)
         for name, values in zip(names, wide, strict=True):
-            state[name] = state[name].bfloat16()  # a checkpoint's comes back as fp32
             part.local(state[name]).copy_(dithered(values, state["step"]))

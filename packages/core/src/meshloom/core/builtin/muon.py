@@ -20,7 +20,8 @@ def orthogonalised(matrices: Tensor) -> Tensor:
         return orthogonalised(matrices.mT).mT
     # Row by row: one fp32 sum over millions of values loses digits.
     length = torch.linalg.vector_norm(matrices, dim=-1, keepdim=True).norm(dim=-2, keepdim=True)
-    result, (a, b, c) = matrices / length.clamp_min(1e-7), _COEFFICIENTS
+    result: Tensor = matrices / length.clamp_min(1e-7)
+    a, b, c = _COEFFICIENTS
     for _ in range(_ITERATIONS):
         gram = result @ result.mT
         result = a * result + (b * gram + c * gram @ gram) @ result

@@ -37,7 +37,7 @@ def attend(
         return None
     bands = list(bands_of(spans.queries, spans.keys, window))
     with without_autocast(query):
-        output: Tensor = BandedAttention.apply(query, key, value, bands, scale, window)
+        output: Tensor = BandedAttention.apply(query, key, value, bands, scale, window)  # type: ignore[no-untyped-call]
     return output
 
 

@@ -14,7 +14,7 @@ from meshloom.core.precision import at_least_fp32, without_autocast
 def rms_norm(hidden: Tensor, weight: Tensor, eps: float, *, remade: bool) -> Tensor:
     """With `remade`, a projection of the result computes it again and does not keep it."""
     with without_autocast(hidden):
-        normed, inverse = RmsNorm.apply(hidden, weight, eps)
+        normed, inverse = RmsNorm.apply(hidden, weight, eps)  # type: ignore[no-untyped-call]
     return offer(normed, _normed, hidden, inverse, weight) if remade else normed
 
 
@@ -52,7 +52,7 @@ class RmsNorm(torch.autograd.Function):
 
 def gated(gate: Tensor, up: Tensor) -> Tensor:
     """`silu(gate) * up`."""
-    return offer(Gate.apply(gate, up), _gated, gate, up)
+    return offer(Gate.apply(gate, up), _gated, gate, up)  # type: ignore[no-untyped-call]
 
 
 def _gated(gate: Tensor, up: Tensor) -> Tensor:
@@ -76,7 +76,7 @@ def rotate(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Implements `api.Kernels.rotate`."""
     if cos.requires_grad or sin.requires_grad:
         raise api.RunError("The fused rotation cannot train its angles. Set train.fuse=false.")
-    turned: Tensor = Rotation.apply(states, cos, sin)
+    turned: Tensor = Rotation.apply(states, cos, sin)  # type: ignore[no-untyped-call]
     return turned
 
 

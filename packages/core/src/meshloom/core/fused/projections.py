@@ -28,10 +28,11 @@ def project(hidden: Tensor, *layers: nn.Module) -> tuple[Tensor, ...]:
 
 def grouped(hidden: Tensor, found: Sequence[api.Factors]) -> tuple[Tensor, ...]:
     dtype = compute_dtype(hidden)
-    tensors = [None if t is None else t.to(dtype) for one in found for t in one[:_FIELDS]]
+    given = (tensor for one in found for tensor in (one.weight, one.bias, one.a, one.b))
+    tensors = [None if tensor is None else tensor.to(dtype) for tensor in given]
     rows, scales = hidden.flatten(0, -2).to(dtype), tuple(one.scale for one in found)
     with without_autocast(hidden):
-        outputs = Projections.apply(rows, offered(hidden), scales, *tensors)
+        outputs = Projections.apply(rows, offered(hidden), scales, *tensors)  # type: ignore[no-untyped-call]
     return tuple(output.unflatten(0, hidden.shape[:-1]) for output in outputs)
 
 

@@ -55,7 +55,7 @@ class Sight:
         """Run the tower. Returns [levels, this rank's image tokens, hidden]."""
         if is_fake(batch.input_ids):  # a tower may read its input's values; a dry run has none
             hidden = self._family.dimensions(self._config).hidden
-            return batch.input_ids.new_empty(self._levels, 0, hidden, dtype=torch.float32)
+            return torch.empty(self._levels, 0, hidden, device=batch.input_ids.device)
         view = self._view(batch)
         features = self._family.see(model, self._config, view.pictures, batch.input_ids)
         expected = sum(self._tokens.count(picture.size) for picture in view.pictures)

@@ -85,7 +85,7 @@ def _key(section: api.Section, key: str, given: Mapping[str, Any]) -> Iterator[s
 
 def _choices(section: api.Section) -> str | None:
     kind = next((kind for kind in registry.KINDS if isinstance(section, kind.base)), None)
-    return kind and f"Installed: {', '.join(kind.names())}."
+    return f"Installed: {', '.join(kind.names())}." if kind else None
 
 
 def _comment(text: str | None) -> list[str]:

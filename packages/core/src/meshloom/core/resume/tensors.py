@@ -44,6 +44,7 @@ def restore_optimizer(
 ) -> None:
     """Give each parameter its part of the stored state, whichever layout wrote it."""
     shards: dict[str, list[Shard]] = {}
+    dtype = optimizer.defaults.get("state_dtype")
     for shard in model.trainable:
         shards.setdefault(shard.weight.name, []).append(shard)
     for prefix in (STATE, SCALAR):
@@ -53,5 +54,6 @@ def restore_optimizer(
                 if prefix == SCALAR:
                     value = stored.whole()[0].to(shard.parameter.device)
                 else:
-                    fill(value := torch.zeros_like(shard.parameter), shard.placement, stored)
+                    value = torch.zeros_like(shard.parameter, dtype=dtype)
+                    fill(value, shard.placement, stored)
                 optimizer.state[shard.parameter][kind] = value

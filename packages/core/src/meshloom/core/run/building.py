@@ -39,7 +39,9 @@ def empty_model(design: Design, rank: int, device: torch.device) -> LocalModel:
 def make_forward(design: Design, model: LocalModel, accelerator: api.Accelerator) -> Forward:
     budget = int(design.recipe.train.micro_batch_tokens)
     share = design.recipe.train.share_prefixes
-    return Forward(model, design.recipe.objective, budget, accelerator, share)
+    return Forward(
+        model, design.recipe.objective, budget, accelerator, share, design.recipe.train.fuse
+    )
 
 
 def make_stepper(design: Design, model: LocalModel, accelerator: api.Accelerator) -> Stepper:

@@ -1,6 +1,7 @@
 """All that follows from a recipe and a number of ranks, before any data or weight is read."""
 
-from dataclasses import dataclass
+import copy
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from meshloom.core import api, planning, registry
@@ -29,6 +30,11 @@ class Design:
     @property
     def size(self) -> api.Dimensions:
         return self.blueprint.family.dimensions(self.blueprint.config)
+
+    def frozen(self) -> "Design":
+        """With nothing to train, and so with no weight held in fp32."""
+        module = copy.deepcopy(self.blueprint.module).requires_grad_(False)
+        return replace(self, blueprint=replace(self.blueprint, module=module))
 
     @property
     def image_tokens(self) -> api.ImageTokens | None:

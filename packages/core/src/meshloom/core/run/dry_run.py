@@ -71,7 +71,8 @@ def dry_run(recipe: Recipe, world_size: int = 1, rank: int = 0) -> DryRun:
     train = plan.recipe.train
     documents = (length, length) if recipe.objective.pairs else (length,)
     length = sum(documents)
-    examples = [api.Example(*np.zeros((2, length), dtype=np.int64), documents)] * train.batch_size
+    zeros = np.zeros(length, dtype=np.int64)
+    examples = [api.Example(zeros, zeros, documents)] * train.batch_size
     layout = plan.layout
     dealt = deal(examples, layout, int(train.micro_batch_tokens), plan.size)
     with torch_private.fake_process_group(rank, world_size):

@@ -39,11 +39,9 @@ def _evaluate(seat: Seat, recipe: Recipe, location: str) -> dict[str, float]:
                 weights, _ = building.choose_weights(plan, checkpoint)
             model = building.empty_model(plan, seat.rank, job.device)
             forward = building.make_forward(plan, model, hardware.accelerator)
-            examples, stored = (
-                references.every(data.eval),
-                RunFolder(Path(recipe.output)).references,
-            )
-            guiding.attach(forward, plan, data, examples, job, stored, keep=False)
+            examples, home = references.every(data.eval), RunFolder(Path(location).parent.parent)
+            earlier = home if "://" not in location and home.exists() else None
+            guiding.attach(forward, plan, data, examples, job, earlier=earlier, keep_in=None)
             model.load(weights, job.tick)
             size = recipe.train.batch_size
             loss = metrics.evaluation_loss(forward, data.eval, size, len(data.eval), job.tick)

@@ -2,13 +2,14 @@
 
 import dataclasses
 from collections.abc import Iterator
-from pathlib import Path
 
 from meshloom.core import api
 from meshloom.core.launch.job import Job
 from meshloom.core.model import sources
+from meshloom.core.recipe.changes import is_allowed
 from meshloom.core.run import building, references
 from meshloom.core.run.design import Design, check_data
+from meshloom.core.run.folder import RunFolder
 from meshloom.core.run.teaching import teacher_design
 from meshloom.core.step import guides
 from meshloom.core.step.forward import Forward
@@ -20,21 +21,22 @@ def attach(
     data: api.PreparedData,
     examples: Iterator[api.Example],
     job: Job,
-    stored: Path,
     *,
-    keep: bool,
+    earlier: RunFolder | None,
+    keep_in: RunFolder | None,
 ) -> None:
     """Call this before the model is loaded, since it may put other weights into it.
 
-    `examples` are all that the run will see. Reference scores are read from `stored`, and with
-    `keep` also written there.
+    `examples` are all that the run will see. `earlier` holds what this same run has stored. A
+    folder without a checkpoint is no such thing: another recipe may have left it.
     """
     objective = plan.recipe.objective
     if source := objective.teacher_source:
         with job.unhurried():  # it may have to be downloaded
             teacher = teacher_design(plan, source)
             check_data(teacher, data)
-            weights, _ = building.choose_weights(teacher, None)
+            weights, teacher_identity = building.choose_weights(teacher, None)
+        job.on_first(lambda: _check_teacher(plan, teacher_identity, earlier, keep_in))
         model = building.empty_model(teacher, job.seat.rank, job.device)
         model.load(weights, job.tick)
         forward.guide = guides.Teacher(model, forward.logits_per_slice)
@@ -42,6 +44,7 @@ def attach(
     elif objective.needs_reference and plan.blueprint.switch_off:
         forward.guide = guides.AdapterOff(forward.model, forward.logits_per_slice)
     elif objective.needs_reference:
+        stored = earlier.references if earlier else None
         scores, identity = job.on_first(lambda: references.read(stored))
 
         def start() -> tuple[api.Weights, str]:
@@ -49,9 +52,23 @@ def attach(
                 return _starting(plan, data, job)
 
         used = references.complete(scores, identity, examples, forward, start, job)
-        if keep and used is not None:
-            job.on_first(lambda: references.write(stored, scores, used))
+        if keep_in and used is not None:
+            job.on_first(lambda: references.write(keep_in.references, scores, used))
         forward.guide = guides.Recorded(scores)
+
+
+def _check_teacher(
+    plan: Design, identity: str | None, earlier: RunFolder | None, keep_in: RunFolder | None
+) -> None:
+    before = earlier.facts().get("teacher") if earlier else None
+    if before not in (None, identity) and not is_allowed(plan.recipe, "objective.teacher"):
+        raise api.UserError(
+            f"The weights of the teacher {plan.recipe.objective.teacher_source} are not those that "
+            "this run learned from. Restore them, or set "
+            "checkpoint.allow_changes=[objective.teacher]."
+        )
+    if keep_in:
+        keep_in.note(teacher=identity)
 
 
 def _starting(plan: Design, data: api.PreparedData, job: Job) -> tuple[api.Weights, str]:

@@ -1,6 +1,5 @@
 """A whole model in one process, for generating and for checking exports."""
 
-import copy
 import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -48,10 +47,12 @@ class Standalone:
     def of_trained(cls, trained: Trained, rounded_to: torch.dtype | None) -> Self:
         """Load a checkpoint in fp32 on the CPU, as it was trained or as exporting rounds it."""
         plan, weights = trained.design, trained.parameters
-        if rounded_to not in (None, torch.float32):
-            if adapter := plan.blueprint.adapter:
-                plain = draw(plan.blueprint.family, trained.config, None, [])
-                plan, weights = dataclasses.replace(plan, blueprint=plain), adapter.merge(weights)
+        adapter, rounds = plan.blueprint.adapter, rounded_to not in (None, torch.float32)
+        if rounds or not (adapter or plan.blueprint.added):  # float8, say, is for training alone
+            plain = draw(plan.blueprint.family, trained.config, None, [])
+            plan = dataclasses.replace(plan, blueprint=plain)
+            weights = adapter.merge(weights) if adapter else weights
+        if rounds:
             exact = {weight.name for weight in plan.weights if weight.rule.buffer}
             weights = {n: t if n in exact else _rounded(t, rounded_to) for n, t in weights.items()}
         return cls._load(dataclasses.replace(plan, recipe=plan.recipe.with_values(_EXACT)), weights)
@@ -60,7 +61,7 @@ class Standalone:
     def at_start(cls, trained: Trained) -> Self:
         """Load a run's model before any transform and any training."""
         recipe = trained.design.recipe
-        plain = {"transforms": [], "lora": None, "train.precision": "auto"}
+        plain: dict[str, Any] = {"transforms": [], "lora": None, "train.precision": "auto"}
         plan = trained.design_for(recipe.with_values(plain), 1)
         return cls._load(plan, building.choose_weights(plan, None)[0])
 
@@ -69,10 +70,7 @@ class Standalone:
         hardware = ranks.find_hardware(plan.recipe, 1)
         recipe = plan.recipe.with_values({"train.recompute": "none"})
         plan = resolve(dataclasses.replace(plan, recipe=recipe), hardware, steps=1, longest=1)
-        frozen = copy.deepcopy(plan.blueprint.module).requires_grad_(False)  # so not kept in fp32
-        blueprint = dataclasses.replace(plan.blueprint, module=frozen)
-        plan = dataclasses.replace(plan, blueprint=blueprint)
-        model = building.empty_model(plan, 0, hardware.accelerator.build(0, 1))
+        model = building.empty_model(plan.frozen(), 0, hardware.accelerator.build(0, 1))
         model.load(weights)
         model.set_training(False)
         return cls(model)
@@ -115,7 +113,7 @@ class Standalone:
         self, ids: Tensor, extras: Mapping[str, Any] | None = None, features: Tensor | None = None
     ) -> Tensor:
         labels = np.full(ids.shape[1], api.IGNORE)
-        example = api.Example(ids[0].numpy(), labels, extras=extras or {})
+        example = api.Example(ids[0].numpy(), labels, extras={**(extras or {}), "open_ended": True})
         return self.model.stages[0].hidden(self._batch(example), features)
 
     def _head(self, hidden: Tensor) -> Tensor:

@@ -96,4 +96,5 @@ def _asking(prompt: api.Example, reply: Sequence[int]) -> api.Example:
     ids = np.concatenate([prompt.input_ids, [*reply, 0]]).astype(np.int64)
     labels = np.full_like(ids, api.IGNORE)
     labels[-1] = 0
-    return dataclasses.replace(prompt, input_ids=ids, labels=labels, documents=())
+    extras = {**prompt.extras, "open_ended": True}
+    return dataclasses.replace(prompt, input_ids=ids, labels=labels, documents=(), extras=extras)

@@ -57,7 +57,8 @@ def open_session(
     stepper = building.make_stepper(design, model, hardware.accelerator)
     ahead = references.coming(data.train, progress, design.recipe.train.batch_size, last_step)
     examples = itertools.chain(ahead, references.every(data.eval))
-    guiding.attach(stepper.forward, design, data, examples, job, folder.references, keep=True)
+    earlier = folder if checkpoint else None
+    guiding.attach(stepper.forward, design, data, examples, job, earlier=earlier, keep_in=folder)
     model.load(weights, job.tick)
     listeners = Listeners(design.recipe.callbacks, active=job.is_first)
     if checkpoint:

@@ -6,6 +6,7 @@ and number of steps. What the file lacks is computed from the starting weights a
 
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -45,9 +46,9 @@ def every(data: api.Examples | None) -> Iterator[api.Example]:
         yield from data.read(0, start, min(start + _GROUP, len(data)))
 
 
-def read(path: Path) -> tuple[dict[int, float], str | None]:
+def read(path: Path | None) -> tuple[dict[int, float], str | None]:
     """The stored scores, and the identity of the weights that gave them."""
-    if not path.exists():
+    if path is None or not path.exists():
         return {}, None
     try:
         with safe_open(path, "numpy") as file:
@@ -66,7 +67,7 @@ def read(path: Path) -> tuple[dict[int, float], str | None]:
 
 
 def write(path: Path, scores: dict[int, float], identity: str) -> None:
-    tensors = {
+    tensors: dict[str, Any] = {
         "keys": np.array(list(scores), np.uint64),
         "scores": np.array(list(scores.values()), np.float32),
     }

@@ -1,12 +1,10 @@
 """The frozen teacher of a distillation, laid out as its student is."""
 
-import copy
-import dataclasses
 from pathlib import Path
 
 from meshloom.core import api
 from meshloom.core.model import sources
-from meshloom.core.recipe.sections import ModelSection
+from meshloom.core.recipe.sections import ModelSection, VisionSection
 from meshloom.core.run.design import Design, design
 
 _PROBE = "The 3 quick foxes' café, naïvely:\n\tdef f(x): return x**2  # 你好"
@@ -15,11 +13,12 @@ _PROBE = "The 3 quick foxes' café, naïvely:\n\tdef f(x): return x**2  # 你好
 def teacher_design(student: Design, source: str) -> Design:
     """Refuse a teacher that cannot teach this student, before any weight is read."""
     recipe = student.recipe
+    vision = recipe.model.vision and VisionSection(processor=recipe.model.vision.processor)
     try:
         sizes = recipe.sizes.model_copy(update={"stages": None, "plan": None, "ep": 1})
         sizes = sizes.model_copy(update={"interleave": student.layout.stages_per_rank})
         own = {
-            "model": ModelSection(source=source),
+            "model": ModelSection(source=source, vision=vision),
             "transforms": [],
             "lora": None,
             "parallel": sizes,
@@ -30,10 +29,7 @@ def teacher_design(student: Design, source: str) -> Design:
         _check_fit(student, teacher)
     except api.UserError as error:
         raise api.UserError(f"For the teacher {source}: {error}") from None
-    frozen = copy.deepcopy(teacher.blueprint.module).requires_grad_(False)
-    return dataclasses.replace(
-        teacher, blueprint=dataclasses.replace(teacher.blueprint, module=frozen)
-    )
+    return teacher.frozen()
 
 
 def _check_fit(student: Design, teacher: Design) -> None:

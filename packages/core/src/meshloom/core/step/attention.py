@@ -98,7 +98,7 @@ class Attention:
             states.split([shape[side] * count for shape, count in runs])
             for states, side in ((q, 0), (k, 1), (v, 1))
         ]
-        outputs = []
+        outputs: list[Tensor] = []
         for ((rows, length, dropped), count), *states in zip(runs, *pieces, strict=True):
             q, k, v = (piece.unflatten(0, (count, -1)).transpose(1, 2) for piece in states)
             if window and length > window:
@@ -145,7 +145,7 @@ def _gathered(states: Tensor, index: Tensor | None) -> Tensor:
     if index is None:
         return states
     # In two dimensions the backward pass adds whole rows, and not one value at a time.
-    return states.flatten(1).index_select(0, index).unflatten(1, states.shape[1:])
+    return states.flatten(1).index_select(0, index).view(-1, *states.shape[1:])
 
 
 def _joined(*outputs: Tensor) -> Tensor:

@@ -52,6 +52,7 @@ class PackedBatch:
         accelerator: Accelerator | None = None,
         *,
         share: bool = False,
+        fuse: bool = True,
     ) -> None:
         self.examples, self.meshes = examples, meshes
         self._device, self._accelerator = device, accelerator
@@ -73,7 +74,7 @@ class PackedBatch:
         real = zip(self._lengths, borrowed[: len(borrowed) - (total > tokens)], strict=False)
         self.pairs = sum(n * (n + 1) - lent * (lent + 1) for n, lent in real) // 2
         """How often one token attends to another."""
-        kernel = accelerator.packed_attention(device) if accelerator else None
+        kernel = accelerator.packed_attention(device) if accelerator and fuse else None
         self._attention = Attention(places, borrowed, self._upload, kernel)
         self._lay_out(rows, np.concatenate(places), total)
 

@@ -26,9 +26,11 @@ class Forward:
         micro_batch_tokens: int,
         accelerator: api.Accelerator,
         share_prefixes: bool,
+        fuse: bool,
     ) -> None:
         self.model, self.logits_per_slice = model, accelerator.logits_per_slice
         self.shares_prefixes = share_prefixes and model.blueprint.shortcuts.shared_prefixes
+        self._fuse = fuse
         self.guide: Guide | None = None
         self._objective, self._loss = objective, objective.build()
         self._budget, self._accelerator = micro_batch_tokens, accelerator
@@ -63,7 +65,8 @@ class Forward:
         share, meshes = self.shares_prefixes and not (drops or sees), model.meshes
         mine = deal(examples, meshes.layout, budget, self._size, share)[meshes.at.dp]
         return [
-            PackedBatch(own, meshes, model.device, self._accelerator, share=share) for own in mine
+            PackedBatch(own, meshes, model.device, self._accelerator, share=share, fuse=self._fuse)
+            for own in mine
         ]
 
     def _run(self, examples: Sequence[api.Example], factor: float, *, training: bool) -> Pass:

@@ -35,11 +35,7 @@ def documents_of(examples: Sequence[Example]) -> list[Example]:
 
 def sequences_of(examples: Sequence[Example]) -> list[prefixes.Tokens]:
     """The tokens of each run that attend to each other."""
-    return [
-        e.input_ids[start:stop]
-        for e in examples
-        for start, stop in itertools.pairwise(itertools.accumulate(parts_of(e), initial=0))
-    ]
+    return [document.input_ids for document in documents_of(examples)]
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ def sort_key(tokens: Tokens) -> bytes:
 def borrowings(sequences: Sequence[Tokens]) -> dict[int, Borrowed]:
     """By the borrower's index. A lender that also borrows comes before its borrower."""
     keys = list(map(sort_key, sequences))
-    order, found = sorted(range(len(keys)), key=keys.__getitem__), {}
+    order, found = sorted(range(len(keys)), key=keys.__getitem__), dict[int, Borrowed]()
     for lender, index in itertools.pairwise(order):
         if keys[lender][: 4 * LEAST_PREFIX] == keys[index][: 4 * LEAST_PREFIX]:
             length = _common(sequences[lender], sequences[index])

@@ -6,6 +6,8 @@ import decimal
 import json
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import xxhash
@@ -33,6 +35,9 @@ def _rows(table: Any) -> Iterable[Any]:
 
 
 def _as_json(value: Any) -> Any:
+    if isinstance(value, bytes):
+        with suppress(UnicodeDecodeError):  # Text, as in a file's binary column. An image is none.
+            return value.decode()
     if is_image(value) or isinstance(value, bytes):
         data = value if isinstance(value, bytes) else as_file(value)
         return f"data:;base64,{base64.b64encode(data).decode()}"
@@ -47,9 +52,14 @@ def _as_json(value: Any) -> Any:
     raise TypeError(f"a value is a {type(value).__name__}, which is no text, number or image")
 
 
+def rows_folder() -> Path:
+    """Return where `spill` writes."""
+    return (cache_root(None).parent / "rows").absolute()
+
+
 def spill(rows: Any) -> str:
     """Write a table or a list of dicts as JSON Lines, and return the path. Equal rows share one."""
-    folder, digest = cache_root(None).parent / "rows", xxhash.xxh3_128()
+    folder, digest = rows_folder(), xxhash.xxh3_128()
     partial, number = folder / f".{os.urandom(8).hex()}", 0
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -58,7 +68,7 @@ def spill(rows: Any) -> str:
                 line = json.dumps(row, default=_as_json).encode() + b"\n"
                 digest.update(line)
                 file.write(line)
-        return str(partial.replace(folder / f"rows-{digest.hexdigest()}.jsonl").absolute())
+        return str(partial.replace(folder / f"rows-{digest.hexdigest()}.jsonl"))
     except (TypeError, ValueError, RecursionError) as error:
         raise DataError(f"Cannot use row {number} of the data in memory: {error}.") from None
     except OSError as error:

@@ -20,6 +20,7 @@ from meshloom.data.text.containers.detect import read_rows
 from meshloom.data.text.containers.samples import read_samples
 from meshloom.data.text.containers.streams import Source
 from meshloom.data.text.encoder import Batch, Encoded, Encoder, Kind, Record
+from meshloom.data.text.in_memory import rows_folder
 from meshloom.data.text.locate import File
 from meshloom.data.text.packing import Packer
 from meshloom.data.text.report import Report
@@ -43,7 +44,8 @@ def name_of(source: Input) -> str:
 def folder_of(source: Input) -> Path | None:
     """Return where the relative paths of an input's images start."""
     if isinstance(source, File):
-        return source.path.parent.absolute()
+        folder = source.path.parent.absolute()
+        return Path.cwd() if folder == rows_folder() else folder
     return None if "://" in source.url else Path(source.url).absolute()
 
 

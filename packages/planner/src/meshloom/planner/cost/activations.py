@@ -32,7 +32,7 @@ class Activations:
         self.message = self.tokens / layout.tp * job.model.hidden * self.residual
         """The hidden state between blocks."""
         in_bands = job.width == 4 and (job.longest or job.seq_len) <= _LONGEST_IN_CPU_KERNEL
-        self.has_kernel = in_bands if cluster.kind == "cpu" else job.width < 4
+        self.has_kernel = job.fuse and (in_bands if cluster.kind == "cpu" else job.width < 4)
         """Whether one attention kernel takes all sequences, and their window."""
         self.fused = self.remakes = False
 
