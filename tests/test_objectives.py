@@ -5,6 +5,7 @@ import json
 import math
 import random
 import shutil
+from pathlib import Path
 
 import datasets
 import peft
@@ -257,7 +258,10 @@ def test_a_changed_source_is_no_reference(tmp_path, recipe, source):
 
 def test_a_new_run_does_not_take_the_scores_that_another_left(recipe, source):
     first = recipe(DPO, "train.steps=1")
-    shutil.rmtree((folder := support.train(first)) / "checkpoints")
+    scores = (support.train(first) / "references.safetensors").read_bytes()
+    shutil.rmtree(folder := Path(first.output))
+    folder.mkdir()
+    (folder / "references.safetensors").write_bytes(scores)
     other = recipe(DPO, "train.steps=1", f"model.source={source('llama', 'train.seed=1')}")
     support.train(other.with_values({"output": first.output}))
     assert support.values_of(folder) == pytest.approx([math.log(2)], rel=1e-6)
