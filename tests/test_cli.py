@@ -39,8 +39,9 @@ def test_a_day_of_commands(tmp_path, capsys):
     assert (status, out) == (0, f"{run}\n")
     assert all(text in err for text in ("per device", "step 2/2", "loss", "tokens/s", "left"))
     line = json.loads((run / "metrics.jsonl").read_text().splitlines()[0])
-    expected = "step loss grad_norm lr tokens label_tokens step_time_s peak_memory_mb"
-    assert list(line) == expected.split()
+    learning = "step loss grad_norm lr tokens label_tokens computed_tokens"
+    speed = "step_time_s tokens_per_s tflops mfu data_wait_s peak_memory_mb"
+    assert list(line) == f"{learning} {speed}".split()
 
     status, out, _ = command(capsys, "eval", run, f"data.eval={tmp_path / 'eval.jsonl'}")
     assert (status, json.loads(out)["step"]) == (0, 2)

@@ -32,7 +32,8 @@ MODEL = (
     ],
 )
 def test_peak_is_within_5_percent_of_the_allocators(tmp_path, ranks, overrides):
-    support.write_rows(tmp_path / "train.jsonl", [{"input_ids": list(range(128))}] * 16)
+    rows = [{"input_ids": list(range(row, row + 128))} for row in range(16)]  # no shared prefix
+    support.write_rows(tmp_path / "train.jsonl", rows)
     recipe = parse_recipe(support.tiny_values(tmp_path, *MODEL, *overrides))
     local.warm_up(support.PRELOAD)
     measured = local.run_ranks(ranks, on_ranks.allocator_peak, recipe)[0] / 2**20

@@ -143,7 +143,7 @@ def calling(call):
         ({"messages": [{"role": "critic", "content": "a"}]}, "unknown role 'critic'"),
         ({"messages": [{"content": "a"}]}, "has no role"),
         ({"messages": [{"role": "user", "body": "a"}, REPLY]}, "['body'] but no content"),
-        ({"messages": [{**USER, "content": [{"type": "image_url"}]}]}, "type 'image_url'"),
+        ({"messages": [{**USER, "content": [{"type": "audio_url"}]}]}, "type 'audio_url'"),
         ({"messages": [USER, {**REPLY, "weight": 0.5}]}, "weight 0.5; use 0 or 1"),
         ({"messages": [USER, REPLY] * 1001}, "limit of 2000 messages"),
         ({"messages": [USER, REPLY], "tools": [1]}, "each tool must be a JSON object"),
