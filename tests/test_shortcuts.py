@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import support
+from meshloom.conformance import check_plugin
 from meshloom.core import api
 from meshloom.core.fused import pointwise, projections
 from meshloom.core.run.dry_run import dry_run
@@ -122,3 +123,8 @@ def test_a_layer_with_a_hook_is_called_as_it_is():
 def test_trained_angles_are_refused():
     with pytest.raises(api.RunError, match=r"train\.fuse=false"):
         pointwise.rotate(torch.ones(2), torch.ones(2, requires_grad=True), torch.ones(2))
+
+
+def test_the_planner_knows_what_a_window_keeps_with_and_without_fusing():
+    (outcome,) = check_plugin("mistral", "models", {}, only=["memory"])
+    assert outcome.status == "passed", outcome.detail

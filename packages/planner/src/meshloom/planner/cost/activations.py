@@ -13,7 +13,6 @@ from meshloom.planner.cost.model import Block, Linear
 from meshloom.planner.pipeline.schedules import SPLIT_BACKWARD
 
 _LOGITS_PER_SLICE = {"cpu": 1 << 25, "accelerator": 1 << 28}
-_SMALLEST_BAND = 16
 _LONGEST_IN_CPU_KERNEL = 2048
 
 
@@ -161,17 +160,12 @@ class Activations:
         return self._fuses(block, part) and not any(apart)
 
     def _in_bands(self, block: Block) -> float:
-        """What a sliding window adds: two bands' keys and values for every head, and masks."""
+        """What a sliding window adds: the bands' outputs are kept beside their join."""
         attention, length = block.attention, self.job.longest or self.job.seq_len
         if self.has_kernel or not attention.windowed or length <= attention.window:
             return 0.0
-        query, key, value, output = (self.tokens * n / self.layout.tp for n in attention.widths)
-        band = min(max(attention.window, _SMALLEST_BAND), length)
-        reach = 2 - band / length
-        runs = 1 if length == self.job.seq_len else self.tokens / length
-        numbers = reach * (query + output + runs * length * band) - key - value
-        joined = output * self._keeps_input(attention.linears[-1])
-        return attention.windowed * self.width * (numbers + joined)
+        output = self.tokens * attention.widths[-1] / self.layout.tp
+        return attention.windowed * self.width * output * self._keeps_input(attention.linears[-1])
 
     def _attention(self, block: Block) -> float:
         attention, layout, tokens = block.attention, self.layout, self._tokens(block)
