@@ -9,6 +9,7 @@ from torch.distributed import pipelining
 
 from meshloom.core.model.local import LocalModel
 from meshloom.core.model.stage import Stage
+from meshloom.core.parallel import sharding
 from meshloom.core.step.batch import PackedBatch
 from meshloom.core.step.passes import Pass
 from meshloom.core.torch_private import IndexedStage
@@ -37,6 +38,9 @@ class Pipeline:
         self._pass: Pass | None = None
 
     def run(self, batches: Sequence[PackedBatch], run: Pass) -> None:
+        # Building a schedule drops gathered weights, and only some data-parallel ranks may build
+        # one now. All must start alike, or they would gather different things.
+        sharding.release(self._model.stages)
         training = torch.is_grad_enabled()
         longest = max(batch.tokens_between_blocks for batch in batches)
         # Round up, by at most an eighth, so that most steps can reuse the schedule.
