@@ -148,8 +148,12 @@ def test_accelerator_sample():
 @distributed
 @pytest.mark.timeout(1800)
 def test_the_stand_in_accelerator():
-    """In a process of its own, since a device cannot be unregistered."""
+    """In a process of its own, since a device cannot be unregistered.
+
+    torch.compile cannot trace the stand-in's tensors, so on it the compile checks run eagerly.
+    """
     environment = os.environ | {stand_in.SWITCH: "1", "PYTHONPATH": str(ROOT / "tests")}
+    environment["TORCHDYNAMO_DISABLE"] = "1"
     process = support.start("plugins", "check", "stand_in", "--json", env=environment)
     output, messages = process.communicate()
     assert output, messages
