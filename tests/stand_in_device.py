@@ -70,6 +70,8 @@ class OnDevice(torch.Tensor):
             r.alias_info for r in operation._schema.returns
         ):
             return result
+        if type(result) is torch.Tensor:  # moved to another device, as forward mode does to meta
+            return result
         if operation.overloadpacket is aten.copy_:
             return args[0]
         return return_and_correct_aliasing(operation, args, kwargs, result)
