@@ -70,6 +70,46 @@ def test_predicted_memory_is_within_5_percent_of_the_dry_run(tmp_path, family, r
 
 
 @pytest.mark.distributed
+def distilling(folder, **sizes):
+    """Only the teacher's config is read."""
+    config = {"model_type": "llama", "hidden_size": 512, "intermediate_size": 8192}
+    config |= {"num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 2003} | sizes
+    (folder / "config.json").write_text(json.dumps(config))
+    return f"objective={{type: distillation, teacher: {folder}}}"
+
+
+WORDY = "model.config.vocab_size=200000"
+
+
+@pytest.mark.parametrize(
+    ("ranks", "teacher", "overrides"),
+    [
+        (2, {}, ("model.config.num_hidden_layers=1",)),
+        (2, None, ("objective.type=dpo", "model.config.num_hidden_layers=1", *LORA, WORDY)),
+        slow(1, {}, ("data.max_length=1024", "train.recompute=full", "train.precision=bf16-mixed")),
+        slow(2, {}, ("parallel.pp=2",)),
+        slow(2, {}, ("parallel.zero_stage=1",)),
+        slow(4, {}, ("parallel={tp: 2, cp: 2}", *LORA)),
+        slow(1, {"vocab_size": 200000}, (WORDY, "objective.label_weight=0.5")),
+        slow(1, {"vocab_size": 200000, "intermediate_size": 64}, (WORDY, *LORA)),
+        slow(2, None, ("objective.type=dpo", "train.precision=bf16-mixed", WORDY)),
+    ],
+)
+def test_memory_with_a_teacher_or_pairs_is_within_5_percent(tmp_path, ranks, teacher, overrides):
+    objective = () if teacher is None else (distilling(tmp_path, **teacher),)
+    recipe = support.tiny_recipe(tmp_path, *SMALL, "train.batch_size=4", *objective, *overrides)
+    stages = range(0, ranks, ranks // recipe.sizes.pp)
+    measured = max(dry_run(recipe, ranks, rank).peak_memory_mb for rank in stages)
+    assert predict(recipe, ranks).peak_memory_mb == pytest.approx(measured, rel=0.05)
+
+
+def test_auto_refuses_a_teacher_that_does_not_fit(tmp_path):
+    keys = *SMALL, "parallel=auto", f"train.cluster={cluster_file(tmp_path, 40)}"
+    assert design(support.tiny_recipe(tmp_path, *keys), 2).is_auto
+    with pytest.raises(api.UserError, match="Nothing fits"):
+        design(support.tiny_recipe(tmp_path, *keys, distilling(tmp_path)), 2)
+
+
 def test_a_stored_plan_trains_like_one_process(tmp_path, capsys):
     keys = (*SGD, "model.config.num_hidden_layers=4", "train.micro_batch_tokens=auto")
     recipe, path = support.tiny_recipe_file(tmp_path, *keys), tmp_path / "plan.json"

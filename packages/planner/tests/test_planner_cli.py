@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -65,10 +66,41 @@ def test_a_recipe_and_its_overrides_reach_the_plan(command, stored, llama):
         "parallel.stages=[3, {layers: 2, recompute: [full, none]}]",
         "lora.target_modules=[q_proj]",
     ]
-    (plan,) = json.loads(command(*words, "--cluster", "a100:2", "--base-bits", 4)[1])["plans"]
+    (plan,) = json.loads(command(*words, "lora.quantize=nf4", "--cluster", "a100:2")[1])["plans"]
     assert (plan["made_for"]["layers"], plan["made_for"]["batch_size"]) == (5, 4)
     assert plan["parallel"]["stages"][1] == {"layers": 2, "recompute": ["full", "none"]}
     assert plan["predicted"]["memory_by_kind_mb"]["optimizer"] <= 3 * 8 * 8 * 4096 / 2**20
+
+
+def test_objectives_and_transforms_reach_the_plan(command, stored, llama):
+    small = stored("small.json", llama | {"num_hidden_layers": 2})
+
+    def predicted(*words, model=small):
+        output = command(model, *words, "--cluster", "a100:1", "--json", "--top", 1)[1]
+        return json.loads(output)["plans"][0]["predicted"]
+
+    taught = predicted(f"objective={{type: distillation, teacher: {stored('big.json', llama)}}}")
+    assert taught["time_by_cause_s"]["teacher"] > 0
+    for keys, in_each_step in [
+        (["lora.rank=8"], True),
+        (["lora.rank=8", "objective.variant=simpo"], False),
+        (["lora.use_dora=true"], False),
+        (["lora.init_lora_weights=false"], False),
+    ]:
+        causes = predicted("objective.type=dpo", *keys)["time_by_cause_s"]
+        assert ("reference" in causes) == in_each_step
+    listed = {"model": {"source": small}, "transforms": [{"type": "lora", "rank": 8}]}
+    assert predicted(model=stored("recipe.json", listed)) == predicted("lora.rank=8")
+
+
+def test_a_plan_of_version_1_still_opens():
+    """Never rewrite this file."""
+    plan = planner.Plan.read(Path(__file__).with_name("plan1.json"))
+    assert (plan.devices, plan.made_for.layers, plan.train.micro_batch_tokens) == (4, 12, 4096)
+    assert plan.parallel.model_dump()["stages"] == [
+        {"layers": 10, "recompute": "selective"},
+        {"layers": 2, "recompute": ["full", "none"]},
+    ]
 
 
 def test_what_is_not_counted_is_named(command, stored, llama):
@@ -89,7 +121,8 @@ def test_what_is_not_counted_is_named(command, stored, llama):
         (["stray"], "Expected key=value"),
         (["model.source=null"], "Name a model"),
         (["parallel.stages=[{layers: 2, recompute: [full]}]"], "as many recompute kinds"),
-        (["--base-bits", 4], "lora.rank"),
+        (["objective.type=distillation"], "objective.teacher"),
+        (["objective.type=mine"], "Use `meshloom plan`"),
         (["--price", -1], "--price"),
         (["--picture", "plan.gif"], ".svg or .png"),
     ],

@@ -160,7 +160,9 @@ def test_a_long_step_is_extended_from_a_shorter_simulation(job, monkeypatch):
 
 def test_the_whole_run_is_priced(job):
     result = estimate(
-        job, Layout(4096, 4), read_cluster({"preset": "h100", "price_per_device_hour": 2})
+        job,
+        Layout(4096, dp_replicate=4),
+        read_cluster({"preset": "h100", "price_per_device_hour": 2}),
     )
     assert result.run_cost == pytest.approx(1000 * result.step_time / 3600 * 4 * 2)
 
@@ -196,3 +198,21 @@ def test_the_devices_at_hand_take_their_presets_speeds_and_their_own_memory():
     assert cluster_like("Ascend910B3", 8, 8, 61, cores=None).name == "ascend-910b"
     ranks = cluster_like("any processor", 4, 2, 32, cores=16)
     assert (ranks.memory_gib, ranks.tflops["fp32"]) == (16, 8 * read_cluster("cpu").tflops["fp32"])
+
+
+def test_a_teacher_adds_its_frozen_weights_and_a_forward_pass(job):
+    layout = Layout(4096, dp_shard=8, zero_stage=0)
+    alone, taught = (estimate(replace(job, teacher=x), layout, H100) for x in (None, job.model))
+    added = taught.memory["weights"] - alone.memory["weights"]
+    assert added >= 2 * job.model.parameters
+    # A forward is a third of a forward and a backward.
+    assert 0.25 < taught.time_by_cause["teacher"] / alone.time_by_cause["compute"] < 0.4
+
+
+def test_a_reference_costs_a_pass_in_each_step_or_before_the_first(job):
+    def priced(**changes):
+        return estimate(replace(job, pairs=True, **changes), Layout(4096), H100)
+
+    assert priced(lora=Lora(), reference=True).step_time > 1.3 * priced(lora=Lora()).step_time
+    assert priced(reference=True).step_time == priced().step_time
+    assert priced(reference=True).run_hours > 1.2 * priced().run_hours

@@ -79,7 +79,7 @@ def test_adapter_parameters_equal_pefts(targets):
     import peft
 
     module = build("llama", SIZES)
-    job = Job(read_model(module.config.to_dict()), 32, 2, lora=Lora(4, targets))
+    job = Job(read_model(module.config.to_dict()), 32, 2, lora=Lora(4, targets=targets))
     adapted = peft.get_peft_model(
         module, peft.LoraConfig(r=4, target_modules=targets or "all-linear")
     )

@@ -134,3 +134,19 @@ def test_a_plan_survives_storage_and_a_newer_one_is_refused(job, tmp_path, store
         Plan.read(stored("other.json", {"version": 1}))
     with pytest.raises(PlanError, match="Cannot write"):
         plan.write(tmp_path)
+
+
+def test_the_search_heeds_the_teacher(job, llama):
+    narrow = read_model(llama | {"num_key_value_heads": 1, "num_hidden_layers": 1})
+    best = search(replace(job, teacher=narrow), cluster(2, 80)).best
+    assert {(result.layout.tp, result.layout.pp) for result in best} == {(1, 1)}
+    with pytest.raises(PlanError, match="Nothing fits"):
+        search(replace(job, teacher=read_model(llama | {"hidden_size": 65536})), cluster(1, 24))
+
+
+def test_the_length_that_would_fit_is_that_of_one_answer(job):
+    paired = replace(job, seq_len=1 << 18, pairs=True, lora=Lora())
+    with pytest.raises(PlanError, match=r"max_length=\d+") as refused:
+        search(paired, cluster(1, 8))
+    length = int(re.search(r"max_length=(\d+)", str(refused.value))[1])
+    assert search(replace(paired, seq_len=2 * length), cluster(1, 8)).best

@@ -34,8 +34,6 @@ _SAMPLE = 64
 
 def describe(recipe: Recipe, *, read_data: bool, config: api.Config | None = None) -> api.Workload:
     """Describe a recipe's run, with the lengths of its data where that is wanted and there."""
-    if recipe.objective.teacher_source:
-        log.warning("The plan leaves out the teacher. `meshloom train --dry-run` counts it.")
     workload = _at_length(recipe, config or _config(recipe), recipe.data.max_length)
     if not read_data or getattr(recipe.data, "train", None) == NO_DATA:
         return workload
@@ -74,9 +72,10 @@ def with_layout(recipe: Recipe, blueprint: api.Blueprint, world_size: int) -> Re
 def least_recompute(design: Design, hardware: Hardware, longest: int) -> Recompute | None:
     """The least recompute with which the planner expects a design to fit, if it can tell."""
     kinds: tuple[Recompute, ...] = ("none", "selective")
+    workload = _at_length(design.recipe, design.blueprint.config, longest)
     for kind in kinds:
         recipe = design.recipe.with_values({"train.recompute": kind})
-        workload = _at_length(recipe, design.blueprint.config, longest)
+        workload = dataclasses.replace(workload, recipe=recipe)
         if not (found := _predict(workload, design, hardware, log.debug)):
             return None
         if found.fits:
@@ -86,8 +85,6 @@ def least_recompute(design: Design, hardware: Hardware, longest: int) -> Recompu
 
 def forecast(design: Design, data: api.PreparedData, hardware: Hardware) -> dict[str, Any] | None:
     """Predict a resolved design's memory and step time, and warn if it will not fit."""
-    if design.recipe.objective.teacher_source and not design.is_auto:
-        return None  # the planner knows nothing of a teacher
     workload = _at_length(design.recipe, design.blueprint.config, data.longest)
     workload = _with_data(workload, data, design.image_tokens)
     if not (found := _predict(workload, design, hardware, log.info)):
@@ -152,7 +149,16 @@ def _config(recipe: Recipe) -> api.Config:
 
 def _at_length(recipe: Recipe, config: api.Config, length: int) -> api.Workload:
     length *= 2 if recipe.objective.pairs else 1
-    return api.Workload(recipe, config, length, length, steps=recipe.train.steps)
+    source = recipe.objective.teacher_source
+    teacher = _teacher_config(source) if source else None
+    return api.Workload(recipe, config, length, length, steps=recipe.train.steps, teacher=teacher)
+
+
+def _teacher_config(source: str) -> api.Config:
+    try:
+        return sources.open_model(source).config
+    except api.UserError as error:
+        raise api.UserError(f"For the teacher {source}: {error}") from None
 
 
 def _with_data(

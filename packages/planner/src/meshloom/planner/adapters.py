@@ -31,6 +31,7 @@ class LoraKeys(BaseModel):
     quantize: Literal["nf4", "int8"] | None = None
     use_dora: bool | None = None
     init_lora_weights: bool | str = True
+    pretrained_lora_path: str | None = None
     eva_rho: Annotated[float, Field(ge=1, le=1024)] | None = None
 
 
@@ -42,6 +43,7 @@ def lora_of(keys: LoraKeys, model: Model) -> Lora:
     is_known = inside <= known and bool(targets or inside)
     method = str(keys.init_lora_weights).lower().partition("_")[0]
     kind = keys.quantize or ("nf4" if method == "loftq" else None)
+    beyond = saved or keys.trainable_token_indices or keys.use_dora or keys.pretrained_lora_path
     uncounted = {
         "rank_pattern": keys.rank_pattern,
         "exclude_modules": keys.exclude_modules,
@@ -50,8 +52,8 @@ def lora_of(keys: LoraKeys, model: Model) -> Lora:
     }
     return Lora(
         round(keys.rank * (keys.eva_rho or 2)) if method == "eva" else keys.rank,
-        tuple(sorted(inside)) if is_known else None,
-        _BITS[kind] if kind else None,
+        targets=tuple(sorted(inside)) if is_known else None,
+        base_bits=_BITS[kind] if kind else None,
         quantises_all=bool(keys.quantize) or not kind,
         experts=tuple(sorted(_last_names(keys.target_parameters))),
         dora=bool(keys.use_dora),
@@ -60,6 +62,7 @@ def lora_of(keys: LoraKeys, model: Model) -> Lora:
         whole=tuple(sorted({_ENDS[name] for name in saved & _ENDS.keys()})),
         adapted_head=bool(keys.trainable_token_indices) or "lm_head" in targets,
         uncounted=tuple(f"lora.{key}" for key, value in uncounted.items() if value),
+        switches_off=method not in ("false", "loftq") and not beyond,
     )
 
 

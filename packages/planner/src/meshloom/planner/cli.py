@@ -55,9 +55,6 @@ def build_app(read: Reader) -> typer.Typer:
         top: Annotated[int, typer.Option(min=1, max=50, help="Layouts to show.")] = 5,
         tokens: Annotated[float | None, typer.Option(help="The run's length, as 15e12.")] = None,
         price: Annotated[float | None, typer.Option(help="Per device and hour.")] = None,
-        base_bits: Annotated[
-            int | None, typer.Option(min=1, max=16, help="Quantise LoRA's frozen base.")
-        ] = None,
         read_data: Annotated[
             bool, typer.Option(help="Take lengths from data.train, not from data.max_length.")
         ] = True,
@@ -75,10 +72,6 @@ def build_app(read: Reader) -> typer.Typer:
         job, pins = read(arguments or [], "bf16" in hardware.tflops, read_data)
         if tokens is not None:
             job = replace(job, steps=math.ceil(tokens / job.tokens))
-        if base_bits is not None:
-            if job.lora is None:
-                raise PlanError("--base-bits needs a frozen base. Set lora.rank as well.")
-            job = replace(job, lora=replace(job.lora, base_bits=base_bits))
         ranking = planner.search(job, hardware, pins, top)
         plans = [planner.Plan.of(result).model_dump() for result in ranking.best]
         document = {"plans": plans, "losers": [vars(loser) for loser in ranking.losers]}

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     import typer
 
     from meshloom.planner.cost.cluster import Cluster
+    from meshloom.planner.cost.model import Model
     from meshloom.planner.recipes import Request
 
 
@@ -74,11 +75,10 @@ def _read(arguments: Sequence[str], fast_bf16: bool, read_data: bool) -> Request
 def _request(workload: api.Workload, fast_bf16: bool) -> Request:
     from meshloom.planner.recipes import Request, request_of
 
-    recipe = workload.recipe
-    transforms = {x.type: x.model_dump(mode="json") for x in recipe.active_transforms}
+    recipe, objective = workload.recipe, workload.recipe.objective
     keys = {
         "train": recipe.train.model_dump(),
-        "lora": transforms.get("lora"),
+        "transforms": [x.model_dump(mode="json") for x in recipe.active_transforms],
         "parallel": recipe.sizes.model_dump(exclude_unset=True),
     }
     job, pins = request_of(keys, planner.read_model(workload.config), fast_bf16)
@@ -95,9 +95,20 @@ def _request(workload: api.Workload, fast_bf16: bool) -> Request:
         steps=workload.steps,
         optimizer_states=recipe.optimizer.state_tensors,
         logits_per_slice=workload.logits_per_slice,
-        precision="fp8" if "float8" in transforms else job.precision,
+        pairs=objective.pairs,
+        reference=objective.needs_reference,
+        teacher=_teacher(workload),
+        mixed_loss=bool(workload.teacher and getattr(objective, "label_weight", 0)),
     )
     return Request(job, pins)
+
+
+def _teacher(workload: api.Workload) -> Model | None:
+    try:
+        return None if workload.teacher is None else planner.read_model(workload.teacher)
+    except PlanError as error:
+        source = workload.recipe.objective.teacher_source
+        raise PlanError(f"For the teacher {source}: {error}") from None
 
 
 def _cluster(machine: api.Machine) -> Cluster:

@@ -48,6 +48,13 @@ class _Train(BaseModel):
     compile: bool | _Auto = "auto"
 
 
+class _Objective(BaseModel):
+    type: str = "causal_lm"
+    variant: str | None = None
+    teacher: str | None = None
+    label_weight: float = 0.0
+
+
 class _Stage(BaseModel):
     layers: Annotated[int, Field(ge=0, le=4096)]
     recompute: Recompute | list[Recompute] | None = None
@@ -59,7 +66,9 @@ class _Recipe(BaseModel):
     model: _Source = _Source()
     data: _Data = _Data()
     train: _Train = _Train()
+    objective: _Objective = _Objective()
     lora: LoraKeys | None = None
+    transforms: list[dict[str, Any]] = []
     parallel: dict[str, Any] | str = "auto"
 
 
@@ -67,6 +76,7 @@ _SECTIONS: dict[str, type[BaseModel]] = {
     "model": _Source,
     "data": _Data,
     "train": _Train,
+    "objective": _Objective,
     "lora": LoraKeys,
     "parallel": Pins,
 }
@@ -75,13 +85,17 @@ _SECTIONS: dict[str, type[BaseModel]] = {
 def request_of(recipe: Mapping[str, Any], model: Model, fast_bf16: bool) -> Request:
     """Every key in `parallel` is a pin, and so is each key of `train` that is not `auto`."""
     keys = validate(_Recipe, recipe, "The recipe")
+    transforms = {x.get("type"): x for x in keys.transforms if x.get("enable", True)}
     train, lora = keys.train, keys.lora if keys.lora and keys.lora.enable else None
+    if "lora" in transforms:
+        lora = validate(LoraKeys, transforms["lora"], "The recipe's transforms")
     usual: Precision = "bf16-mixed" if fast_bf16 else "fp32"
+    precision = usual if train.precision == "auto" else train.precision
     job = Job(
         model,
         keys.data.max_length,
         train.batch_size,
-        precision=usual if train.precision == "auto" else train.precision,
+        precision="fp8" if "float8" in transforms else precision,
         lora=lora_of(lora, model) if lora else None,
         steps=train.steps,
         fuse=train.fuse and train.compile is not True,
@@ -130,11 +144,30 @@ def read_request(arguments: Sequence[str], fast_bf16: bool) -> Request:
     recipe = _first_word(words.pop(0)) if words and "=" not in words[0] else {}
     for word in words:
         _assign(recipe, word)
-    model = validate(_Recipe, recipe, "The recipe").model
+    keys = validate(_Recipe, recipe, "The recipe")
+    model = keys.model
     if model.source is None and not model.config:
         raise PlanError("Name a model: a config.json, its folder, or a recipe with model.source.")
     config = read_config(model.source) if model.source else {}
-    return request_of(recipe, read_model(config | model.config), fast_bf16)
+    job, pins = request_of(recipe, read_model(config | model.config), fast_bf16)
+    return Request(_with_objective(job, keys.objective), pins)
+
+
+def _with_objective(job: Job, objective: _Objective) -> Job:
+    """What the trainer's own objectives ask of a step. Only the trainer can ask a plugin's."""
+    if objective.type == "dpo":
+        reference = objective.variant != "simpo"
+        return replace(job, seq_len=2 * job.seq_len, pairs=True, reference=reference)
+    if objective.type == "distillation":
+        if not objective.teacher:
+            raise PlanError("Set objective.teacher to the teacher's config.json, or its folder.")
+        teacher = read_model(objective.teacher)
+        return replace(job, teacher=teacher, mixed_loss=objective.label_weight > 0)
+    if objective.type != "causal_lm":
+        raise PlanError(
+            f"What the objective {objective.type!r} costs is not known here. Use `meshloom plan`."
+        )
+    return job
 
 
 def _first_word(word: str) -> dict[str, Any]:

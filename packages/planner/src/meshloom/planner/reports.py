@@ -21,6 +21,7 @@ def ranking_report(ranking: Ranking) -> str:
     lines = [
         f"{job.model.name}, {job.model.parameters:,} parameters, {'LoRA, ' * bool(job.lora)}"
         f"{job.precision}; {job.batch_size:,} examples of {job.seq_len:,} tokens a step",
+        *([f"A teacher of {job.teacher.parameters:,} parameters"] if job.teacher else []),
         f"{cluster.devices:,} x {cluster.name}, {cluster.usable_bytes / GIB:.4g} GiB each for "
         f"tensors; {ranking.considered:,} layouts considered",
         "",

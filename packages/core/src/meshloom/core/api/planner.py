@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -24,12 +24,15 @@ class Workload:
     """The model's sizes, in the words of a Hugging Face config.json."""
     mean_length: int
     longest: int
+    _: KW_ONLY
     label_share: float = 1.0
     """The share of the tokens that are trained on."""
     steps: int | None = None
     logits_per_slice: int | None = None
     image_patches: int = 0
     """The length of the vision tower's input, for an average example."""
+    teacher: Config | None = None
+    """The sizes of the objective's teacher, in the same words as `config`."""
 
     @staticmethod
     def of(recipe: Recipe, *, read_data: bool) -> Workload:

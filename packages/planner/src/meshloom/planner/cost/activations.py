@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from meshloom.planner.cost import sizes
 from meshloom.planner.cost.cluster import Cluster
-from meshloom.planner.cost.job import Job, Layout, Recompute
+from meshloom.planner.cost.job import Job, Layout, Recompute, adapts
 from meshloom.planner.cost.model import Block, Linear
 from meshloom.planner.pipeline.schedules import SPLIT_BACKWARD
 
@@ -78,6 +78,17 @@ class Activations:
         )
         return stream + (2 + third) * inner + routed
 
+    def passing(self, block: Block) -> float:
+        """What a forward without gradients holds at its worst, which is in the MLP."""
+        tokens = self._tokens(block)
+        inner = tokens * block.inner_width / self.layout.tp * self.width
+        hidden = tokens * block.hidden * self.width
+        return 3 * self.message + (1 + block.chosen) * hidden + 3 * inner
+
+    def lesson(self) -> float:
+        """What is kept of a teacher's micro-batch: the states that predict a label."""
+        return self._labels * self.job.model.hidden * self.residual
+
     def formed(self, block: Block) -> float:
         """What a backward forms for a moment from quantised weights."""
         tp, local = self.layout.tp, block.experts / self.layout.ep
@@ -90,7 +101,7 @@ class Activations:
 
     def waiting(self, block: Block) -> float:
         """The outputs' gradients that a split backward keeps for the weight gradients."""
-        trained = [x for x in block.linears if not self.job.lora or self.job.lora.adapts(x)]
+        trained = [x for x in block.linears if not self.job.lora or adapts(self.job.lora, x)]
         outputs = sum(x.shape(self.layout.tp)[1] * block.uses(x) for x in trained)
         norms = 0 if self.job.lora else 2 * block.hidden / self.layout.tp * self.residual
         return self._tokens(block) * (outputs * self.width + norms)
@@ -103,17 +114,22 @@ class Activations:
         """The final norm's tensors, and the gradients that the fused loss forms in its forward."""
         model = self.job.model
         norm = self._norm(self.tokens / self.layout.tp * model.hidden, model.blocks[-1].layer_norm)
-        return norm + 4 * (self._labels * model.hidden + self.table * self.job.trains("head"))
+        table = self.table * (self.job.trains("head") and not self.job.pairs)
+        return norm + 4 * (1 + self.job.mixed_loss) * (self._labels * model.hidden + table)
 
     def loss(self) -> tuple[float, float]:
         """What the loss holds while it runs: logits, and the rest."""
         job, hidden = self.job, self.job.model.hidden
         logits = self._labels * job.model.vocabulary / self.layout.tp
+        taught = logits / max(1, math.ceil(2 * logits / self.slice)) * bool(job.teacher)
         logits /= max(1, math.ceil(logits / self.slice))
         inputs = (self.tokens + self._labels) * hidden * self.residual + self.message
         inputs += self.casts * self.width * (self.table + self._labels * hidden)
-        if job.model.capped_logits or (job.lora and job.lora.adapted_head):
-            return 16 * logits, inputs  # Logits, their gradient, and two terms of the loss.
+        if sizes.has_plain_loss(job):
+            # Logits, their gradient, and two terms of the loss.
+            return 16 * (taught if taught and not job.mixed_loss else logits), inputs
+        if taught:  # In half as large slices: both models' logits, and their difference.
+            return 12 * taught, inputs
         if self.width == 4:
             return 4 * logits, inputs
         product = self.width * self.table * job.trains("head")
@@ -154,7 +170,7 @@ class Activations:
         apart = (
             x.name == "gate"
             or sizes.is_quantised(self.job, block, x)
-            or (extended and lora and lora.adapts(x))
+            or (extended and lora and adapts(lora, x))
             for x in linears
         )
         return self._fuses(block, part) and not any(apart)
@@ -182,7 +198,7 @@ class Activations:
             kept += self._own_norm(block, query + key, self.width)
         *projections, last = attention.linears
         # The last product's input is the attention's output, unless that had to be put together.
-        joined = self.job.longest not in (None, self.job.seq_len)
+        joined = self.job.pairs or self.job.longest not in (None, self.job.seq_len)
         copied = (
             layout.cp > 1 or padded > 1 or (joined and not self._groups(block, "attention", [last]))
         )
@@ -223,12 +239,12 @@ class Activations:
 
     def _adapted_experts(self, block: Block) -> float:
         """Each pass forms their weights, and keeps them."""
-        adapted = [x for x in block.mlp if x.routed and self.job.lora and self.job.lora.adapts(x)]
+        adapted = [x for x in block.mlp if x.routed and self.job.lora and adapts(self.job.lora, x)]
         return block.experts / self.layout.ep * sum(x.parameters(self.layout.tp) for x in adapted)
 
     def _keeps_input(self, linear: Linear) -> bool:
         lora = self.job.lora
-        return lora is None or (lora.adapts(linear) and not lora.dropout)
+        return lora is None or (adapts(lora, linear) and not lora.dropout)
 
     def _inputs(self, block: Block, part: str, linears: list[Linear]) -> float:
         """Products share one input, but autocast makes each a copy of its own."""
@@ -241,7 +257,7 @@ class Activations:
     def _extras(self, block: Block, linears: tuple[Linear, ...]) -> float:
         """The adapters' narrow activations, or the copies of the weights that autocast makes."""
         if lora := self.job.lora:
-            shapes = [x.shape(self.layout.tp) for x in linears if lora.adapts(x) and not x.routed]
+            shapes = [x.shape(self.layout.tp) for x in linears if adapts(lora, x) and not x.routed]
             # Dropout keeps a mask and its own copy of the input, and DoRA what it scales.
             numbers = sum(lora.rank + 2 * lora.dropout * i + lora.dora * o for i, o in shapes)
             return self._tokens(block) * numbers * self.width

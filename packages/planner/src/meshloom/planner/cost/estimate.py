@@ -24,6 +24,8 @@ class Estimate:
     time_by_cause: dict[str, float]
     stage_memory: list[dict[str, float]]
     """For each pipeline stage, one device's tensors at their peak, by kind."""
+    time_ahead: float = 0.0
+    """For each step, the time spent before the first, on a reference's scores."""
 
     @property
     def step_time(self) -> float:
@@ -59,7 +61,8 @@ class Estimate:
 
     @property
     def run_hours(self) -> float | None:
-        return None if self.job.steps is None else self.job.steps * self.step_time / 3600
+        steps = self.job.steps
+        return None if steps is None else steps * (self.step_time + self.time_ahead) / 3600
 
     @property
     def run_cost(self) -> float | None:
@@ -77,7 +80,9 @@ def estimate(job: Job, layout: Layout, cluster: Cluster) -> Estimate:
         if job.framework == "meshloom"
         else peer_memory(job, layout)
     )
-    return Estimate(job, layout, cluster, step.batch.micro_batches, step.time_by_cause(), memory)
+    ahead = step.forward_time() if job.reference and not step.guidance else 0.0
+    count = step.batch.micro_batches
+    return Estimate(job, layout, cluster, count, step.time_by_cause(), memory, ahead)
 
 
 def model_flops(job: Job) -> float:
@@ -86,7 +91,7 @@ def model_flops(job: Job) -> float:
     flops = 2.0 * passes * job.tokens * job.label_share * model.vocabulary * model.hidden
     for block in (*model.blocks, model.vision) if model.vision else model.blocks:
         length = job.image_patches if block.kind == "vision" else job.seq_len
-        seen = length if block.kind == "vision" else length / 2
+        seen = length if block.kind == "vision" else length / (4 if job.pairs else 2)
         query, _, _, output = block.attention.widths
         per_token = 2 * passes * block.active_parameters + 6 * seen * (query + output)
         flops += block.count * job.batch_size * length * per_token

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Literal, get_args
 
 from meshloom.planner.cost.model import Linear, Model
@@ -24,6 +24,7 @@ class Lora:
     """Low-rank adapters on a frozen model."""
 
     rank: int = 16
+    _: KW_ONLY
     targets: tuple[str, ...] | None = None
     """Names of a block's matrices; None for all but routers and routed experts."""
     base_bits: int | None = None
@@ -42,15 +43,19 @@ class Lora:
     """The loss cannot be fused with a head that has an adapter, or trained rows."""
     uncounted: tuple[str, ...] = ()
     """Keys of the recipe whose cost is not known."""
+    switches_off: bool = True
+    """Whether the model without its adapters is the one with which the run began."""
 
-    def adapts(self, linear: Linear) -> bool:
-        if linear.routed:
-            return linear.name in self.experts
-        return linear.name != "gate" if self.targets is None else linear.name in self.targets
 
-    def quantises(self, linear: Linear) -> bool:
-        chosen = linear.name != "gate" if self.quantises_all else self.adapts(linear)
-        return chosen and self.base_bits is not None
+def adapts(lora: Lora, linear: Linear) -> bool:
+    if linear.routed:
+        return linear.name in lora.experts
+    return linear.name != "gate" if lora.targets is None else linear.name in lora.targets
+
+
+def quantises(lora: Lora, linear: Linear) -> bool:
+    chosen = linear.name != "gate" if lora.quantises_all else adapts(lora, linear)
+    return chosen and lora.base_bits is not None
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,7 @@ class Job:
     """An example's mean length."""
     batch_size: int
     """Examples per step, over all devices."""
+    _: KW_ONLY
     longest: int | None = None
     """The longest example, when lengths vary."""
     precision: Precision = "bf16-mixed"
@@ -70,6 +76,14 @@ class Job:
     """fp32 numbers that the optimizer keeps per trained parameter."""
     label_share: float = 1.0
     """The share of the tokens that are trained on."""
+    pairs: bool = False
+    """Whether an example is two answers, each scored on its own. Its length counts both."""
+    reference: bool = False
+    """Whether the loss also needs the scores of the model as the run began."""
+    teacher: Model | None = None
+    """A frozen model whose predictions the loss compares with."""
+    mixed_loss: bool = False
+    """Whether the labels' own loss is taken beside the teacher's."""
     image_patches: int = 1024
     """Patches per example, for models with a vision tower."""
     frozen_tower: bool = False
@@ -113,6 +127,7 @@ class Layout:
     """The fields mean what the recipe's `parallel` and `train` keys of the same names mean."""
 
     micro_batch_tokens: int
+    _: KW_ONLY
     dp_replicate: int = 1
     dp_shard: int = 1
     tp: int = 1
@@ -165,6 +180,21 @@ class Layout:
         return " ".join(words + ["offload"] * self.cpu_offload) or "one device"
 
 
+def teacher_of(job: Job, layout: Layout) -> tuple[Job, Layout] | None:
+    """The teacher as a job that trains nothing, in the layout that our trainer gives it."""
+    if job.teacher is None:
+        return None
+    frozen = replace(
+        job,
+        model=job.teacher,
+        teacher=None,
+        lora=Lora(targets=()),
+        frozen_tower=True,
+        precision="bf16-mixed" if job.precision == "fp8" else job.precision,
+    )
+    return frozen, replace(layout, ep=1, recompute="none", stages=None)
+
+
 def _cuts_blocks(linear: Linear, tp: int) -> bool:
     if tp == 1 or linear.split == "none":
         return False
@@ -182,7 +212,7 @@ def refusal(job: Job, layout: Layout) -> str | None:
         if job.framework == "meshloom" and block.attention.kv_heads % layout.tp:
             return "tp must divide the key-value heads"
         if job.lora and any(
-            _cuts_blocks(x, layout.tp) for x in block.linears if job.lora.quantises(x)
+            _cuts_blocks(x, layout.tp) for x in block.linears if quantises(job.lora, x)
         ):
             return "tp must not cut through the blocks of quantised weights"
     if layout.ep > 1 and (not model.experts or model.experts % layout.ep):
@@ -196,4 +226,8 @@ def refusal(job: Job, layout: Layout) -> str | None:
             return "stages must have pp x interleave entries"
         if sum(map(len, layout.stages)) != len(model.layers):
             return f"stages must hold the model's {len(model.layers)} layers"
+    if teacher := teacher_of(job, layout):
+        too_short = layout.pp > len(teacher[0].model.layers)
+        if reason := "pp must not exceed the layers" if too_short else refusal(*teacher):
+            return f"for the teacher, {reason}"
     return None

@@ -12,10 +12,11 @@ from typing import NamedTuple
 import numpy as np
 
 from meshloom.planner.cost.cluster import Cluster
-from meshloom.planner.cost.job import Job, Layout
+from meshloom.planner.cost.job import Job, Layout, teacher_of
 from meshloom.planner.cost.parts import ACTIVATIONS, KINDS, NOTHING, TEMPORARY, Part, Parts, largest
 from meshloom.planner.cost.sizes import has_whole_backward
 from meshloom.planner.cost.step import Content, contents, schedule_of
+from meshloom.planner.cost.teacher import TeacherMemory
 from meshloom.planner.pipeline.graph import Floats
 from meshloom.planner.pipeline.occupancy import fullest_moments, in_flight, until_it_repeats
 from meshloom.planner.pipeline.schedules import SINGLE_CHUNK, SPLIT_BACKWARD, Schedule
@@ -37,6 +38,8 @@ class Memory:
         # Without a pipeline every micro-batch after the first is like the second.
         self._schedule = schedule_of(layout, min(count, 2) if layout.pp == 1 else count)
         self._cells: dict[tuple[Content, bool, bool], _Cell] = {}
+        teacher = teacher_of(job, layout)
+        self._teacher = TeacherMemory(*teacher, cluster) if teacher else None
 
     def stages(self) -> list[dict[str, float]]:
         """Return each stage's peak in bytes, by kind."""
@@ -55,7 +58,12 @@ class Memory:
             [cell.rows for cell in own]
         )
         buffers = self._messages(stage, numbers) * self.parts.activations.message * TEMPORARY
-        peak: Floats = sum(x.fixed for x in own) + buffers + levels[levels.sum(axis=1).argmax()]
+        rise = levels[levels.sum(axis=1).argmax()]
+        rise = largest(rise, self.parts.opening(0 in numbers, last in numbers))
+        if self._teacher:
+            held, passing = self._teacher.on(numbers)
+            rise = held + largest(rise, passing)
+        peak: Floats = sum(x.fixed for x in own) + buffers + rise
         return peak
 
     def _messages(self, stage: int, numbers: list[int]) -> float:

@@ -72,6 +72,21 @@ class Parts:
         held = sizes.held_by_block(self.job, self.layout, self.job.model.blocks[index])
         return float((self._fixed(held) + self._gradients(held)).sum())
 
+    def passing(self, index: int) -> float:
+        """The bytes that a block adds while it runs without gradients."""
+        block = self.job.model.blocks[index]
+        gathered = self._gathered(sizes.held_by_block(self.job, self.layout, block))
+        working = self.activations.under("none").passing(block)
+        if self.keeps_weights or self.shards == 1:
+            return working + gathered * (not self.keeps_weights)
+        # Each all-gather's output lingers until the next one has been copied out.
+        return 2 * gathered + max(working, gathered)
+
+    def opening(self, first: bool, last: bool) -> Floats:
+        """What gathering FSDP's root group adds, before any activation exists."""
+        added: Floats = (self.shards > 1) * self._gathered(self._root(first, last)) * TEMPORARY
+        return added
+
     @cached_property
     def first(self) -> list[tuple[int, Part]]:
         """The embedding and any vision tower, as (count, part)."""
@@ -103,10 +118,7 @@ class Parts:
 
     def root(self, first: bool, last: bool) -> Part:
         """The reduction of FSDP's root group, which holds the embedding and the head."""
-        ends = sizes.held_by_embedding, sizes.held_by_head
-        held = sizes.total(
-            zip((first, last), (x(self.job, self.layout) for x in ends), strict=True)
-        )
+        held = self._root(first, last)
         whole = 4 * held.trained * self.fsdp
         if self.keeps_gradients:
             return Part(busy=whole * (2 if self.shards == 1 else 1) * TEMPORARY)
@@ -115,6 +127,12 @@ class Parts:
         output = whole * (3 if self.shards == 1 else 1 + 1 / self.shards) - self._gathered(held)
         busy = max(copy, output) * TEMPORARY
         return Part(gradients=self._gradients(held), busy=busy)
+
+    def _root(self, first: bool, last: bool) -> sizes.Held:
+        ends = sizes.held_by_embedding, sizes.held_by_head
+        return sizes.total(
+            zip((first, last), (x(self.job, self.layout) for x in ends), strict=True)
+        )
 
     @property
     def _apart(self) -> bool:

@@ -6,7 +6,15 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from meshloom.planner.cost.job import QUANTISATION_BLOCK, End, Job, Layout, Recompute
+from meshloom.planner.cost.job import (
+    QUANTISATION_BLOCK,
+    End,
+    Job,
+    Layout,
+    Recompute,
+    adapts,
+    quantises,
+)
 from meshloom.planner.cost.model import Block, Linear
 from meshloom.planner.pipeline.schedules import SPLIT_BACKWARD, usable_micro_batches
 
@@ -79,7 +87,7 @@ def is_frozen(job: Job, block: Block) -> bool:
 
 
 def is_quantised(job: Job, block: Block, linear: Linear) -> bool:
-    return job.lora is not None and block.kind != "vision" and job.lora.quantises(linear)
+    return job.lora is not None and block.kind != "vision" and quantises(job.lora, linear)
 
 
 def _frozen_width(job: Job, block: Block, linear: Linear) -> float:
@@ -88,11 +96,17 @@ def _frozen_width(job: Job, block: Block, linear: Linear) -> float:
 
 
 def adapter_parameters(job: Job, layout: Layout, block: Block, linear: Linear) -> float:
-    if job.lora is None or block.kind == "vision" or not job.lora.adapts(linear):
+    if job.lora is None or block.kind == "vision" or not adapts(job.lora, linear):
         return 0.0
     inputs, outputs = linear.shape(layout.tp)
     shares_a = linear.routed and linear.name == "up_proj"  # It is fused with gate_proj.
     return job.lora.rank * (inputs * (not shares_a) + outputs) + job.lora.dora * outputs
+
+
+def has_plain_loss(job: Job) -> bool:
+    """Whether the loss is not fused with the head, and so forms each slice's logits twice."""
+    adapted = job.lora is not None and job.lora.adapted_head
+    return job.model.capped_logits or adapted or (job.pairs and job.trains("head"))
 
 
 def has_whole_backward(layout: Layout, kinds: Iterable[Recompute]) -> bool:

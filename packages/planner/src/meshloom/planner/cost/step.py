@@ -9,7 +9,7 @@ from functools import cached_property, reduce
 
 from meshloom.planner.cost import sizes
 from meshloom.planner.cost.cluster import Cluster
-from meshloom.planner.cost.job import Job, Layout, Recompute
+from meshloom.planner.cost.job import Job, Layout, Recompute, teacher_of
 from meshloom.planner.cost.rates import Rates, fitted_rates, larger
 from meshloom.planner.cost.timing import Timer, Times
 from meshloom.planner.pipeline.schedules import Schedule, stage_cells
@@ -49,6 +49,8 @@ class Step:
             for stage in range(layout.pp)
         ]
         self.send = self.timer.send()
+        self.guidance = self._guidance(cluster)
+        """The pass that comes before a step's own, by cause, if the objective has one."""
 
     def with_stages(self, layout: Layout) -> Step:
         """Return the step of a layout that differs only in `stages`, without pricing it again."""
@@ -98,7 +100,20 @@ class Step:
         slowest = reduce(larger, busy)
         ramp = (sum(busy) - slowest) / self.layout.interleave * _BUBBLE.get(self.layout.schedule, 1)
         hops = 2 * (self.layout.pp - 1) * self.send
-        return self.batch.micro_batches * slowest + ramp + hops + sum(self.ending)
+        return self.batch.micro_batches * slowest + ramp + hops + self.outside
+
+    @property
+    def outside(self) -> float:
+        """The time before the step's own passes and after them."""
+        return sum(self.guidance.values()) + sum(self.ending)
+
+    def forward_time(self) -> float:
+        """A pass over the step's micro-batches without gradients, on equal stages."""
+        pp, blocks = self.layout.pp, zip(self.job.model.blocks, self.blocks, strict=True)
+        body = sum(block.count * times["none"].forward for block, times in blocks)
+        each = (self.first.forward + body + sum(self.timer.scoring())) / pp
+        ramp = (pp - 1) * (each / self.layout.interleave + self.send)
+        return self.batch.micro_batches * each + ramp
 
     @cached_property
     def simulation(self) -> Simulation:
@@ -143,7 +158,15 @@ class Step:
             "pipeline bubble": bubble["schedule"],
             "stage imbalance": bubble["imbalance"],
             "optimizer": self.ending[1],
+            **self.guidance,
         }
+
+    def _guidance(self, cluster: Cluster) -> dict[str, float]:
+        if teacher := teacher_of(self.job, self.layout):
+            return {"teacher": Step(*teacher, cluster, self.rates).forward_time()}
+        lora = self.job.lora
+        in_each_step = self.job.reference and lora and lora.switches_off
+        return {"reference": self.forward_time()} if in_each_step else {}
 
     def _busy(self) -> list[float]:
         """Each stage's time per micro-batch."""

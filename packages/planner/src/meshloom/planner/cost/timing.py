@@ -63,7 +63,7 @@ class Timer:
         job, layout, rates = self.job, self.layout, self.rates
         length = job.image_patches if block.kind == "vision" else job.seq_len
         tokens = self.tokens * length / job.seq_len
-        core = self._core(block, tokens, length)
+        core = self._core(block, tokens, length // 2 if job.pairs else length)
         attention = self._half(block, block.attention.linears, tokens, sum(block.attention.widths))
         mlp = self._half(block, block.mlp, tokens, (2 + block.gated) * block.inner_width)
         tp, cp, ep = self._collectives(block, tokens)
@@ -97,16 +97,22 @@ class Timer:
         times = Times(forward + tp, backward + tp, tp=2 * tp)
         return self._beside(times, *self._traffic(sizes.held_by_embedding(self.job, layout)))
 
+    def scoring(self) -> tuple[float, float]:
+        """The head's product on the labels, and a pass of the loss over its logits."""
+        model, tokens = self.job.model, self.tokens * self.job.label_share
+        rows = model.vocabulary / self.layout.tp
+        logits = tokens * rows * 12 / (self.bandwidth * self.rates.loss)
+        return self._product(tokens, model.hidden, rows, self.peak), logits
+
     def head(self) -> Times:
         job, model, layout = self.job, self.job.model, self.layout
-        tokens = self.tokens * job.label_share
         head = Linear("head", model.hidden, model.vocabulary, "outputs")
-        product = self._product(tokens, *head.shape(layout.tp), self.peak)
-        logits = tokens * model.vocabulary / layout.tp * 12 / (self.bandwidth * self.rates.loss)
+        product, logits = self.scoring()
         tp = self.network.gather(Group(layout.tp, 1), self.tokens * model.hidden * job.width)
         weight = (product + self._accumulate(head.parameters(layout.tp))) * job.trains("head")
         if self.eager:  # The fused loss forms its gradients while it has the logits.
-            times = Times(2 * product + weight + 2 * logits + tp, tp, tp=2 * tp)
+            loss = (2 + sizes.has_plain_loss(job)) * product + weight + 2 * logits
+            times = Times((1 + job.mixed_loss) * loss + tp, tp, tp=2 * tp)
         else:
             times = Times(product + logits + tp, product + weight + logits + tp, weight, tp=2 * tp)
         return self._beside(times, *self._traffic(sizes.held_by_head(job, layout)))

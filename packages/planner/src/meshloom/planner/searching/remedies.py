@@ -15,7 +15,9 @@ _GROWTH = (1.25, 1.5, 2, 3, 4, 6, 8, 16, 32, 64, 128, 256, 512, 1024)
 
 def explain_shortfall(job: Job, cluster: Cluster, pins: space.Pins) -> str:
     least = min(_sizes(job, cluster, pins, exact=True), default=0.0)
-    changes = list(_changes(job, cluster, pins)) or ["choose a smaller model"]
+    changes = list(_changes(job, cluster, pins)) or [
+        "choose a smaller model" + " or teacher" * bool(job.teacher)
+    ]
     others = f" Also enough, each alone: {'; '.join(changes[1:])}." if changes[1:] else ""
     return (
         f"Nothing fits on {cluster.devices:,} x {cluster.name}: the smallest layout needs "
@@ -34,7 +36,8 @@ def _changes(job: Job, cluster: Cluster, pins: space.Pins) -> Iterator[str]:
     if cluster.kind != "cpu":
         if _fits(job, cluster, pins.model_copy(update={"cpu_offload": True})):
             each = job.width if job.lora else 8 + 4 * job.optimizer_states
-            host = each * job.model.parameters / GIB
+            teacher = job.width * job.teacher.parameters if job.teacher else 0
+            host = (each * job.model.parameters + teacher) / GIB
             yield f"set parallel.cpu_offload=true, with {host:,.0f} GiB of host memory in all"
         if job.precision == "fp32" and _fits(replace(job, precision="bf16-mixed"), cluster, pins):
             yield "set train.precision=bf16-mixed"
@@ -45,7 +48,7 @@ def _changes(job: Job, cluster: Cluster, pins: space.Pins) -> Iterator[str]:
     length = job.longest or job.seq_len
     while (length := length // 2) >= _LEAST_LENGTH:
         if _fits(replace(job, seq_len=min(job.seq_len, length), longest=length), cluster, pins):
-            yield f"set data.max_length={length}"
+            yield f"set data.max_length={length // 2 if job.pairs else length}"
             break
     quantised = replace(job, lora=replace(job.lora or Lora(), base_bits=4, quantises_all=True))
     if job.lora is None and _fits(replace(job, lora=Lora()), cluster, pins):

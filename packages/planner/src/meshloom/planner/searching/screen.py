@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from meshloom.planner.cost.cluster import Cluster
-from meshloom.planner.cost.job import Job, Layout
+from meshloom.planner.cost.job import Job, Layout, teacher_of
 from meshloom.planner.cost.memory import Memory
 from meshloom.planner.cost.parts import Parts
 from meshloom.planner.cost.step import Step, contents
@@ -27,7 +27,9 @@ class Rough(NamedTuple):
 def states(job: Job, layout: Layout, cluster: Cluster) -> float:
     """Bytes of weights, gradients and optimizer state on the mean device: no plan needs less."""
     parts, blocks = Parts(job, layout, cluster), enumerate(job.model.blocks)
-    return sum(block.count * parts.states(index) for index, block in blocks) / layout.pp
+    own = sum(block.count * parts.states(index) for index, block in blocks) / layout.pp
+    teacher = teacher_of(job, layout)
+    return own + (states(*teacher, cluster) if teacher else 0)
 
 
 def best_case(job: Job, layout: Layout, cluster: Cluster, pins: Pins) -> float:
@@ -36,7 +38,7 @@ def best_case(job: Job, layout: Layout, cluster: Cluster, pins: Pins) -> float:
     blocks = zip(job.model.blocks, step.blocks, strict=True)
     body = sum(block.count * sum(times[pins.recompute or "none"][:2]) for block, times in blocks)
     each = (body + sum(step.first[:2]) + sum(step.last[:2])) / layout.pp
-    return step.batch.micro_batches * each + sum(step.ending)
+    return step.batch.micro_batches * each + step.outside
 
 
 def judge(job: Job, layout: Layout, cluster: Cluster, pins: Pins, bar: float = math.inf) -> Rough:
