@@ -9,7 +9,7 @@ import transformers
 
 import support
 from meshloom.core import api, generate, registry
-from meshloom.core.run.folder import read_lines
+from meshloom.core.run.files import read_lines
 
 LOOKING = (
     "callbacks.exact_match={}",

@@ -14,9 +14,9 @@ from bitsandbytes import functional
 import oracles
 import support
 from meshloom.core import api, dry_run, evaluate, export, generate, registry
+from meshloom.core.run.counts import summarise
 from meshloom.core.run.design import design
 from meshloom.core.run.inference import Standalone
-from meshloom.core.run.summary import summarise
 from meshloom.core.run.trained import Trained
 from meshloom.lora.product import quantized_linear
 from meshloom.lora.quantized import Quantized

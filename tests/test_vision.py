@@ -16,10 +16,10 @@ import support
 from meshloom.core import api, generate, parse_recipe, registry
 from meshloom.core.launch import local
 from meshloom.core.launch.seat import Seat
+from meshloom.core.run.counts import summarise
 from meshloom.core.run.design import design
 from meshloom.core.run.dry_run import dry_run
 from meshloom.core.run.ranks import prepare_data
-from meshloom.core.run.summary import summarise
 
 FAMILIES = ("idefics3", "qwen3_vl")
 UNFROZEN = "model.vision.freeze=false"

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from meshloom.core.run.exporting import export as export
     from meshloom.core.run.generating import Conversation as Conversation
     from meshloom.core.run.generating import generate as generate
-    from meshloom.core.run.overview import summary as summary
+    from meshloom.core.run.summary import summary as summary
     from meshloom.core.run.training import train as train
     from meshloom.core.scaffold import new_plugin as new_plugin
 
@@ -46,7 +46,7 @@ _HOMES = {
     "parse_recipe": "recipe.loading",
     "recipe_schema": "recipe.json_schema",
     "report": "reporting",
-    "summary": "run.overview",
+    "summary": "run.summary",
     "train": "run.training",
     "verify_checkpoints": "run.checkpoints",
 }

@@ -9,7 +9,8 @@ from pydantic import Field
 
 from meshloom.core import api
 from meshloom.core.console import log
-from meshloom.core.run.folder import RunFolder, append_line
+from meshloom.core.run.files import append_line
+from meshloom.core.run.folder import RunFolder
 
 _LEAST_STEPS = 10
 _DEVIATIONS_PER_MAD = 1.4826

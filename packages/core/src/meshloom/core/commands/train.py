@@ -64,7 +64,7 @@ def _summary(
 ) -> None:
     """Count a model's parameters. Only its config is read, and no rank is started."""
     recipe = api.load_recipe(arguments or [], needs_data=False)
-    from meshloom.core.run.overview import summary
+    from meshloom.core.run.summary import summary
 
     found = summary(recipe, nproc, depth)
     print(json.dumps(dataclasses.asdict(found)) if as_json else found.table())

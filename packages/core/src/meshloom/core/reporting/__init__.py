@@ -5,7 +5,7 @@ from pathlib import Path
 from meshloom.core import api
 from meshloom.core.reporting.page import SIGNATURE, page
 from meshloom.core.reporting.reading import read_runs
-from meshloom.core.run.folder import write_atomically
+from meshloom.core.run.files import write_atomically
 
 
 def report(*runs: str | Path, output: str | Path | None = None) -> Path:

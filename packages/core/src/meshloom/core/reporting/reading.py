@@ -10,7 +10,8 @@ from typing import Any
 from meshloom.core import api
 from meshloom.core.console import log
 from meshloom.core.recipe.syntax import read_file
-from meshloom.core.run.folder import RunFolder, parse_line, read_lines
+from meshloom.core.run.files import parse_line, read_lines
+from meshloom.core.run.folder import RunFolder
 
 Series = dict[int, float]
 """Values by step."""

@@ -12,7 +12,8 @@ from meshloom.core.resume.reading import MODEL, checkpoint_name, stored_steps
 from meshloom.core.run import exporting
 from meshloom.core.run.building import choose_weights
 from meshloom.core.run.design import design
-from meshloom.core.run.folder import RunFolder, replacing
+from meshloom.core.run.files import replacing
+from meshloom.core.run.folder import RunFolder
 from meshloom.core.run.inference import recipe_for
 from meshloom.core.run.trained import find_checkpoint
 

@@ -15,10 +15,10 @@ from meshloom.core.model.assemble import materialise, parallelize
 from meshloom.core.parallel.meshes import Meshes
 from meshloom.core.recipe.schema import Recipe
 from meshloom.core.run import building
+from meshloom.core.run.counts import summarise
 from meshloom.core.run.design import Design, design
 from meshloom.core.run.memory import TensorMemory
 from meshloom.core.run.resolve import Hardware, resolve
-from meshloom.core.run.summary import summarise
 from meshloom.core.run.teaching import teacher_design
 from meshloom.core.step import gradients, guides
 from meshloom.core.step.packing import deal

@@ -11,7 +11,8 @@ from meshloom.core import api, registry
 from meshloom.core.console import log
 from meshloom.core.model import keys, sources
 from meshloom.core.resume.reading import Checkpoint, checkpoint_name
-from meshloom.core.run.folder import RunFolder, replacing
+from meshloom.core.run.files import replacing
+from meshloom.core.run.folder import RunFolder
 from meshloom.core.run.inference import Standalone
 from meshloom.core.run.trained import Trained
 

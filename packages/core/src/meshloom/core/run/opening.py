@@ -13,13 +13,13 @@ from meshloom.core.resume.saver import Saver
 from meshloom.core.resume.storage import Storage
 from meshloom.core.resume.tensors import restore_optimizer
 from meshloom.core.run import building, continuity, guiding, references, schedule, tuning
+from meshloom.core.run.counts import summarise
 from meshloom.core.run.design import Design
 from meshloom.core.run.feed import Feed
 from meshloom.core.run.folder import RunFolder
 from meshloom.core.run.listeners import Listeners
 from meshloom.core.run.resolve import Hardware, resolve
 from meshloom.core.run.session import Session
-from meshloom.core.run.summary import summarise
 from meshloom.core.run.work import Work
 from meshloom.core.step.stepper import Stepper
 

@@ -8,8 +8,8 @@ from meshloom.core import api, planning
 from meshloom.core.model.parts import blocks_of
 from meshloom.core.recipe.sections import Recompute
 from meshloom.core.resume.manifest import RunState
+from meshloom.core.run.counts import summarise
 from meshloom.core.run.design import Design
-from meshloom.core.run.summary import summarise
 
 _FIXED = ("optimizer.lr", "lr_schedule.warmup_steps", "lr_schedule.decay_steps", "train.precision")
 _BY_HARDWARE = ("train.micro_batch_tokens", "train.recompute", "train.compile")
