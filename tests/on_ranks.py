@@ -1,8 +1,10 @@
 """Functions that tests run on each rank, through `run_ranks`."""
 
+import logging
 from pathlib import Path
 
 from meshloom.conformance import memory
+from meshloom.core.console import log
 from meshloom.core.launch.job import join
 from meshloom.core.model.local import local_part
 from meshloom.core.resume.saver import Saver
@@ -55,3 +57,8 @@ def values_held(seat, recipe):
 def train_each_its_own(seat, recipes):
     """Train as hosts do whose files differ."""
     training._train(seat, recipes[seat.rank])
+
+
+def shows_notes(seat):
+    """Dropped rows are among the notes."""
+    return log.hasHandlers() and log.isEnabledFor(logging.INFO)

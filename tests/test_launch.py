@@ -1,5 +1,6 @@
 """Real processes: `--nproc`, torchrun, and ranks that fail, hang or are killed."""
 
+import logging
 import multiprocessing
 import os
 import random
@@ -11,8 +12,10 @@ from pathlib import Path
 import pytest
 
 import on_ranks
+import oracles
 import support
 from meshloom.core import api, diagnose, evaluate, train
+from meshloom.core.console import log
 from meshloom.core.launch import local
 from support import SGD
 
@@ -108,10 +111,43 @@ def test_ctrl_c_at_the_terminal_saves_and_stops_all_ranks(tmp_path):
     finally:
         process.kill()
     last = support.metrics(tmp_path / "run")[-1][0]
-    assert process.returncode == 128 + signal.SIGTERM  # as which it reaches the ranks
+    assert process.returncode == 128 + signal.SIGINT
     assert errors.count(f"Stopped and saved at step {last}.") == 1
     assert "Traceback" not in errors
     assert support.stored(tmp_path / "run", last)
+
+
+@pytest.mark.parametrize(
+    ("number", "stop"), [(signal.SIGTERM, SystemExit), (signal.SIGINT, KeyboardInterrupt)]
+)
+def test_a_signal_before_the_ranks_exist_is_not_lost(tmp_path, monkeypatch, number, stop):
+    start = local._start
+
+    def after_slow_imports(place, *rest):
+        if place[0] == 0:
+            os.kill(os.getpid(), number)
+        return start(place, *rest)
+
+    monkeypatch.setattr(local, "_start", after_slow_imports)
+    with pytest.raises(stop):
+        train(support.tiny_recipe(tmp_path), nproc=2)
+    assert not multiprocessing.active_children()
+    assert not (tmp_path / "run").exists()
+
+
+def test_ranks_speak_when_the_caller_has_set_up_the_root_logger(monkeypatch, caplog):
+    monkeypatch.setattr(log, "handlers", [])
+    caplog.set_level(logging.NOTSET, log.name)
+    caplog.set_level(logging.INFO)
+    assert local.run_ranks(1, on_ranks.shows_notes) == [True]
+
+
+def test_only_the_recipes_own_plugins_are_imported_for_the_ranks(tmp_path, monkeypatch):
+    monkeypatch.setattr(local, "warm_up", (modules := []).extend)
+    source = oracles.save_tiny(tmp_path / "model", "gpt2")
+    with pytest.raises(api.UserError, match="tp"):
+        train(oracles.from_source(tmp_path, source, "parallel.tp=3"), nproc=2)
+    assert [name for name in modules if ".core." not in name] == ["meshloom.hf.gpt2"]
 
 
 def _torchrun(recipe, *options):

@@ -1,7 +1,6 @@
 """Start the ranks of `--nproc` on this host, and report the first error among them."""
 
 import contextlib
-import logging
 import multiprocessing
 import os
 import signal
@@ -30,11 +29,16 @@ def warm_up(modules: Sequence[str]) -> None:
     forkserver.ensure_running()
 
 
-def run_ranks(count: int, function: Callable[..., T], *arguments: Any) -> list[T]:
+def run_ranks(
+    count: int,
+    function: Callable[..., T],
+    *arguments: Any,
+    on_signal: Callable[[int], None] = lambda number: None,
+) -> list[T]:
     """Call `function(seat, *arguments)` in `count` fresh processes, and return the results.
 
     When one fails the others are killed, and its error is raised here. SIGTERM and Ctrl-C
-    reach the ranks as SIGTERM.
+    reach the ranks as SIGTERM, and `on_signal` hears which it was.
     """
     running: dict[connection.Connection, tuple[int, Any]] = {}
 
@@ -43,15 +47,24 @@ def run_ranks(count: int, function: Callable[..., T], *arguments: Any) -> list[T
             with contextlib.suppress(ProcessLookupError):
                 os.kill(process.pid, number)
 
+    def pass_on(number: int) -> None:
+        on_signal(number)
+        signal_all(signal.SIGTERM)
+
     with (
         tempfile.TemporaryDirectory(prefix="meshloom-") as folder,
-        deferred_signals(lambda number: signal_all(signal.SIGTERM)) as received,
+        deferred_signals(pass_on) as received,
     ):
         try:
             for rank in range(count):
                 place = rank, count, rank, count, str(Path(folder, "store"))
-                pipe, process = _start(place, function, arguments)
-                running[pipe] = rank, process
+                try:
+                    pipe, process = _start(place, function, arguments)
+                    running[pipe] = rank, process
+                finally:
+                    # The first start waits for the imports, and no rank has heard a signal in
+                    # that time. Ctrl-C also ends the process that imports, so the start fails.
+                    _stop_if(received)
             return _collect(running, received)
         finally:
             signal_all(signal.SIGKILL)
@@ -59,11 +72,18 @@ def run_ranks(count: int, function: Callable[..., T], *arguments: Any) -> list[T
                 process.join()
 
 
+def _stop_if(signals: list[int]) -> None:
+    """End as this process would have, had the signal not been deferred."""
+    if signals:
+        is_ctrl_c = signals[0] == signal.SIGINT
+        raise (KeyboardInterrupt() if is_ctrl_c else SystemExit(128 + signals[0])) from None
+
+
 def _start(
     place: tuple[Any, ...], function: Callable[..., Any], arguments: tuple[Any, ...]
 ) -> tuple[connection.Connection, Any]:
     receiver, sender = _CONTEXT.Pipe(duplex=False)
-    settings = dict(os.environ), log.level if log.handlers else None
+    settings = dict(os.environ), log.getEffectiveLevel() if log.hasHandlers() else None
     process = _CONTEXT.Process(target=_rank, args=(sender, place, settings, function, arguments))
     process.start()
     sender.close()
@@ -81,9 +101,8 @@ def _collect(running: dict[Any, tuple[int, Any]], signals: list[int]) -> list[An
                 raise value
             process.join()
             del running[pipe]
-            if kind == "gone" and signals:
-                raise SystemExit(128 + signals[0])
             if kind == "gone":
+                _stop_if(signals)
                 raise api.RunError(f"Rank {rank} {_fate(process.exitcode)}.")
             results[rank] = value
     return [results[rank] for rank in sorted(results)]
@@ -117,7 +136,9 @@ def _rank(
     os.environ.clear()
     os.environ.update(environment)
     if level is not None:
-        show_messages(level or logging.WARNING)
+        log.setLevel(level)
+        if not log.hasHandlers():  # importing the user's script may have set logging up
+            show_messages(level)
     seat = Seat(*place, report=lambda error: pipe.send(("error", error)))  # type: ignore[misc]
     try:
         result = function(seat, *arguments)

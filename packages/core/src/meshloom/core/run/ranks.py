@@ -11,6 +11,7 @@ from meshloom.core.console import log
 from meshloom.core.launch import local
 from meshloom.core.launch.job import Job
 from meshloom.core.launch.seat import Seat, choose_accelerator
+from meshloom.core.model import sources
 from meshloom.core.recipe.schema import Recipe
 from meshloom.core.run.design import Design, check_data, design
 from meshloom.core.run.resolve import Hardware
@@ -18,19 +19,41 @@ from meshloom.core.run.resolve import Hardware
 T = TypeVar("T")
 
 
-def on_ranks(nproc: int, recipe: Recipe, work: Callable[..., T], *arguments: Any) -> T:
-    """Call `work(seat, recipe, *arguments)` here, or on `nproc` new ranks. Return the first's."""
+def on_ranks(
+    nproc: int,
+    recipe: Recipe,
+    work: Callable[..., T],
+    *arguments: Any,
+    config: api.Config | None = None,
+    on_signal: Callable[[int], None] = lambda number: None,
+) -> T:
+    """Call `work(seat, recipe, *arguments)` here, or on `nproc` new ranks. Return the first's.
+
+    `config` is as for `design`, and `on_signal` as for `run_ranks`.
+    """
     seat = Seat.from_environment()
+    if nproc < 1:
+        raise api.UserError(f"nproc is {nproc}, and should be at least 1.")
     if nproc == 1:
         return work(seat, recipe, *arguments)
     if seat.world_size > 1:
         raise api.UserError("torchrun has already started the ranks: leave out --nproc.")
-    plugins = [*registry.ACCELERATORS.installed(), *registry.MODELS.installed()]
-    local.warm_up([*(plugin.entry_point.module for plugin in plugins), work.__module__])
+    local.warm_up([*_plugin_modules(recipe), work.__module__])
     choose_accelerator(recipe.train.accelerator, nproc)
     with only_the_first_speaks(Seat(rank=-1)):
-        design(recipe, nproc)  # a layout that cannot work is refused before any rank starts
-    return local.run_ranks(nproc, work, recipe, *arguments)[0]
+        design(recipe, nproc, config)  # a layout that cannot work is refused before ranks start
+    return local.run_ranks(nproc, work, recipe, *arguments, on_signal=on_signal)[0]
+
+
+def _plugin_modules(recipe: Recipe) -> list[str]:
+    """Those of the recipe's own family and devices. Any other plugin may even be broken."""
+    model, device = recipe.model, recipe.train.accelerator
+    family = model.family or sources.family_name(model, sources.open_model(str(model.source)))
+    plugins = [
+        *(one for one in registry.ACCELERATORS.installed() if device in ("auto", one.name)),
+        *(one for one in registry.MODELS.installed() if one.name == family),
+    ]
+    return [plugin.entry_point.module for plugin in plugins]
 
 
 @contextmanager

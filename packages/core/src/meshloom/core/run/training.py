@@ -36,8 +36,10 @@ def train(recipe: Recipe, nproc: int = 1) -> TrainResult:
 
     `nproc` starts that many ranks on this host. Under torchrun, leave it at 1.
     """
+    heard: list[int] = []
     with messages_by_default():
-        return ranks.on_ranks(nproc, recipe, _train)
+        result = ranks.on_ranks(nproc, recipe, _train, on_signal=heard.append)
+    return dataclasses.replace(result, signal=heard[0]) if heard and result.signal else result
 
 
 def _train(seat: Seat, recipe: Recipe) -> TrainResult:
