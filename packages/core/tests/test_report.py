@@ -182,3 +182,11 @@ def test_it_needs_no_torch(tmp_path):
     run = write_run(tmp_path / "run", [step(1)])
     code = "import sys, meshloom.core as m; m.report(sys.argv[1]); sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code, run], check=True)
+
+
+def test_rows_are_named_without_the_secrets_of_their_url(tmp_path):
+    row = "https://me:secret@host/a.csv?token=secret:12"
+    run = write_run(tmp_path / "run", [step(1), {"step": 1, "samples": [{"row": row}]}])
+    (run / "spikes.jsonl").write_text(json.dumps({"step": 1, "loss": 3, "rows": [row]}))
+    text = Page(report(run)).text
+    assert (text.count("https://host/a.csv:12"), "secret" in text) == (2, False)

@@ -44,6 +44,12 @@ def without_secrets(value: object) -> str:
     return _URL_SECRETS.sub("", shortened(value))
 
 
+def row_name(origin: object) -> str:
+    """FILE:LINE, without the secrets of a file that is a URL."""
+    file, colon, line = str(origin).rpartition(":")
+    return without_secrets(file) + colon + line if line.isdecimal() else without_secrets(origin)
+
+
 def figure(value: float) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
 

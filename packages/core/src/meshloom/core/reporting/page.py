@@ -7,7 +7,7 @@ from importlib import resources
 from meshloom.core import api
 from meshloom.core.reporting import tables
 from meshloom.core.reporting.charts import chart, colour
-from meshloom.core.reporting.markup import Markup, figure, shortened, table, tag
+from meshloom.core.reporting.markup import Markup, figure, row_name, shortened, table, tag
 from meshloom.core.reporting.reading import Run, number
 
 SIGNATURE = '<!doctype html>\n<html lang="en" class="meshloom-report">'
@@ -109,7 +109,10 @@ def _samples(runs: Sequence[Run]) -> Iterator[Markup]:
         heads = ["", *(_label(index, runs[index]) for index in asked)] if len(runs) > 1 else []
         steps = sorted({step for own in asked.values() for step in own})
         rows = [[f"Step {step:,}", *(own.get(step) for own in asked.values())] for step in steps]
-        about = [(key.capitalize(), _quoted(text)) for key, text in question]
+        about = [
+            (key.capitalize(), _quoted(row_name(text) if key == "row" else text))
+            for key, text in question
+        ]
         yield tag("div", table([], about), table(heads, rows), class_="sample")
     if len(questions) > _MOST_SAMPLES:
         more = f"Prompts that are only in metrics.jsonl: {len(questions) - _MOST_SAMPLES}."
@@ -143,7 +146,7 @@ def _spikes(runs: Sequence[Run]) -> Iterator[Markup | None]:
         for spike in sorted(highest[:_MOST_SPIKES], key=lambda spike: spike["step"]):
             loss, usual = (figure(number(spike.get(key)) or 0) for key in ("loss", "usual"))
             origins = found if isinstance(found := spike.get("rows"), list) else []
-            names = shortened(api.listing(map(str, origins), 16))
+            names = shortened(api.listing(map(row_name, origins), 16))
             rows.append([f"Step {spike['step']:,}", f"{loss}, against a recent {usual}\n{names}"])
         yield table([], rows)
 
