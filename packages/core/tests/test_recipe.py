@@ -105,6 +105,7 @@ def test_an_override_does_not_leak_through_an_alias():
         ("data=null", "The recipe lacks data.train."),
         ("model.source.x=1", "source is 'm', not a section"),
         ("steps", "Expected key=value"),
+        ("data.columns={prompt:", "put all of 'data.columns=...' in quotes."),
         ("train.steps=[", "Cannot read the value of train.steps"),
     ],
 )

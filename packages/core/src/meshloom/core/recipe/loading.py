@@ -52,8 +52,18 @@ def with_overrides(values: Mapping[str, Any], overrides: Sequence[str]) -> dict[
                 f"Expected key=value, such as train.steps=20, but got {override!r}. "
                 "Only the first argument may be a recipe file."
             )
-        _set(result, key, syntax.parse(text, f"the value of {key}"))
+        _set(result, key, _value(key, text))
     return result
+
+
+def _value(key: str, text: str) -> Any:
+    try:
+        return syntax.parse(text, f"the value of {key}")
+    except UserError as error:
+        if text.startswith(("{", "[")) and not text.rstrip().endswith(("}", "]")):
+            hint = f"The shell splits at spaces: put all of '{key}=...' in quotes."
+            raise UserError(f"{error} {hint}") from None
+        raise
 
 
 def _read(path: Path) -> dict[str, Any]:
