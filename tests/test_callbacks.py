@@ -3,12 +3,14 @@
 import json
 import random
 
+import probes
 import pytest
 import torch
 import transformers
 
 import support
 from meshloom.core import api, generate, registry
+from meshloom.core.launch import local
 from meshloom.core.run.files import read_lines
 
 LOOKING = (
@@ -83,6 +85,36 @@ def test_answers_are_those_of_transformers_and_change_no_weight(taught, tmp_path
     assert support.values_of(run) == pytest.approx(support.values_of(plain), rel=1e-5)
 
 
+def test_under_dpo_the_answers_are_the_chosen_ones(tmp_path):
+    pairs = [{"prompt": "Hi", "chosen": "yes", "rejected": "never"}] * 2
+    answers = support.write_rows(tmp_path / "sft.jsonl", [{"prompt": "Hi", "response": "yes"}])
+    learning = f"data.train={answers}", "optimizer.lr=0.03", "train.steps=12"
+    base = support.train(support.tiny_recipe(tmp_path / "base", *learning)) / "export"
+    data = support.write_rows(tmp_path / "pairs.jsonl", pairs)
+    dpo = f"model={{source: {base}}}", f"data={{train: {data}, eval: {data}}}", "train.steps=1"
+    run = support.train(support.tiny_recipe(tmp_path, *dpo, "objective=dpo", *LOOKING))
+    assert [line["exact_match"] for line in evaluations(run)] == [1, 1]
+    assert [sample["reply"] for sample in evaluations(run)[-1]["samples"]] == ["yes", "yes"]
+
+
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [exhaustive("qwen3_moe", "parallel.ep=2"), exhaustive("llama", "train.compile=true")],
+)
+def test_answers_are_the_same_with_experts_on_ranks_and_compiled(tmp_path, family, keys):
+    def recipe(folder, *more):
+        return with_eval(tmp_path / folder, *support.SGD, *LOOKING, *more, family=family)
+
+    local.warm_up(support.PRELOAD)
+    run = local.run_ranks(2, probes.train_compiled_by, recipe("two", keys), "aot_eager")[0]
+    plain = support.train(recipe("one"))
+    support.assert_same_run(run, plain)
+    for found, expected in zip(evaluations(run), evaluations(plain), strict=True):
+        assert found["token_accuracy"] == expected["token_accuracy"]
+        replies = [[sample["reply"] for sample in line["samples"]] for line in (found, expected)]
+        assert replies[0] == replies[1] != [""] * 3
+
+
 def test_own_prompts_need_no_data_and_leave_dropout_as_it_was(tmp_path):
     lora = *support.LORA, "lora.dropout=0.5", "train.eval_every=2"
     plain = support.train(support.tiny_recipe(tmp_path, *lora, f"output={tmp_path}/plain"))
@@ -134,6 +166,7 @@ def test_early_stopping_counts_across_a_resume_and_stays_stopped(tmp_path, caplo
     assert (tmp_path / "run/export").is_dir()
     assert last_step() == 3
     assert last_step("callbacks.early_stopping.patience=5") == 5
+    assert last_step(f"data.eval={tmp_path}/train.jsonl") == 9  # the count starts again
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,7 @@ class _Patience(api.Listener):
         self._sign = -1 if is_loss or options.mode == "min" else 1
         self._best: float | None = None
         self._best_step = self._misses = 0
+        self._data: Any = None
 
     def on_start(self, run: api.RunView) -> api.Request | None:
         needs_data = self._options.metric == "eval_loss" and not run.recipe["data"].get("eval")
@@ -37,6 +38,8 @@ class _Patience(api.Listener):
                 "callbacks.early_stopping needs evaluations during the run. Set "
                 f"{'data.eval and ' * needs_data}train.eval_every."
             )
+        if self._data != (data := run.recipe["data"].get("eval")):  # the best is of other rows
+            self._data, self._best, self._misses = data, None, 0
         return self._verdict()
 
     def on_eval(self, run: api.RunView) -> api.Request | None:
@@ -65,13 +68,10 @@ class _Patience(api.Listener):
         return api.Request.STOP
 
     def state_dict(self) -> Mapping[str, Any]:
-        watched = [self._options.metric, self._sign]
-        return {"of": watched, "best": self._best, "step": self._best_step, "misses": self._misses}
+        counts = {"best": self._best, "step": self._best_step, "misses": self._misses}
+        return {"of": [self._options.metric, self._sign], "data": self._data, **counts}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state["of"] == self.state_dict()["of"]:
-            self._best, self._best_step, self._misses = (
-                state["best"],
-                state["step"],
-                state["misses"],
-            )
+            self._data, self._best = state["data"], state["best"]
+            self._best_step, self._misses = state["step"], state["misses"]
