@@ -100,3 +100,9 @@ def test_compare_also_answers_with_the_base(tmp_path, trained, capsys):
         support.command(capsys, "generate", tuned, *options)[1] == f"Base: {base}\nTrained: {own}\n"
     )
     assert base != own
+
+
+@pytest.mark.parametrize("temperature", [-1, float("nan")])
+def test_a_temperature_that_would_pick_nonsense_is_refused(trained, temperature):
+    with pytest.raises(api.UserError, match="0 or more"):
+        generate(trained, "Say a", temperature=temperature)

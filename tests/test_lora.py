@@ -467,4 +467,4 @@ def test_a_run_that_was_stored_with_the_first_keys_alone_resumes(tmp_path):
     recipe = support.tiny_recipe(tmp_path, "lora={use_dora: false}")
     first = {"type": "lora", "enable": True, "rank": 8, "alpha": 16.0, "dropout": 0.0}
     stored = recipe.as_dict() | {"lora": first | {"init_lora_weights": True}}
-    assert check_changes(recipe, stored, has_moved=False) == []
+    assert check_changes(recipe, stored) == []

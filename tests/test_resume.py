@@ -5,6 +5,7 @@ import json
 import pickle
 import shutil
 import signal
+import time
 from pathlib import Path
 
 import filelock
@@ -16,7 +17,15 @@ import yaml
 import on_ranks
 import oracles
 import support
-from meshloom.core import api, evaluate, inspect_checkpoint, load_recipe, train, verify_checkpoints
+from meshloom.core import (
+    api,
+    evaluate,
+    export,
+    inspect_checkpoint,
+    load_recipe,
+    train,
+    verify_checkpoints,
+)
 from meshloom.core.launch import local
 from meshloom.core.resume import manifest
 from meshloom.core.resume.storage import LocalStorage
@@ -386,3 +395,75 @@ def test_callback_state_that_json_would_change_is_refused(tmp_path, monkeypatch,
     monkeypatch.setattr(api.Listener, "state_dict", lambda self: state)
     with pytest.raises(api.RunError, match="callback progress would not come back"):
         support.train(support.tiny_recipe(tmp_path))
+
+
+def test_an_unfinished_run_whose_checkpoints_are_out_of_sight_does_not_start_over(tmp_path):
+    url = f"checkpoint.url={tmp_path / 'scratch'}"
+    support.train(support.tiny_recipe(tmp_path, "train.steps=1"))
+    shutil.copytree(tmp_path / "run/checkpoints", tmp_path / "scratch")
+    run = train(support.tiny_recipe(tmp_path, url, "callbacks.scripted.signal_at=2")).folder
+    with pytest.raises(api.UserError, match="url=None has only step 1"):
+        support.train(support.tiny_recipe(tmp_path))
+    (tmp_path / "scratch").rename(tmp_path / "unmounted")
+    with pytest.raises(api.UserError, match=r"reached step 2.*gone from .*scratch"):
+        support.train(support.tiny_recipe(tmp_path, url))
+    assert len(support.metrics(run)) == 2
+
+
+def test_a_failure_waits_for_the_save_that_is_under_way(tmp_path, monkeypatch):
+    commit = LocalStorage.commit
+
+    def fail(self, run):
+        if run.step == 2:
+            raise api.RunError("a callback's bug")
+
+    monkeypatch.setattr(LocalStorage, "commit", lambda *given: time.sleep(0.3) or commit(*given))
+    monkeypatch.setattr(api.Listener, "on_step", fail)
+    settings = "checkpoint.every=1", "callbacks.progress.enable=false"
+    with pytest.raises(api.RunError, match="bug"):
+        support.train(support.tiny_recipe(tmp_path, *settings))
+    assert _steps(tmp_path / "run") == ["step-1"]
+
+
+def test_a_run_that_is_ended_where_it_was_interrupted_is_evaluated(tmp_path):
+    evaluating = f"data.eval={tmp_path / 'eval.jsonl'}"
+    train(support.tiny_recipe(tmp_path, evaluating, "callbacks.scripted.signal_at=2"))
+    run = support.train(support.tiny_recipe(tmp_path, evaluating, "train.steps=2"))
+    assert [step for step, _ in support.metrics(run, "eval_loss")] == [0, 2]
+
+
+def test_evaluating_on_rows_that_were_not_held_out_warns(tmp_path, caplog):
+    run = support.train(support.tiny_recipe(tmp_path, "data.eval=0.2", "train.steps=1"))
+    evaluate(run)
+    evaluate(run, [f"data.eval={tmp_path / 'eval.jsonl'}"])
+    assert "held out" not in caplog.text
+    evaluate(run, ["data.eval=0.5"])
+    assert "may have been trained on these rows" in caplog.text
+
+
+def test_a_finished_adapter_finds_a_base_that_has_moved(tmp_path, finished, caplog):
+    source = shutil.copytree(finished / "export", tmp_path / "model")
+    settings = f"model={{source: {source}}}", f"data.eval={tmp_path / 'eval.jsonl'}", *LORA
+    run = support.train(support.tiny_recipe(tmp_path, *settings))
+    moved = source.rename(tmp_path / "moved")
+    with pytest.raises(api.UserError, match=r"set model\.source in .*recipe\.yaml"):
+        evaluate(run)
+    recipe = run / "recipe.yaml"
+    recipe.write_text(recipe.read_text().replace(str(source), str(moved)))
+    loss = evaluate(run / "checkpoints/step-3")["eval_loss"]
+    assert loss == pytest.approx(support.values_of(run, "eval_loss")[-1])
+    config = json.loads((export(run, dtype="bfloat16") / "adapter_config.json").read_text())
+    assert config["base_model_name_or_path"] == str(moved)
+    assert "An adapter is always float32" in caplog.text
+
+
+@pytest.mark.parametrize("nproc", [1, pytest.param(2, marks=pytest.mark.distributed)])
+def test_a_whole_model_is_evaluated_without_its_source(tmp_path, finished, nproc):
+    source = shutil.copytree(finished / "export", tmp_path / "model")
+    settings = f"model={{source: {source}}}", f"data.eval={tmp_path / 'eval.jsonl'}"
+    run = support.train(support.tiny_recipe(tmp_path, *settings, "train.steps=1"))
+    shutil.rmtree(source)
+    if nproc > 1:
+        local.warm_up(support.PRELOAD)
+    loss = evaluate(run, nproc=nproc)["eval_loss"]
+    assert loss == pytest.approx(support.values_of(run, "eval_loss")[-1])

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 import xxhash
@@ -36,11 +36,14 @@ FREE_ON_RESUME = (
 _LOCATIONS = ("model.source", "model.tokenizer")
 
 
-def _flatten(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+def flattened(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """By the keys of the command line, such as `transforms.0.rank`."""
+    if isinstance(value, list) and all(isinstance(entry, dict) for entry in value):
+        value = dict(enumerate(value))
     if isinstance(value, dict):
         for key, child in value.items():
-            yield from _flatten(child, f"{path}.{key}" if path else str(key))
-    elif value is not None:
+            yield from flattened(child, f"{path}.{key}" if path else str(key))
+    else:
         yield path, value
 
 
@@ -49,21 +52,21 @@ def _under(key: str, prefixes: list[str]) -> bool:
 
 
 def _free(recipe: Recipe) -> list[str]:
-    chosen = [(name, value) for name, value in recipe if isinstance(value, Choice)]
+    chosen: list[tuple[str, Choice]] = [
+        (name, value) for name, value in recipe if isinstance(value, Choice)
+    ]
+    chosen += [(f"transforms.{at}", one) for at, one in enumerate(recipe.transforms)]
     return [*FREE_ON_RESUME, *(f"{n}.{key}" for n, c in chosen for key in c.free_on_resume)]
 
 
 def _chosen(recipe: Recipe) -> dict[str, Any]:
     """The keys that are not at their defaults, so that a release with more keys has the same."""
-    return dict(_flatten(recipe.model_dump(mode="json", by_alias=True, exclude_defaults=True)))
+    return dict(flattened(recipe.model_dump(mode="json", by_alias=True, exclude_defaults=True)))
 
 
-def _is_newer(key: str, stored: Mapping[str, Any]) -> bool:
-    """Whether the release that stored a recipe had the key's section, and not the key."""
-    name, _, rest = key.partition(".")
-    if name not in stored:
-        return True
-    return bool(rest) and isinstance(stored[name], Mapping) and _is_newer(rest, stored[name])
+def is_gone(place: object) -> bool:
+    """Whether a stored recipe's `model.source`, say, is a local path that no longer exists."""
+    return isinstance(place, str) and Path(place).is_absolute() and not Path(place).exists()
 
 
 def is_allowed(recipe: Recipe, key: str) -> bool:
@@ -72,15 +75,12 @@ def is_allowed(recipe: Recipe, key: str) -> bool:
     return allowed if isinstance(allowed, bool) else _under(key, allowed)
 
 
-def check_changes(recipe: Recipe, stored: Mapping[str, Any], *, has_moved: bool) -> list[str]:
-    """Refuse a resume that changes what it may not. Return the changes that were allowed.
-
-    `has_moved` says that the model or the tokenizer is no longer where it was.
-    """
-    old, new = dict(_flatten(stored)), dict(_flatten(recipe.as_dict()))
+def check_changes(recipe: Recipe, stored: Mapping[str, Any]) -> list[str]:
+    """Refuse a resume that changes what it may not. Return the changes that were allowed."""
+    old, new = dict(flattened(stored)), dict(flattened(recipe.as_dict()))
+    has_moved = any(is_gone(old.get(key)) for key in _LOCATIONS)
     free = [*_free(recipe), *(_LOCATIONS if has_moved else ())]
-    chosen = _chosen(recipe)
-    free += [key for key in new if key not in chosen and _is_newer(key, stored)]
+    free += new.keys() - old.keys() - _chosen(recipe).keys()  # a later release's, at its default
     changes = {
         key: f"{key}: {json.dumps(old.get(key))} -> {json.dumps(new.get(key))}"
         for key in {**old, **new}
@@ -97,9 +97,9 @@ def check_changes(recipe: Recipe, stored: Mapping[str, Any], *, has_moved: bool)
 
 
 def default_output(recipe: Recipe) -> str:
-    """runs/NAME. The name stays the same when only keys that are free on resume change."""
+    """runs/NAME. It is how the same command finds its run, so no release may change it."""
     values = _chosen(recipe)
-    free = [*FREE_ON_RESUME, "data.eval"]
+    free = [*FREE_ON_RESUME, "data.eval", "data.workers"]
     fixed = {key: value for key, value in values.items() if not _under(key, free)}
     digest = xxhash.xxh3_64_hexdigest(json.dumps(fixed, sort_keys=True).encode())[:8]
     data = values.get("data.train")

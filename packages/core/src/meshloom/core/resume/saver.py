@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import datetime
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
@@ -26,8 +27,17 @@ class Saver:
     while the next step computes, and training waits only if the update comes first.
     """
 
-    def __init__(self, storage: Storage, keep: int | None, rank: int, world_size: int) -> None:
+    def __init__(
+        self,
+        storage: Storage,
+        keep: int | None,
+        rank: int,
+        world_size: int,
+        on_saved: Callable[[int], None] = lambda step: None,
+    ) -> None:
+        """On the first rank, `on_saved` hears of each step that has become durable."""
         self._storage, self._keep, self._is_first = storage, keep, rank == 0
+        self._on_saved = on_saved
         # A group of its own: its collectives run beside those of training.
         self._group = dist.new_group(backend="gloo", timeout=_PATIENCE) if world_size > 1 else None
         self._thread = ThreadPoolExecutor(1, "meshloom-save")
@@ -53,7 +63,8 @@ class Saver:
             saving.result()
 
     def close(self) -> None:
-        self._thread.shutdown(wait=False)
+        """After a failure, finish the save that is under way, unless that needs other ranks."""
+        self._thread.shutdown(wait=self._group is None)
 
     def _save(self, contents: Contents) -> None:
         try:
@@ -68,6 +79,8 @@ class Saver:
             with contextlib.suppress(OSError):
                 self._storage.sweep()  # on a full disk, give the room back
             raise
+        if self._is_first:
+            self._on_saved(progress.step)
         if self._is_first and self._keep:
             self._prune(self._keep, progress.best_step)
 

@@ -8,7 +8,7 @@ from meshloom.core.model import sources
 from meshloom.core.model.assemble import DTYPES, Options, assemble
 from meshloom.core.model.local import LocalModel
 from meshloom.core.model.observing import Observer
-from meshloom.core.model.starting import starting_weights
+from meshloom.core.model.starting import Start, starting_weights
 from meshloom.core.parallel.meshes import Meshes
 from meshloom.core.resume.reading import MODEL, Checkpoint
 from meshloom.core.run.design import Design
@@ -63,6 +63,15 @@ def _lr_factors(design: Design) -> dict[str, float]:
     return factors
 
 
+def start_of(design: Design) -> Start:
+    """The source's weights, and random ones where it has none."""
+    model, stored = design.recipe.model, None
+    if model.source and model.pretrained:
+        stored = design.stored or sources.open_model(model.source)
+    seed = design.recipe.train.seed
+    return starting_weights(design.blueprint, stored, strict=model.strict, seed=seed)
+
+
 def choose_weights(design: Design, checkpoint: Checkpoint | None) -> tuple[api.Weights, str | None]:
     """Return every parameter's values, and the identity of a base that checkpoints may rely on."""
     saved = checkpoint.tensors(MODEL) if checkpoint else {}
@@ -72,17 +81,11 @@ def choose_weights(design: Design, checkpoint: Checkpoint | None) -> tuple[api.W
         saved = {n: codecs[n].decoded(data) if n in codecs else data for n, data in saved.items()}
         if checkpoint.state.base_identity is None:
             return saved, None
-    model = design.recipe.model
-    stored = None
-    if model.source and model.pretrained:
-        stored = design.stored or sources.open_model(model.source)
-    start = starting_weights(
-        design.blueprint, stored, strict=model.strict, seed=design.recipe.train.seed
-    )
+    start, source = start_of(design), design.recipe.model.source
     if checkpoint and start.identity != checkpoint.state.base_identity:
         raise api.UserError(
             f"The checkpoint {checkpoint.location} holds only what was trained, and the weights of "
-            f"{model.source} are not those that it was trained on. Restore the original model."
+            f"{source} are not those that it was trained on. Restore the original model."
         )
     relies_on_base = start.complete and not all(weight.is_own for weight in design.weights)
     return {**start.weights, **saved}, start.identity if relies_on_base else None

@@ -12,7 +12,7 @@ from meshloom.core.resume.reading import MODEL, checkpoint_name, stored_steps
 from meshloom.core.run import exporting
 from meshloom.core.run.building import choose_weights
 from meshloom.core.run.design import design
-from meshloom.core.run.files import replacing
+from meshloom.core.run.files import replacing, write_json_files
 from meshloom.core.run.folder import RunFolder
 from meshloom.core.run.inference import recipe_for
 from meshloom.core.run.trained import find_checkpoint
@@ -71,7 +71,8 @@ def convert_checkpoint(
     tensors = keys.to_disk(choose_weights(plan, None)[0], plan.blueprint.family.keys)
     with replacing(target) as folder:
         model = exporting.PlainModel(plan.blueprint.config, plan.stored.generation_config, tensors)
-        exporting.write_model(model, folder, dtype, limit)
+        exporting.write_model(model, folder, dtype, limit, exporting.exact_keys(plan))
+        write_json_files(folder, plan.processor_files)
         try:
             plan.recipe.data.tokenizer(plan.recipe.data_context()).save(folder)
         except api.UserError as error:

@@ -1,7 +1,5 @@
 """Decide whether a recipe may go on in a run folder. Nothing is written here."""
 
-from pathlib import Path
-
 from meshloom.core import api
 from meshloom.core.console import log
 from meshloom.core.recipe.changes import check_changes, is_allowed
@@ -15,16 +13,23 @@ def check_place(recipe: Recipe, folder: RunFolder, stored: RunState | None) -> N
     """Refuse to start over a run whose checkpoints are elsewhere, or to take over another's."""
     facts, url = folder.facts(), recipe.checkpoint.url
     is_elsewhere = facts.get("checkpoints") != url
-    if stored is None and is_elsewhere and folder.read_metrics():
+    step = stored.progress.step if stored else 0
+    saved = facts.get("saved_step") or facts.get("exported_step") or 0
+    if is_elsewhere and (saved > step or (stored is None and folder.read_metrics())):
+        found = (
+            f"checkpoint.url={url} has only step {step}"
+            if stored
+            else f"there is no checkpoint at checkpoint.url={url}"
+        )
         raise api.UserError(
             f"The run {folder.path} was started with checkpoint.url={facts.get('checkpoints')}, "
-            f"and there is no checkpoint at checkpoint.url={url}. Set it as it was, or choose "
-            "another output."
+            f"and {found}. Set it as it was, or choose another output."
         )
-    if stored is None and facts.get("exported_step"):
+    if stored is None and saved:
         raise api.UserError(
-            f"The run {folder.path} is finished and its checkpoints are gone, so it cannot go on. "
-            "Choose another output, with its export/ as model.source if you like."
+            f"The run {folder.path} had reached step {saved}, and its checkpoints are gone from "
+            f"{url or folder.path / 'checkpoints'}. Restore them. To start again, remove the run "
+            "folder or choose another output."
         )
     owner = stored.recipe["output"] if stored else recipe.output
     if url and is_elsewhere and owner != recipe.output and not is_allowed(recipe, "output"):
@@ -49,9 +54,7 @@ def progress_of(recipe: Recipe, data: api.PreparedData, stored: RunState | None)
 def check_resume(design: Design, data: api.PreparedData, stored: RunState, last_step: int) -> None:
     """Refuse changes of the recipe, the model and the data that the user has not allowed."""
     recipe = design.recipe
-    places = [stored.recipe["model"][key] for key in ("source", "tokenizer")]
-    has_moved = any(p and Path(p).is_absolute() and not Path(p).exists() for p in places)
-    for change in check_changes(recipe, stored.recipe, has_moved=has_moved):
+    for change in check_changes(recipe, stored.recipe):
         log.warning("Continuing with a change: %s", change)
     _check_config(design, stored)
     _check_data(recipe, data, stored)
@@ -97,6 +100,9 @@ def _announce(recipe: Recipe, step: int, last_step: int) -> None:
     schedule = recipe.lr_schedule
     if last_step > int(schedule.decay_steps) and schedule.type != "constant":
         log.warning(
-            "The run keeps its schedule: the learning rate is at its floor after step %s.",
+            "The run keeps its schedule: the learning rate is at its floor after step %s. If the "
+            "shorter run was a trial, choose another output. To stretch the schedule, add "
+            "lr_schedule.decay_steps=%d 'checkpoint.allow_changes=[lr_schedule]'.",
             schedule.decay_steps,
+            last_step,
         )

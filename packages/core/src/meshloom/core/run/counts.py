@@ -38,7 +38,7 @@ class Summary(Counts):
             for name, *cells in rows
         ]
         memory = ", ".join(f"{kind} {readable(max(n))}" for kind, n in self.memory_bytes.items())
-        return "\n".join([*lines, f"Layout: {self.layout}. On the fullest device: {memory}."])
+        return "\n".join([*lines, f"On the fullest device ({self.layout}): {memory}."])
 
 
 def _bounds(values: Sequence[int]) -> list[int]:

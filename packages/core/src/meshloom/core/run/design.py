@@ -1,8 +1,10 @@
 """All that follows from a recipe and a number of ranks, before any data or weight is read."""
 
 import copy
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from meshloom.core import api, planning, registry
 from meshloom.core.model import sources
@@ -39,6 +41,12 @@ class Design:
     @property
     def image_tokens(self) -> api.ImageTokens | None:
         return sources.image_tokens(self.blueprint.family, self.blueprint.config)
+
+    @property
+    def processor_files(self) -> Mapping[str, Any]:
+        """For a vision model, the JSON files that go wherever the tokenizer goes, by name."""
+        family, config = self.blueprint.family, self.blueprint.config
+        return family.processor_files(config) if isinstance(family, api.VisionFamily) else {}
 
     @property
     def stages(self) -> list[StagePlan]:

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from meshloom.core import api
+from meshloom.core.console import log, messages_by_default
 from meshloom.core.launch.job import join
 from meshloom.core.launch.seat import Seat
 from meshloom.core.recipe.loading import parse_recipe, with_overrides
 from meshloom.core.recipe.schema import Recipe
 from meshloom.core.run import building, guiding, metrics, ranks, references
+from meshloom.core.run.design import design
 from meshloom.core.run.folder import RunFolder
 from meshloom.core.run.resolve import resolve
 from meshloom.core.run.trained import Trained, find_checkpoint
@@ -21,27 +23,36 @@ def evaluate(run: str | Path, overrides: Sequence[str] = (), nproc: int = 1) -> 
     """
     trained = Trained.open(str(run))
     recipe = parse_recipe(with_overrides(trained.recipe_values, overrides))
-    return ranks.on_ranks(nproc, recipe, _evaluate, trained.checkpoint.location)
+    where, config = (trained.checkpoint.location, trained.home), trained.checkpoint.state.config
+    with messages_by_default():
+        return ranks.on_ranks(nproc, recipe, _evaluate, *where, config=config)
 
 
-def _evaluate(seat: Seat, recipe: Recipe, location: str) -> dict[str, float]:
+def _evaluate(
+    seat: Seat, recipe: Recipe, location: str, home: RunFolder | None
+) -> dict[str, float]:
     checkpoint = find_checkpoint(location, verify=False)
     with ranks.only_the_first_speaks(seat):
         hardware = ranks.find_hardware(recipe, seat.local_ranks)
-        plan = Trained(checkpoint).design_for(recipe, seat.world_size)
+        plan = design(recipe, seat.world_size, checkpoint.state.config)
         timeout, needs_group = recipe.sizes.timeout, plan.layout.uses_fsdp
         with join(seat, hardware.accelerator, timeout, needs_group=needs_group) as job:
             data = ranks.agreed_data(plan, job)
             if data.eval is None:
                 raise api.UserError("The recipe's data has no evaluation set. Add data.eval=FILE.")
+            is_held_out = isinstance(getattr(recipe.data, "eval", None), float)
+            if is_held_out and data.train.fingerprint != checkpoint.state.data_fingerprint:
+                log.warning(
+                    "data.eval is a fraction of data.train, and not the one that the run held out: "
+                    "the model may have been trained on these rows."
+                )
             plan = resolve(plan, hardware, steps=1, longest=data.longest)
             with job.unhurried():  # the base may have to be downloaded
                 weights, _ = building.choose_weights(plan, checkpoint)
             model = building.empty_model(plan, seat.rank, job.device)
             forward = building.make_forward(plan, model, hardware.accelerator)
-            examples, home = references.every(data.eval), RunFolder(Path(location).parent.parent)
-            earlier = home if "://" not in location and home.exists() else None
-            guiding.attach(forward, plan, data, examples, job, earlier=earlier, keep_in=None)
+            examples = references.every(data.eval)
+            guiding.attach(forward, plan, data, examples, job, earlier=home, keep_in=None)
             model.load(weights, job.tick)
             size = recipe.train.batch_size
             loss = metrics.evaluation_loss(forward, data.eval, size, len(data.eval), job.tick)

@@ -11,6 +11,7 @@ from meshloom.core import api, registry
 from meshloom.core.console import log
 from meshloom.core.model import keys, sources
 from meshloom.core.resume.reading import Checkpoint, checkpoint_name
+from meshloom.core.run.design import Design
 from meshloom.core.run.files import replacing
 from meshloom.core.run.folder import RunFolder
 from meshloom.core.run.inference import Standalone
@@ -68,7 +69,7 @@ def export_run(folder: RunFolder, step: int) -> None:
     checkpoint = Checkpoint.open(folder.checkpoints(facts["checkpoints"]), checkpoint_name(step))
     with replacing(folder.export) as partial:
         limit = parse_size(api.DEFAULT_SHARD_SIZE)
-        _write(Trained(checkpoint), partial, folder.export, "auto", limit, merge=False)
+        _write(Trained(checkpoint, folder), partial, folder.export, "auto", limit, merge=False)
     folder.note(exported_step=step)
     log.info("Exported to %s", folder.export)
 
@@ -103,11 +104,11 @@ def _write(
     adapter = None if merge else blueprint.adapter
     card = _model_card(trained, "peft" if adapter else "transformers")
     (folder / "README.md").write_text(card, "utf-8")
-    # A router's bias decides between near ties, and 16 bits would change its choices.
-    buffers = (weight.name for weight in trained.design.weights if weight.rule.buffer)
-    exact = frozenset(keys.renamed(name, blueprint.family.keys) for name in buffers)
+    exact = exact_keys(trained.design)
     if not adapter:
         return write_model(trained, folder, dtype, shard_bytes, exact)
+    if dtype not in ("auto", "float32"):
+        log.warning("An adapter is always float32. For a whole model in %s, add --merge.", dtype)
     base = str(blueprint.source)
     is_whole = trained.checkpoint.state.base_identity is None
     is_changed = is_whole or blueprint.rewritten or trained.design.recipe.model.config
@@ -121,6 +122,12 @@ def _write(
         base = str(target.absolute() / "base")
     adapter.save(trained.parameters, folder, base)
     return None
+
+
+def exact_keys(design: Design) -> frozenset[str]:
+    """A router's bias decides between near ties, and 16 bits would change its choices."""
+    buffers = (weight.name for weight in design.weights if weight.rule.buffer)
+    return frozenset(keys.renamed(name, design.blueprint.family.keys) for name in buffers)
 
 
 def _loads_as_trained(source: str, config: api.Config) -> bool:

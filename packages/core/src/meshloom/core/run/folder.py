@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import filelock
 import yaml
@@ -15,7 +15,14 @@ from meshloom.core import api
 from meshloom.core.recipe.schema import Recipe
 from meshloom.core.resume import manifest
 from meshloom.core.resume.storage import Storage, open_storage
-from meshloom.core.run.files import append_line, read_lines, replacing, write_atomically
+from meshloom.core.run.files import (
+    append_line,
+    read_lines,
+    replacing,
+    write_atomically,
+    write_json_files,
+    writing,
+)
 
 FORMAT = "meshloom-run"
 VERSION = 1
@@ -48,11 +55,26 @@ class RunFolder:
         return self.path / "tokenizer"
 
     @property
+    def references(self) -> Path:
+        return self.path / "references.safetensors"
+
+    @property
     def _facts(self) -> Path:
         return self.path / "run.json"
 
     def exists(self) -> bool:
         return self._facts.is_file()
+
+    @classmethod
+    def around(cls, location: str | Path) -> Self | None:
+        """The run at `location`, or the one that has a checkpoint or an export there."""
+        path = Path(location).expanduser().absolute()
+        places = [path]
+        if path.parent.name == "checkpoints":
+            places.append(path.parent.parent)
+        elif path.name.startswith("export"):
+            places.append(path.parent)
+        return next((folder for folder in map(cls, places) if folder.exists()), None)
 
     def checkpoints(self, url: str | None) -> Storage:
         return open_storage(url or str(self.path / "checkpoints"))
@@ -76,7 +98,8 @@ class RunFolder:
 
     def note(self, **facts: Any) -> None:
         content = {"format": FORMAT, "version": VERSION, **self.facts(), **facts}
-        write_atomically(self._facts, json.dumps(content, indent=2) + "\n")
+        with writing(self._facts):
+            write_atomically(self._facts, json.dumps(content, indent=2) + "\n")
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -103,10 +126,6 @@ class RunFolder:
         finally:
             lock.release()
 
-    @property
-    def references(self) -> Path:
-        return self.path / "references.safetensors"
-
     def begin(
         self, recipe: Recipe, data: api.PreparedData, step: int, processor: Mapping[str, Any]
     ) -> None:
@@ -114,14 +133,15 @@ class RunFolder:
 
         `processor` has JSON files, by name, that go wherever the tokenizer goes.
         """
-        self.note(chat=data.chat, data=data.report, checkpoints=recipe.checkpoint.url)
+        self.note(
+            chat=data.chat, data=data.report, checkpoints=recipe.checkpoint.url, saved_step=step
+        )
         if self.facts().get("exported_step", 0) > step:
             self.note(exported_step=0)
         write_atomically(self.recipe, yaml.safe_dump(recipe.as_dict(), sort_keys=False))
         with replacing(self.tokenizer) as folder:
             data.tokenizer.save(folder)
-            for name, content in processor.items():
-                (folder / name).write_text(json.dumps(content, indent=2), "utf-8")
+            write_json_files(folder, processor)
         for path in (self.metrics, *filter(Path.exists, [self.spikes])):
             kept = [line for line in read_lines(path) if step and line["step"] <= step]
             write_atomically(path, "".join(json.dumps(line) + "\n" for line in kept))
@@ -134,5 +154,5 @@ class RunFolder:
 
     def sync_metrics(self) -> None:
         """Make the lines durable, so that no checkpoint is ahead of them."""
-        with self.metrics.open("a") as file:
+        with writing(self.metrics), self.metrics.open("a") as file:
             os.fsync(file.fileno())

@@ -30,8 +30,10 @@ class Conversation:
         chat: bool | None = None,
         base: bool = False,
     ) -> None:
+        if not temperature >= 0:
+            raise api.UserError(f"The temperature is {temperature}, and should be 0 or more.")
         source = str(source)
-        self._chat = _was_trained_on_chats(Path(source).expanduser()) if chat is None else chat
+        self._chat = _was_trained_on_chats(source) if chat is None else chat
         self._model = (
             Standalone.at_start(Trained.open(source)) if base else Standalone.of_source(source)
         )
@@ -100,10 +102,10 @@ def generate(
     return speaker.say(prompt, images)
 
 
-def _was_trained_on_chats(path: Path) -> bool:
+def _was_trained_on_chats(source: str) -> bool:
     """For a run folder, its exports and its checkpoints. Any other model is taken for a chat's."""
-    depth = 2 if path.parent.name == "checkpoints" else int(path.name.startswith("export"))
-    return bool(RunFolder(path.joinpath(*[".."] * depth)).facts().get("chat", True))
+    home = RunFolder.around(source)
+    return not home or bool(home.facts().get("chat", True))
 
 
 def _room(size: api.Dimensions, prompt_tokens: int, wanted: int) -> int:

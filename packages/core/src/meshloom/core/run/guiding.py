@@ -1,11 +1,9 @@
 """Give a run the reference or the teacher that its objective asks for."""
 
-import dataclasses
 from collections.abc import Iterator
 
 from meshloom.core import api
 from meshloom.core.launch.job import Job
-from meshloom.core.model import sources
 from meshloom.core.recipe.changes import is_allowed
 from meshloom.core.run import building, references
 from meshloom.core.run.design import Design, check_data
@@ -35,10 +33,10 @@ def attach(
         with job.unhurried():  # it may have to be downloaded
             teacher = teacher_design(plan, source)
             check_data(teacher, data)
-            weights, teacher_identity = building.choose_weights(teacher, None)
-        job.on_first(lambda: _check_teacher(plan, teacher_identity, earlier, keep_in))
+            taught = building.start_of(teacher)
+        job.on_first(lambda: _check_teacher(plan, taught.identity, earlier, keep_in))
         model = building.empty_model(teacher, job.seat.rank, job.device)
-        model.load(weights, job.tick)
+        model.load(taught.weights, job.tick)
         forward.guide = guides.Teacher(model, forward.logits_per_slice)
         forward.shares_prefixes &= teacher.blueprint.shortcuts.shared_prefixes
     elif objective.needs_reference and plan.blueprint.switch_off:
@@ -49,7 +47,8 @@ def attach(
 
         def start() -> tuple[api.Weights, str]:
             with job.unhurried():
-                return _starting(plan, data, job)
+                given = building.start_of(plan)
+                return building.first_weights(plan, given.weights, data.train, job), given.identity
 
         used = references.complete(scores, identity, examples, forward, start, job)
         if keep_in and used is not None:
@@ -58,7 +57,7 @@ def attach(
 
 
 def _check_teacher(
-    plan: Design, identity: str | None, earlier: RunFolder | None, keep_in: RunFolder | None
+    plan: Design, identity: str, earlier: RunFolder | None, keep_in: RunFolder | None
 ) -> None:
     before = earlier.facts().get("teacher") if earlier else None
     if before not in (None, identity) and not is_allowed(plan.recipe, "objective.teacher"):
@@ -69,12 +68,3 @@ def _check_teacher(
         )
     if keep_in:
         keep_in.note(teacher=identity)
-
-
-def _starting(plan: Design, data: api.PreparedData, job: Job) -> tuple[api.Weights, str]:
-    model, identity = plan.recipe.model, ""
-    if model.source and model.pretrained:
-        plan = dataclasses.replace(plan, stored=(stored := sources.open_model(model.source)))
-        identity = stored.weights().identity
-    weights, _ = building.choose_weights(plan, None)
-    return building.first_weights(plan, weights, data.train, job), identity

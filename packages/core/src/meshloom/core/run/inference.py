@@ -62,7 +62,7 @@ class Standalone:
         """Load a run's model before any transform and any training."""
         recipe = trained.design.recipe
         plain: dict[str, Any] = {"transforms": [], "lora": None, "train.precision": "auto"}
-        plan = trained.design_for(recipe.with_values(plain), 1)
+        plan = design(recipe.with_values(plain), 1, trained.checkpoint.state.config)
         return cls._load(plan, building.choose_weights(plan, None)[0])
 
     @classmethod

@@ -31,7 +31,7 @@ def _steps(run: Session, signals: list[int]) -> int:
     progress, eval_every, signal = run.progress, run.recipe.train.eval_every, 0.0
     # Callbacks run on one rank, and clocks and signals differ: all act on one answer.
     (stop,) = run.job.largest(Request.STOP in run.start() and progress.step > 0)
-    if progress.step == 0:
+    if run.owes_evaluation():
         run.evaluate()
     while progress.step < run.last_step and not (stop or signal):
         request = run.train_step()

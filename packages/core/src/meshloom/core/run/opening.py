@@ -16,6 +16,7 @@ from meshloom.core.run import building, continuity, guiding, references, schedul
 from meshloom.core.run.counts import summarise
 from meshloom.core.run.design import Design
 from meshloom.core.run.feed import Feed
+from meshloom.core.run.files import writing
 from meshloom.core.run.folder import RunFolder
 from meshloom.core.run.listeners import Listeners
 from meshloom.core.run.resolve import Hardware, resolve
@@ -76,6 +77,7 @@ def open_session(
     )
     job.on_first(lambda: _begin(folder, storage, design, data, progress.step))
     job.on_first(lambda: folder.note(predicted=predicted))
+    keep = design.recipe.checkpoint.keep
     return Session(
         recipe=design.recipe,
         job=job,
@@ -83,7 +85,7 @@ def open_session(
         folder=folder,
         data=data,
         stepper=stepper,
-        saver=Saver(storage, design.recipe.checkpoint.keep, seat.rank, seat.world_size),
+        saver=Saver(storage, keep, seat.rank, seat.world_size, lambda n: folder.note(saved_step=n)),
         listeners=listeners,
         state=state,
         first_step=progress.step + 1,
@@ -124,12 +126,8 @@ def _generation_config(design: Design, data: api.PreparedData) -> dict[str, Any]
 def _begin(
     folder: RunFolder, storage: Storage, design: Design, data: api.PreparedData, step: int
 ) -> None:
-    family, config = design.blueprint.family, design.blueprint.config
-    processor = family.processor_files(config) if isinstance(family, api.VisionFamily) else {}
-    try:
+    with writing(folder.path):
         storage.sweep()
         for damaged in (newer for newer in stored_steps(storage) if newer > step):
             storage.set_aside(checkpoint_name(damaged))
-        folder.begin(design.recipe, data, step, processor)
-    except OSError as error:
-        raise api.RunError(f"Cannot write the run {folder.path}: {error}") from error
+        folder.begin(design.recipe, data, step, design.processor_files)

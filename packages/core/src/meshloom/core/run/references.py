@@ -18,6 +18,7 @@ from meshloom.core.launch.job import Job
 from meshloom.core.parallel import sharding
 from meshloom.core.resume.manifest import Progress
 from meshloom.core.run.feed import Feed
+from meshloom.core.run.files import write_atomically, writing
 from meshloom.core.step.forward import Forward
 from meshloom.core.step.guides import Onlooker, document_key
 from meshloom.core.step.packing import documents_of
@@ -52,18 +53,18 @@ def read(path: Path | None) -> tuple[dict[int, float], str | None]:
         return {}, None
     try:
         with safe_open(path, "numpy") as file:
-            facts, keys, scores = (
-                file.metadata(),
-                file.get_tensor("keys"),
-                file.get_tensor("scores"),
-            )
-        version, identity = int(facts["version"]), facts["identity"]
+            facts = file.metadata()
+            # First, since a later format need not have these tensors, and is no damage.
+            if (version := int(facts["version"])) > VERSION:
+                raise api.UserError(
+                    f"{path} has format version {version}, and this release reads version "
+                    f"{VERSION}. Upgrade meshloom."
+                )
+            keys, scores = (file.get_tensor(name).tolist() for name in ("keys", "scores"))
+        return dict(zip(keys, scores, strict=True)), facts["identity"]
     except (SafetensorError, KeyError, TypeError, ValueError, OSError) as error:
         log.warning("%s is damaged, and is computed again: %s", path, error)
         return {}, None
-    if version > VERSION:
-        raise api.UserError(f"{path} was written by a newer meshloom. Upgrade meshloom.")
-    return dict(zip(keys.tolist(), scores.tolist(), strict=True)), identity
 
 
 def write(path: Path, scores: dict[int, float], identity: str) -> None:
@@ -71,12 +72,8 @@ def write(path: Path, scores: dict[int, float], identity: str) -> None:
         "keys": np.array(list(scores), np.uint64),
         "scores": np.array(list(scores.values()), np.float32),
     }
-    partial = path.with_suffix(".partial")
-    try:
-        partial.write_bytes(save(tensors, {"version": str(VERSION), "identity": identity}))
-        partial.replace(path)
-    except OSError as error:
-        raise api.RunError(f"Could not write {path}: {error.strerror}.") from error
+    with writing(path):
+        write_atomically(path, save(tensors, {"version": str(VERSION), "identity": identity}))
 
 
 def complete(

@@ -126,6 +126,15 @@ class Session:
             "raise train.skip_non_finite to skip such steps."
         )
 
+    def owes_evaluation(self) -> bool:
+        """Before the first step: one is due at step 0, and where `train.steps` was lowered to."""
+        if (step := self.progress.step) not in (0, self.last_step):
+            return False
+        lines = self.folder.read_metrics
+        return self.job.on_first(
+            lambda: not any(line["step"] == step and "loss" not in line for line in lines())
+        )
+
     def evaluate(self) -> api.Request:
         self.feed.settle()
         progress, loss = self.progress, self._evaluation_loss()

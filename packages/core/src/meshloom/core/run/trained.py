@@ -8,8 +8,9 @@ from typing import Any, Self
 
 from meshloom.core import api
 from meshloom.core.model import keys
+from meshloom.core.recipe.changes import flattened, is_gone
 from meshloom.core.recipe.loading import parse_recipe
-from meshloom.core.recipe.schema import Recipe
+from meshloom.core.recipe.syntax import read_file
 from meshloom.core.resume import manifest
 from meshloom.core.resume.reading import Checkpoint, newest_whole
 from meshloom.core.resume.storage import open_storage
@@ -41,10 +42,12 @@ class Trained:
     """Also an `api.StoredModel`, with any adapter merged in."""
 
     checkpoint: Checkpoint
+    home: RunFolder | None
+    """The checkpoint's run, if that is known."""
 
     @classmethod
     def open(cls, location: str) -> Self:
-        return cls(find_checkpoint(location))
+        return cls(find_checkpoint(location), RunFolder.around(location))
 
     @property
     def recipe_values(self) -> dict[str, Any]:
@@ -52,14 +55,27 @@ class Trained:
         values = dict(self.checkpoint.state.recipe)
         automatic = ("accelerator", "micro_batch_tokens", "compile")
         values["train"] = values["train"] | dict.fromkeys(automatic, "auto")
-        return values | {"parallel": {}, "callbacks": {}}
+        return values | {"model": self._model_section(), "parallel": {}, "callbacks": {}}
+
+    def _model_section(self) -> dict[str, Any]:
+        """What has moved is where the run's recipe.yaml says: a checkpoint is never rewritten."""
+        model, home = dict(self.checkpoint.state.recipe["model"]), self.home
+        if home and is_gone(model["tokenizer"] or model["source"]):
+            model["tokenizer"] = str(home.tokenizer)
+        if home and is_gone(model["source"]) and home.recipe.is_file():
+            named = dict(flattened(read_file(home.recipe))).get("model.source")
+            model["source"] = named or model["source"]
+        if is_gone(model["source"]) and self.checkpoint.state.base_identity:
+            remedy = f", or set model.source in {home.recipe} to where it is now" if home else ""
+            raise api.UserError(
+                f"The checkpoint {self.checkpoint.location} holds only what was trained, and its "
+                f"base {model['source']} does not exist. Restore it{remedy}."
+            )
+        return model
 
     @cached_property
     def design(self) -> Design:
-        return self.design_for(parse_recipe(self.recipe_values), 1)
-
-    def design_for(self, recipe: Recipe, world_size: int) -> Design:
-        return design(recipe, world_size, self.checkpoint.state.config)
+        return design(parse_recipe(self.recipe_values), 1, self.checkpoint.state.config)
 
     @cached_property
     def parameters(self) -> api.Weights:
