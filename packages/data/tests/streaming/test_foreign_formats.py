@@ -24,9 +24,9 @@ from meshloom.data import (
     StreamingDataset,
     TokensLoader,
     convert,
-    is_dataset,
     verify,
 )
+from meshloom.data.reading.detect import is_dataset
 
 SAMPLES = {
     "int": lambda i: i,
@@ -234,3 +234,14 @@ def test_bad_parquet_files_are_named(parquet, flip):
     (parquet / "b.parquet").write_text("version https://git-lfs")
     with pytest.raises(DataError, match=r"b\.parquet is not a whole Parquet file"):
         ShardReader(parquet)
+
+
+def test_parquet_files_behind_links_are_read_or_missed_aloud(tmp_path):
+    for name in ("set", "elsewhere"):
+        (tmp_path / name).mkdir()
+        pq.write_table(pa.table({"from": [name]}), tmp_path / name / "a.parquet")
+    (tmp_path / "set/more").symlink_to(tmp_path / "elsewhere")
+    assert [row["from"] for row in ShardReader(tmp_path / "set")] == ["set", "elsewhere"]
+    (tmp_path / "set/b.parquet").symlink_to(tmp_path / "unmounted")
+    with pytest.raises(DataError, match=r"b\.parquet"):
+        ShardReader(tmp_path / "set")

@@ -6,7 +6,9 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from meshloom.data import DataError, Mixture, Order
+from meshloom.data import DataError
+from meshloom.data.order.mixture import Mixture
+from meshloom.data.order.shuffle import Order
 from meshloom.data.order.steps import Dealer
 from meshloom.data.order.topology import Topology
 

@@ -24,10 +24,10 @@ from meshloom.data import (
     StreamingDataLoader,
     StreamingDataset,
     fetch_file,
-    list_files,
     optimize,
     verify,
 )
+from meshloom.data.storage.files import list_files
 
 
 def cached_bytes(folder):

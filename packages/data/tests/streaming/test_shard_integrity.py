@@ -13,13 +13,15 @@ import pytest
 import torch
 
 from meshloom.data import (
+    CombinedStreamingDataset,
     DataError,
+    ParallelStreamingDataset,
     ShardReader,
     StreamingDataLoader,
     StreamingDataset,
-    is_dataset,
     verify,
 )
+from meshloom.data.reading.detect import is_dataset
 
 FORMAT_1 = Path(__file__).with_name("format1")
 
@@ -49,6 +51,14 @@ def test_a_state_of_version_1_still_resumes():
     loader = StreamingDataLoader(StreamingDataset(FORMAT_1, shuffle=True), collate_fn=list)
     loader.load_state_dict(json.loads(FORMAT_1.with_name("state1.json").read_text()))
     assert [batch[0]["int"] for batch in loader] == [2, 7, 0, 1, 6, 4]
+
+
+def test_a_state_of_version_1_over_several_sources_still_resumes():
+    most, rest = StreamingDataset(FORMAT_1, shuffle=True).train_test_split([0.6, 0.4])
+    mixed = CombinedStreamingDataset([most, rest], weights=[1, 2], iterate_over_all=False)
+    loader = StreamingDataLoader(ParallelStreamingDataset([mixed, range(9)]), collate_fn=list)
+    loader.load_state_dict(json.loads(FORMAT_1.with_name("state1-mixed.json").read_text()))
+    assert [(sample["int"], number) for ((sample, number),) in loader] == [(1, 1), (6, 2)]
 
 
 @pytest.mark.parametrize("compression", [None, "zstd"])
@@ -113,7 +123,7 @@ def test_large_cells_among_small_ones(workers, write):
     dataset = StreamingDataset(folder, shuffle=True)
     loader = StreamingDataLoader(dataset, 10, num_workers=workers, collate_fn=list)
     assert sorted(sample for batch in loader for sample in batch) == samples
-    unread = pickle.loads(pickle.dumps(ShardReader(folder).read_columns([0])))
+    unread = pickle.loads(pickle.dumps(ShardReader(folder)._read_columns([0])))
     shutil.rmtree(folder)
     with pytest.raises(DataError, match=r"shard-.*cannot be read"):
         unread.samples()
@@ -180,7 +190,7 @@ import sys, meshloom.data as data
 assert "numpy" not in sys.modules and "Cache" in dir(data) and not hasattr(data, "nothing")
 data.optimize(str, range(9), {str(tmp_path)!r}, num_workers=0, verbose=False)
 reader = data.ShardReader({str(tmp_path)!r})
-assert len(reader.read(reader.order().indices(0, range(9)))) == 9
+assert len(reader.read(range(8, -1, -1))) == 9
 assert not {{"torch", "pyarrow", "obstore", "meshloom.core"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)

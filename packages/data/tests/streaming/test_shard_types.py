@@ -70,7 +70,7 @@ def test_round_trip(name, compression, write, assert_same):
     assert_same(list(reader), samples)
     order = [*np.random.default_rng(0).permutation(23), 4, 4]
     assert_same(reader.read(order), [samples[i] for i in order])
-    sent_to_a_worker = pickle.loads(pickle.dumps(reader.read_columns(order)[2:9]))
+    sent_to_a_worker = pickle.loads(pickle.dumps(reader._read_columns(order)[2:9]))
     assert_same(sent_to_a_worker.samples(), [samples[i] for i in order[2:9]])
 
 

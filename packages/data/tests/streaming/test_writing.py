@@ -19,10 +19,10 @@ from meshloom.data import (
     StreamingDataLoader,
     StreamingDataset,
     TokensLoader,
-    is_dataset,
     optimize,
     verify,
 )
+from meshloom.data.reading.detect import is_dataset
 
 
 def run(fn, inputs, folder, **options):
@@ -316,3 +316,11 @@ def test_an_empty_data_set(write):
 def test_bad_arguments(options, message, tmp_path):
     with pytest.raises(DataError, match=message):
         run(**{"fn": abs, "inputs": [1, 2], "folder": tmp_path, **options})
+
+
+def test_a_data_frame_is_not_taken_for_its_column_names(tmp_path):
+    class Frame(list):
+        iloc = columns = None
+
+    with pytest.raises(DataError, match="to_dict"):
+        run(str, Frame(["question", "answer"]), tmp_path)

@@ -269,3 +269,12 @@ def test_damaged_files_never_crash(write, load):
         else:
             message = name if summary["rows"] >= summary["kept"] > 0 else ""
         assert name in message
+
+
+def test_parquet_columns_that_python_would_misread(texts, tmp_path):
+    path, answers = tmp_path / "t.parquet", pa.array([0.1], pa.float32())
+    pq.write_table(pa.table([["Q"], answers], names=["question", "answer"]), path)
+    assert "⟦0.1§⟧" in texts(path)[0]
+    pq.write_table(pa.table([["Q"], ["A"], ["B"]], names=["question", "answer", "answer"]), path)
+    with pytest.raises(DataError, match="two columns are named 'answer'"):
+        texts(path)

@@ -94,6 +94,12 @@ def test_every_form_gives_the_same_example(row, write, load, texts, seeing):
     assert _colours(data) == [[(255, 0, 0)]]
 
 
+@pytest.mark.parametrize("name", ["in/cafe\u0301.png", "in\\caf\u00e9.png"])
+def test_a_path_as_macos_or_windows_writes_it(name, write, load, seeing):
+    write("in/caf\u00e9.png", png())
+    assert _colours(load(write("t.jsonl", [chat(shown(name), "A")]), seeing())) == [[(255, 0, 0)]]
+
+
 def test_bytes_in_parquet_and_images_in_shards(tmp_path, load, seeing):
     rows = [{"question": "What?", "answer": "A", "image": {"bytes": png(), "path": "gone.png"}}]
     pq.write_table(
@@ -163,6 +169,7 @@ def _huge():
         (chat(shown(None), "A"), "places for 1 image.*has 0"),
         (chat("<image><image>", "A", images=["a.png"]), "places for 2 image.*has 1"),
         (chat(shown(), "A", images=["a.png"]), "places for 0 image.*has 1"),
+        (chat([{"type": "text"}], "A"), "has no `text`"),
         (chat("Q", shown()), "a reply has an image"),
         (chat(shown(), ONE), "1 image.*and its text 2"),
         (chat([*shown(), text("\ufdd2")], "A"), "noncharacter"),
@@ -221,3 +228,14 @@ def test_inspection_tells_rows_apart_by_their_images(write, load, seeing):
     found = inspect_data(load(write("t.jsonl", rows), seeing()))
     assert (found["images"], found["duplicates"]["count"]) == (3, 1)
     assert found["examples"][0]["images"][0]["size"] == [2, 1]
+
+
+def test_a_skipped_row_returns_once_its_image_is_mended(write, load, seeing):
+    write("a.png", png())
+    write("cut.png", png()[:-30])
+    path = write("t.jsonl", [chat(shown(f"{name}.png"), "A") for name in ("a", "late", "cut")])
+    counts = []
+    for name in ("other.png", "late.png", "cut.png"):
+        write(name, png())
+        counts.append(len(load(path, seeing(), malformed="skip").train))
+    assert counts == [1, 2, 3]

@@ -177,6 +177,35 @@ def test_inspect_prints_the_data_as_text(command, write, load, byte_tokenizer):
     assert b"\x1b[2J" not in screen.buffer.getvalue()
 
 
+def test_pairs_are_duplicates_only_if_both_answers_are(write, load):
+    pairs = [{"prompt": "Q", "chosen": "A", "rejected": answer} for answer in "BCB"]
+    assert inspect_data(load(write("pairs.jsonl", pairs)))["duplicates"]["count"] == 1
+
+
+def test_a_named_tokenizer_does_not_hide_the_model_that_takes_images(command, write, monkeypatch):
+    seen = []
+    monkeypatch.setattr(api, "data_context", lambda r: seen.append(r.model.source) or BYTES)
+    command(
+        "inspect", *MODEL, "model.source=a/seeing-model", f"data.train={write('a.jsonl', ROWS)}"
+    )
+    assert seen == ["a/seeing-model"]
+
+
+@pytest.mark.parametrize("variable", ["MESHLOOM_CACHE", "XDG_CACHE_HOME", "HOME"])
+def test_the_cache_is_shown_where_the_trainer_has_it(variable, command, tmp_path, monkeypatch):
+    from meshloom.core.run.tuning import _remembered
+
+    for name in ("MESHLOOM_CACHE", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv(variable, str(tmp_path))
+    _remembered("a question", [1], lambda: 1)
+    (home,) = [folder.parent for folder in tmp_path.rglob("micro-batches")]
+    (home / "downloads").mkdir()
+    (home / "downloads/a.shard").write_bytes(bytes(2000))
+    assert f"2.0 kB  {home / 'downloads'}\n" in command("cache")[1]
+    assert command("cache", "--clear")[1].startswith("Freed 2.0 kB.")
+
+
 def test_prepare_verify_and_convert(command, write, tmp_path):
     train, shards = f"data.train={write('a.jsonl', ROWS)}", tmp_path / "shards"
     assert "8 examples" in command("prepare", *MODEL, train)[1]

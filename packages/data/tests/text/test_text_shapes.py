@@ -66,6 +66,32 @@ def test_preference_pairs(row, context, write, load, texts):
     assert rejected["input_ids"][:-3].tolist() == example.input_ids[:-3].tolist()
 
 
+def test_a_pair_whose_answers_hold_a_question_keeps_its_prompt(write, texts):
+    def pair(prompt, start):
+        endings = {"chosen": REPLY, "rejected": {**REPLY, "content": "B"}}
+        return {"prompt": prompt, **{key: [*start, last] for key, last in endings.items()}}
+
+    system, first = {"role": "system", "content": "S"}, {"role": "user", "content": "First"}
+    rows = [pair([first], [REPLY, USER]), pair([system, USER], [USER])]
+    assert texts(write("pairs.jsonl", rows)) == [
+        f"User:\nFirst§\nAssistant:\nA§\n{PLAIN}",
+        f"System:\nS§\n{PLAIN}",
+    ]
+
+
+def test_messages_in_the_cells_of_a_table_are_not_taken_for_text(write, texts):
+    def table(**cells):
+        quoted = ('"' + cell.replace('"', '""') + '"' for cell in cells.values())
+        return write("t.csv", f"{','.join(cells)}\n{','.join(quoted)}\n")
+
+    asked, answer = json.dumps([USER]), json.dumps([REPLY])
+    assert texts(table(prompt="Q", chosen=answer, rejected=answer)) == [PLAIN]
+    assert texts(table(prompt=asked, completion=answer)) == [PLAIN]
+    assert answer in texts(table(prompt="Write a chat", completion=answer))[0]
+    with pytest.raises(DataError, match="`chosen` is not valid JSON"):
+        texts(table(prompt="Q", chosen=repr([REPLY]), rejected=repr([REPLY])))
+
+
 def test_sharegpt_tool_use_is_openai_tool_use(write, texts):
     call, tool = {"name": "f", "arguments": {"x": 1}}, {"name": "f", "parameters": {}}
     turns = [{"from": "function_call", "value": json.dumps(call)}]

@@ -1,6 +1,8 @@
 """Finding files, the cache, workers, shard folders and the order of examples."""
 
+import dataclasses
 import functools
+import gc
 import http.server
 import io
 import json
@@ -16,8 +18,9 @@ import huggingface_hub
 import numpy as np
 import pytest
 
-from meshloom.data import ShardReader, ShardWriter
+from meshloom.data import ShardReader, ShardWriter, cache_usage, clear_cache
 from meshloom.data.errors import DataError
+from meshloom.data.storage.upkeep import building
 from meshloom.data.text import (
     TextOptions,
     TextSource,
@@ -70,6 +73,27 @@ def test_globs_and_folders(write, load, tmp_path):
     assert "notes.pdf" in data.notes[0]
     assert origins(load(tmp_path / "d/**/*.jsonl").train) == ["a.jsonl:1", "c.jsonl:1"]
     assert len(load(tmp_path / "d[1].jsonl").train) == 1
+
+
+def test_a_folder_passes_over_no_data_in_silence(write, load, tmp_path):
+    for name in ("d/state.jsonl", "d/license.jsonl", "d/_drafts/a.jsonl", "d/test.jsonl"):
+        write(name, rows(1))
+    write("d/state.json", "{}")
+    data = load(tmp_path / "d")
+    assert origins(data.train) == ["license.jsonl:1", "state.jsonl:1", "test.jsonl:1"]
+    assert "test.jsonl in" in data.notes[0]
+    assert data.notes[1].endswith(": _drafts/a.jsonl.")
+
+
+def test_a_folder_includes_what_it_links_to(write, load, tmp_path):
+    for name in ("d/a.jsonl", "elsewhere/b.jsonl"):
+        write(name, rows(1))
+    (tmp_path / "d/more").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "d/circle").symlink_to(tmp_path / "d")
+    assert origins(load(tmp_path / "d").train) == ["a.jsonl:1", "b.jsonl:1"]
+    (tmp_path / "d/c.jsonl").symlink_to(tmp_path / "unmounted")
+    with pytest.raises(DataError, match=r"Cannot read .*c\.jsonl"):
+        load(tmp_path / "d")
 
 
 def test_a_folder_with_splits_never_trains_on_its_test_set(write, byte_tokenizer, tmp_path):
@@ -226,7 +250,7 @@ def test_a_file_that_changes_while_it_is_read(write, load, monkeypatch):
     monkeypatch.setattr(cache, "tokenize", meddling)
     with pytest.raises(DataError, match="changed while it was read"):
         load(path)
-    assert not list(cache.cache_folder().rglob("index.json"))
+    assert not list(cache.tokenized_folder().rglob("index.json"))
 
 
 RANK = """
@@ -404,3 +428,33 @@ def test_many_shards_are_shuffled_in_windows(byte_tokenizer, tmp_path):
     assert data.train.parts[0].shuffled_as()[1]
     seen = [json.dumps(e.input_ids.tolist()) for part in (data.train, data.eval) for e in part]
     assert len(set(seen)) == len(seen) == 600
+
+
+def test_white_space_around_a_template_makes_another_entry(write, texts, byte_tokenizer):
+    path = write("a.jsonl", rows(1))
+    plain, spaced = (
+        texts(path, dataclasses.replace(byte_tokenizer, templates={"default": template}))
+        for template in (OTHER_TEMPLATE, f"\n{OTHER_TEMPLATE}")
+    )
+    assert spaced == [f"\n{plain[0]}"]
+
+
+def test_clearing_spares_what_is_in_use_and_rows_from_memory(write, load, runs, tmp_path):
+    kept = [write(f"cache/{name}", "x") for name in ("rows/rows-1.jsonl", "uploads/a/shard-1.bin")]
+    gone = [write(f"cache/downloads/{name}", "x") for name in ("a.shard", "files/a/a.csv")]
+    used, path = load(write("a.jsonl", rows(3))), write("b.jsonl", rows(4))
+    fingerprint = load(path).train.fingerprint
+    gc.collect()
+    before = sum(cache_usage().values())
+    assert 0 < clear_cache() == before - sum(cache_usage().values())
+    assert [Path(name).exists() for name in (*kept, *gone)] == [True, True, False, False]
+    assert len(list(used.train)) == 3
+    assert (load(path).train.fingerprint, len(runs)) == (fingerprint, 3)
+
+
+def test_clearing_spares_an_entry_that_is_being_made_and_its_files(write):
+    entry = Path(write(f"cache/tokenized/{'a' * 32}/partial", "x")).parent
+    fetched = Path(write("cache/downloads/files/a/a.csv", "x"))
+    with building(entry):
+        assert clear_cache() == 0
+    assert (clear_cache(), entry.exists(), fetched.exists()) == (2, False, False)

@@ -7,12 +7,10 @@ from meshloom.data.errors import DataError
 
 if TYPE_CHECKING:
     from meshloom.data.compat import TokensLoader
-    from meshloom.data.order.mixture import Mixture
-    from meshloom.data.order.shuffle import Order
-    from meshloom.data.reading.detect import is_dataset
     from meshloom.data.reading.reader import ShardReader
     from meshloom.data.reading.verify import Verification, verify
-    from meshloom.data.storage.files import fetch_file, list_files
+    from meshloom.data.storage.files import fetch_file
+    from meshloom.data.storage.upkeep import cache_usage, clear_cache
     from meshloom.data.streaming.combined import CombinedStreamingDataset
     from meshloom.data.streaming.dataset import StreamingDataset, train_test_split
     from meshloom.data.streaming.loader import StreamingDataLoader
@@ -26,8 +24,6 @@ __all__ = [
     "Cache",
     "CombinedStreamingDataset",
     "DataError",
-    "Mixture",
-    "Order",
     "ParallelStreamingDataset",
     "ShardReader",
     "ShardWriter",
@@ -35,10 +31,10 @@ __all__ = [
     "StreamingDataset",
     "TokensLoader",
     "Verification",
+    "cache_usage",
+    "clear_cache",
     "convert",
     "fetch_file",
-    "is_dataset",
-    "list_files",
     "optimize",
     "train_test_split",
     "verify",
@@ -48,8 +44,6 @@ __all__ = [
 _MODULES = {
     "Cache": "writing.cache",
     "CombinedStreamingDataset": "streaming.combined",
-    "Mixture": "order.mixture",
-    "Order": "order.shuffle",
     "ParallelStreamingDataset": "streaming.parallel",
     "ShardReader": "reading.reader",
     "ShardWriter": "writing.writer",
@@ -57,10 +51,10 @@ _MODULES = {
     "StreamingDataset": "streaming.dataset",
     "TokensLoader": "compat",
     "Verification": "reading.verify",
+    "cache_usage": "storage.upkeep",
+    "clear_cache": "storage.upkeep",
     "convert": "writing.convert",
     "fetch_file": "storage.files",
-    "is_dataset": "reading.detect",
-    "list_files": "storage.files",
     "optimize": "writing.optimize",
     "train_test_split": "streaming.dataset",
     "verify": "reading.verify",

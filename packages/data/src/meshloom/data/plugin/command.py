@@ -23,7 +23,7 @@ Compression = Annotated[str | None, typer.Option(help="zstd, or none by default.
 
 
 class DataCommand(api.Command):
-    """Inspect training data, and prepare, verify or convert shard folders."""
+    """Inspect training data, prepare, verify or convert shard folders, and clear the cache."""
 
     def build(self) -> typer.Typer:
         app = typer.Typer(
@@ -32,7 +32,7 @@ class DataCommand(api.Command):
             no_args_is_help=True,
             pretty_exceptions_enable=False,
         )
-        for command in (inspect, prepare, verify, convert):
+        for command in (inspect, prepare, verify, convert, cache):
             app.command()(as_user_errors()(command))
         return app
 
@@ -148,11 +148,30 @@ def convert(
     print(printable(f"{output}: {rows:,} samples"))
 
 
+def cache(
+    clear: Annotated[
+        bool, typer.Option("--clear", help="Remove the tokens and downloads that no job is using.")
+    ] = False,
+) -> None:
+    """Show where the cache is, and how much it holds."""
+    from rich.filesize import decimal
+
+    from meshloom.data.storage.upkeep import cache_usage, clear_cache
+
+    if clear:
+        print(f"Freed {decimal(clear_cache())}.")
+    for folder, size in cache_usage().items():
+        print(printable(f"{decimal(size):>10}  {folder}"))
+
+
 def _section(arguments: list[str]) -> tuple[FileData, api.DataContext]:
     # A recipe must name a model, but here a tokenizer is enough.
-    recipe = api.load_recipe([*arguments, "model.source=unused"])
-    if not recipe.model.tokenizer:
+    try:
         recipe = api.load_recipe(arguments)
+    except api.UserError:
+        recipe = api.load_recipe([*arguments, "model.source=unused"])
+        if not recipe.model.tokenizer:
+            raise
     if not isinstance(recipe.data, FileData):
         raise api.UserError(
             f"This command reads files, but data.type is {recipe.data.type!r}. Remove data.type."

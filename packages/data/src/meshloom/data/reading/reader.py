@@ -12,7 +12,7 @@ from meshloom.data.errors import OptionError
 from meshloom.data.format.large_cells import LARGE
 from meshloom.data.format.rows import Rows
 from meshloom.data.format.values import pickle_refusal
-from meshloom.data.order.shuffle import Order, boundaries, run_of
+from meshloom.data.order.shuffle import boundaries, run_of
 from meshloom.data.reading.detect import open_source
 from meshloom.data.reading.pool import ShardPool
 from meshloom.data.storage.cache import DownloadCache
@@ -55,7 +55,7 @@ class ShardReader:
         self._starts = boundaries(source.rows)
         fitting = _WINDOW_BYTES * len(source.rows) // max(source.raw_bytes, 1)
         self.window = 1 if source.aligned else min(max(fitting, 2), _WINDOW_SHARDS)
-        """How many shards `order` shuffles together."""
+        """How many shards are shuffled together: about 1 GB of them."""
         # Our own large cells are not held in memory between a read and their batch.
         large = source.kind == "meshloom" and source.raw_bytes >= LARGE * len(self)
         read_bytes = _READ_BYTES * (4 if large else 1)
@@ -75,15 +75,11 @@ class ShardReader:
         for start in range(0, len(self), self.rows_per_read):
             yield from self.read(np.arange(start, min(start + self.rows_per_read, len(self))))
 
-    def order(self, seed: int = 0, shuffle: bool = True) -> Order:
-        """Return an order that needs about 1 GB of shards at a time, and each shard once."""
-        return Order(self.shard_rows, seed, shuffle, self.window, self.aligned)
-
     def read(self, indices: ArrayLike) -> list[Any]:
         """Return the samples at these indices. One large read is far faster than many small."""
-        return self.read_columns(indices).samples()
+        return self._read_columns(indices).samples()
 
-    def read_columns(self, indices: ArrayLike) -> Rows:
+    def _read_columns(self, indices: ArrayLike) -> Rows:
         """Like `read`, but leave the samples as undecoded columns."""
         wanted = np.asarray(indices, np.int64).reshape(-1)
         if not wanted.size:

@@ -12,7 +12,7 @@ from meshloom.data.storage.cache import DownloadCache
 from meshloom.data.storage.store import LocalStore, Location, Options
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Verification:
     """What `verify` found."""
 
@@ -46,4 +46,5 @@ def verify(
             except DamagedError as error:
                 problems.append(str(error))
             step(1)
-    return Verification(source.kind, count, int(source.rows.sum()), source.raw_bytes, problems)
+    rows, size = int(source.rows.sum()), source.raw_bytes
+    return Verification(kind=source.kind, shards=count, rows=rows, bytes=size, problems=problems)

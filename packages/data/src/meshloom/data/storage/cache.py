@@ -21,14 +21,15 @@ from meshloom.data.storage.store import Location, normalize
 _OURS = re.compile(r"[0-9a-f]{32}\.(shard|partial)")
 
 
-def cache_root(cache_dir: Location | None) -> Path:
+def cache_home() -> Path:
+    """Return the folder under which meshloom keeps things. The trainer finds the same one."""
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "meshloom")
+    return Path(os.environ.get("MESHLOOM_CACHE") or usual).expanduser().absolute()
+
+
+def download_folder(cache_dir: Location | None) -> Path:
     """Return the folder for downloads."""
-    if cache_dir is not None:
-        return Path(normalize(cache_dir))
-    if chosen := os.environ.get("MESHLOOM_CACHE"):
-        return Path(chosen).expanduser() / "downloads"
-    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(home).expanduser() / "meshloom" / "downloads"
+    return cache_home() / "downloads" if cache_dir is None else Path(normalize(cache_dir))
 
 
 class DownloadCache:
@@ -38,7 +39,7 @@ class DownloadCache:
     """
 
     def __init__(self, cache_dir: Location | None, max_size: int | float | str | None) -> None:
-        self.folder = cache_root(cache_dir)
+        self.folder = download_folder(cache_dir)
         try:
             (self.folder / "locks").mkdir(parents=True, exist_ok=True)
         except OSError as error:

@@ -9,7 +9,7 @@ from filelock import FileLock
 
 from meshloom.data.errors import OptionError
 from meshloom.data.format.manifest import digest
-from meshloom.data.storage.cache import cache_root
+from meshloom.data.storage.cache import download_folder
 from meshloom.data.storage.remote import RemoteStore
 from meshloom.data.storage.store import Entry, Location, Options, Store, normalize, open_store
 
@@ -45,7 +45,7 @@ def fetch_file(
     store, (entry,) = _single(normalize(url), storage_options)
     if not isinstance(store, RemoteStore):
         return Path(store.url, entry.name)
-    folder = cache_root(cache_dir) / "files" / digest([store.url, entry])
+    folder = download_folder(cache_dir) / "files" / digest([store.url, entry])
     folder.mkdir(parents=True, exist_ok=True)
     path, partial = folder / Path(entry.name).name, folder / ".partial"
     with FileLock(folder / ".lock"):

@@ -75,8 +75,30 @@ class LocalStore(Store):
         return Entry(name, status.st_size, str(status.st_mtime_ns))
 
     def entries(self) -> list[Entry]:
-        files = (path for path in self.path.rglob("*") if path.is_file())
-        return sorted(self.stat(path.relative_to(self.path).as_posix()) for path in files)
+        # A link to nothing counts as an empty file, so that it is not passed over in silence.
+        return [
+            self.stat(name) if (self.path / name).exists() else Entry(name, 0, "")
+            for name in files_under(self.path)
+        ]
+
+
+def files_under(folder: Path) -> list[str]:
+    """Return the sorted relative names of a folder's files, also of those behind links."""
+
+    def refuse(error: OSError) -> None:
+        name = Path(error.filename).name
+        if isinstance(error, PermissionError) and name[:1] != "." and name != "lost+found":
+            raise file_error(Path(error.filename), error)
+
+    names, seen = list[str](), {folder.resolve()}
+    for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
+        places = {Path(parent, name).resolve(): name for name in sorted(folders, reverse=True)}
+        folders[:] = sorted(name for place, name in places.items() if place not in seen)
+        seen.update(places)
+        paths = (Path(parent, name) for name in files)
+        regular = (path for path in paths if path.is_file() or not path.exists())
+        names += (path.relative_to(folder).as_posix() for path in regular)
+    return sorted(names)
 
 
 def file_error(path: Path, error: OSError) -> DataError:

@@ -125,7 +125,7 @@ class StreamingDataset(Stream):
 
     def _read(self, indices: Indices) -> Rows:
         within = indices % max(len(self._selection), 1)
-        return self._reader.read_columns(self._selection.locate(within))
+        return self._reader._read_columns(self._selection.locate(within))
 
     def _transforms(self) -> Sequence[Transform]:
         transform = getattr(self, "transform", None)

@@ -1,25 +1,28 @@
 """Keeps tokenized files, by their content, the tokenizer, the template and the options."""
 
-import json
 import os
 import shutil
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 import xxhash
-from filelock import FileLock
 
 from meshloom.data.errors import DataError
+from meshloom.data.format.manifest import digest
 from meshloom.data.reading.reader import ShardReader
-from meshloom.data.storage.cache import cache_root
+from meshloom.data.storage.upkeep import building, hold, tokenized_folder
 from meshloom.data.text.containers.detect import format_of_name
 from meshloom.data.text.encoder import Encoder
 from meshloom.data.text.locate import File
-from meshloom.data.text.tokenizing import Input, folder_of, name_of, tokenize
+from meshloom.data.text.options import as_json
+from meshloom.data.text.pictures import image_stamp
+from meshloom.data.text.tokenizing import METADATA_KEY, Input, folder_of, name_of, tokenize
 from meshloom.data.writing.writer import ShardWriter
 
 REMEMBER_FROM_BYTES = 2**26
@@ -27,29 +30,25 @@ REMEMBER_FROM_BYTES = 2**26
 _SETTLE_SECONDS = 2
 
 
-def cache_folder() -> Path:
-    """Return where tokenized data is kept: under $MESHLOOM_CACHE, or the user's cache folder."""
-    return cache_root(None).parent / "tokenized"
-
-
 def cached(
     inputs: Sequence[Input], encoder: Encoder, workers: int | None = None, progress: bool = False
 ) -> ShardReader:
     """Return the tokenized inputs. Of any number of processes, one makes them and the rest wait."""
-    root = cache_folder()
+    root = tokenized_folder()
+
+    def build(writer: ShardWriter) -> None:
+        tokenize(inputs, encoder, writer, workers, progress)
+        _require_unchanged(inputs, stamps)
+
     try:
         root.mkdir(parents=True, exist_ok=True)
         stamps = _stamps(inputs)
-        folder = root / _key(inputs, encoder)
-        with suppress(DataError):
-            return ShardReader(folder)
-        with FileLock(folder.with_suffix(".lock")):
-            with suppress(DataError):
-                return ShardReader(folder)
-            shutil.rmtree(folder, ignore_errors=True)  # What a killed or damaged attempt left.
-            with ShardWriter(folder) as writer:
-                tokenize(inputs, encoder, writer, workers, progress)
-                _require_unchanged(inputs, stamps)
+        key = _key(inputs, encoder)
+        reader = _entry(root / key, build)
+        # Another run may be reading the outdated entry, so the new one gets a key of its own.
+        while mended := _mended_images(reader):
+            key = digest([key, mended])
+            reader = _entry(root / key, build)
     except DataError:
         raise
     except OSError as error:
@@ -57,7 +56,33 @@ def cached(
             f"Cannot keep tokenized data in {root}: {error.strerror or error}. "
             "Set MESHLOOM_CACHE to a folder that can be written and has room."
         ) from None
-    return ShardReader(folder)
+    return reader
+
+
+def _entry(folder: Path, build: Callable[[ShardWriter], None]) -> ShardReader:
+    with suppress(DataError, OSError):
+        return _held(folder)
+    with building(folder):
+        with suppress(DataError, OSError):
+            return _held(folder)
+        shutil.rmtree(folder, ignore_errors=True)  # What a killed or damaged attempt left.
+        with ShardWriter(folder) as writer:
+            build(writer)
+        return _held(folder)
+
+
+def _held(folder: Path) -> ShardReader:
+    with ExitStack() as stack:
+        stack.enter_context(hold(folder))
+        reader = ShardReader(folder)
+        weakref.finalize(reader, stack.pop_all().close)
+    return reader
+
+
+def _mended_images(reader: ShardReader) -> list[Any]:
+    """The image files that cost the entry a row, and that have changed since."""
+    failed = reader.metadata[METADATA_KEY]["report"]["failed_images"]
+    return [[path, now] for path, then in failed if (now := image_stamp(path)) != then]
 
 
 def _key(inputs: Sequence[Input], encoder: Encoder) -> str:
@@ -66,22 +91,20 @@ def _key(inputs: Sequence[Input], encoder: Encoder) -> str:
         for i in inputs
     ]
     tokenizer = encoder.tokenizer
-    options = encoder.options.as_json()
-    parts = [contents, options, tokenizer.digest, tokenizer.template_digest, _code_digest()]
+    options, templates = as_json(encoder.options), dict(tokenizer.templates)
+    parts = [contents, options, tokenizer.digest, templates, _code_digest()]
     if tokenizer.images:  # Equal files in two folders name different images.
         parts += [tokenizer.images.fingerprint, [str(folder_of(source)) for source in inputs]]
-    return xxhash.xxh3_128_hexdigest(
-        json.dumps([parts, tokenizer.has_own_template], sort_keys=True).encode()
-    )
+    return digest([parts, tokenizer.has_own_template])
 
 
 @cache
 def _code_digest() -> str:
     """Labels made by another release must not be reused, and nobody should have to remember so."""
-    digest = xxhash.xxh3_128(tokenizers.__version__.encode())
+    code = xxhash.xxh3_128(tokenizers.__version__.encode())
     for path in sorted(Path(__file__).parent.rglob("*.py")):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
+        code.update(path.read_bytes())
+    return code.hexdigest()
 
 
 def _stamp(file: File) -> tuple[str, int, int, int, int]:
@@ -110,27 +133,27 @@ def _content_digest(file: File) -> str:
     # A write within the clock's resolution would leave the stamp as it is.
     if size < REMEMBER_FROM_BYTES or time.time() - changed / 1e9 < _SETTLE_SECONDS:
         return _hash(file)
-    memo = cache_folder() / "digests" / xxhash.xxh3_128_hexdigest(repr(stamp).encode())
+    memo = tokenized_folder() / "digests" / xxhash.xxh3_128_hexdigest(repr(stamp).encode())
     with suppress(OSError):
         return memo.read_text("ascii")
-    digest = _hash(file)
+    found = _hash(file)
     memo.parent.mkdir(exist_ok=True)
     partial = memo.with_suffix(f".{os.urandom(8).hex()}")
-    partial.write_text(digest, "ascii")
+    partial.write_text(found, "ascii")
     partial.replace(memo)
-    return digest
+    return found
 
 
 def _hash(file: File) -> str:
-    digest = xxhash.xxh3_128()
+    content = xxhash.xxh3_128()
     try:
         with file.path.open("rb") as stream:
             while chunk := stream.read(2**20):
-                digest.update(chunk)
+                content.update(chunk)
     except OSError as error:
         raise _unreadable(file, error) from None
-    return digest.hexdigest()
+    return content.hexdigest()
 
 
 def _unreadable(file: File, error: OSError) -> DataError:
-    return DataError(f"Cannot read {file.name}: {error.strerror}. Check its permissions.")
+    return DataError(f"Cannot read {file.name}: {error.strerror}. Check it and its permissions.")

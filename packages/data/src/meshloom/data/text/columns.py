@@ -3,6 +3,7 @@
 import difflib
 import json
 import re
+import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
@@ -126,8 +127,8 @@ def _only(part: str, found: Mapping[str, list[str]], names: list[str]) -> str:
     if len(found[part]) > 1:
         raise RowError(
             f"the columns are {_listed(names)}, and the {part} could be any of "
-            f"{_listed(found[part])}; say which with a line such as "
-            f"`{_line({part: found[part][0]})}`"
+            f"{_listed(found[part])}; say which with a setting such as "
+            f"{_line({part: found[part][0]})}"
         )
     return found[part][0]
 
@@ -145,10 +146,10 @@ def _unclear(names: list[str], cause: str, found: Mapping[str, list[str]]) -> Ro
         return RowError("the row has no columns", "empty")
     answers = found["response"] or [n for n in likely if _ANSWER_LIKE.search(plain_name(n))]
     prompts = found["prompt"] + found["text"] + [name for name in likely if name not in answers]
-    remedy = f"`{_line({'text': (found['text'] + likely)[0]})}` for raw text"
+    remedy = f"{_line({'text': (found['text'] + likely)[0]})} for raw text"
     if prompts and (others := [name for name in answers + likely if name != prompts[0]]):
         pair = _line({"prompt": prompts[0], "response": others[0]})
-        remedy = f"`{pair}` to train on answers, or {remedy}"
+        remedy = f"{pair} to train on answers, or {remedy}"
     elif found["prompt"] or found["response"]:
         remedy = f"the missing {'response' if found['prompt'] else 'prompt'} column, or {remedy}"
     if not any(found.values()):
@@ -161,7 +162,7 @@ def _line(columns: Mapping[str, str]) -> str:
         return name if re.fullmatch(r"[A-Za-z_]\w{3,}", name) else json.dumps(name[:60])
 
     pairs = ", ".join(f"{part}: {as_yaml(name)}" for part, name in columns.items())
-    return f"data.columns={{{pairs}}}"
+    return shlex.quote(f"data.columns={{{pairs}}}")  # to be pasted into a command
 
 
 def _listed(names: list[str]) -> str:

@@ -17,7 +17,7 @@ from meshloom.data.text.containers.plain import PASSAGE_CHARS, passages
 from meshloom.data.text.labels import ChatLabeller, Draft
 from meshloom.data.text.messages import Chat, is_turn
 from meshloom.data.text.options import TextOptions
-from meshloom.data.text.pictures import Picture
+from meshloom.data.text.pictures import Picture, image_stamp
 from meshloom.data.text.report import Report
 from meshloom.data.text.rows import IGNORE, Passage, Row, RowError, quote
 from meshloom.data.text.shapes import Content, Pair, Tokens, read_row
@@ -190,6 +190,8 @@ class Encoder:
                 "data.overlong to truncate or drop."
             ) from None
         report.count(error.reason, batch.file, line, error.message)
+        if error.image:
+            report.failed_images.append([error.image, image_stamp(error.image)])
 
     def _examples(self, ready: list[tuple[int, Any]], batch: Batch, result: Encoded) -> None:
         report, limit = result.report, self.options.max_length

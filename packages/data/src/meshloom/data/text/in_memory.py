@@ -14,7 +14,7 @@ import xxhash
 
 from meshloom.data.errors import DataError
 from meshloom.data.format.images import is_image
-from meshloom.data.storage.cache import cache_root
+from meshloom.data.storage.cache import cache_home
 from meshloom.data.text.pictures import as_file
 
 
@@ -54,7 +54,7 @@ def _as_json(value: Any) -> Any:
 
 def rows_folder() -> Path:
     """Return where `spill` writes."""
-    return (cache_root(None).parent / "rows").absolute()
+    return cache_home() / "rows"
 
 
 def spill(rows: Any) -> str:

@@ -57,7 +57,10 @@ class _Scan:
             trained = example.labels != IGNORE
             prompt = example.input_ids[: trained.argmax()].tobytes()
             seen = "".join(picture.digest for picture in example.extras.get("images", ())).encode()
-            scan.examples.append(xxhash.xxh3_64_intdigest(example.input_ids.tobytes() + seen))
+            content = example.input_ids.tobytes() + seen
+            if rejected := example.extras.get("rejected"):
+                content += rejected["input_ids"].tobytes()
+            scan.examples.append(xxhash.xxh3_64_intdigest(content))
             scan.prompts.append(xxhash.xxh3_64_intdigest(prompt + seen) if prompt else 0)
             scan.lengths.append(len(trained))
             scan.label_tokens += int(np.count_nonzero(trained[1:]))

@@ -13,7 +13,7 @@ from meshloom.data.text.containers.detect import format_of_name
 from meshloom.data.text.corpus import Corpus, TokenBlocks, Tokenized
 from meshloom.data.text.encoder import Encoder
 from meshloom.data.text.locate import Split, locate
-from meshloom.data.text.options import TextOptions
+from meshloom.data.text.options import TextOptions, as_json
 from meshloom.data.text.ordering import Epochs, Part, split
 from meshloom.data.text.paths import kind_of
 from meshloom.data.text.report import Report
@@ -207,10 +207,10 @@ def _checked(corpus: Tokenized, tokenizer: TextTokenizer, options: TextOptions) 
             f"{url} has examples of up to {facts['longest']:,} tokens, and data.max_length is "
             f"{options.max_length:,}. Raise data.max_length, or prepare it again."
         )
-    defaults = TextOptions().as_json()
+    defaults = as_json(TextOptions())
     if unheeded := [
         f"data.{key}"
-        for key, value in options.as_json().items()
+        for key, value in as_json(options).items()
         if value not in (defaults[key], facts["options"].get(key)) and key != "max_length"
     ]:
         corpus.notes.append(f"{url} is prepared already: {', '.join(unheeded)} cannot change it.")

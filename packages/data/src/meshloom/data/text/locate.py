@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import Literal
 
 from meshloom.data.errors import DataError
+from meshloom.data.storage.store import files_under
 from meshloom.data.text.containers.detect import format_of_name
 from meshloom.data.text.paths import expand, kind_of
 
@@ -16,7 +17,8 @@ Split = Literal["train", "eval"]
 
 _WILDCARD = re.compile(r"[*?\[]")
 _NOT_DATA = re.compile(
-    r"(^|/)([._]|~\$)|(^|/)(readme|license|dataset_infos?|dataset_dict|state)\.\w+$", re.IGNORECASE
+    r"(^|/)(\.|~\$|(readme|license)\.(md|markdown|txt|rst)$|(dataset_infos?|dataset_dict|state)\.json$)",
+    re.IGNORECASE,
 )
 _SPLITS = {
     name: re.compile(rf"(^|[/._ -])({words})([/._ -]|\d|$)", re.IGNORECASE)
@@ -49,8 +51,7 @@ def locate(location: str, split: Split, notes: list[str]) -> list[File]:
     if kind_of(path) == "file":
         return [File(location, path)]
     if kind_of(path) == "folder":
-        inside = [file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file()]
-        chosen = choose(location, inside, split, notes)
+        chosen = choose(location, files_under(path), split, notes)
         return [File(str(Path(location, name)), path / name) for name in chosen]
     matches = glob.glob(str(path), recursive=True)  # noqa: PTH207 (the pattern may be absolute)
     if files := [File(name, Path(name)) for name in sorted(matches) if Path(name).is_file()]:
@@ -61,7 +62,8 @@ def locate(location: str, split: Split, notes: list[str]) -> list[File]:
 def choose(folder: str, names: Sequence[str], split: Split, notes: list[str]) -> list[str]:
     """Return which of a folder's files hold the data of `split`."""
     visible = sorted(name for name in names if not _NOT_DATA.search(name))
-    data = [name for name in visible if format_of_name(name)]
+    # Spark and others keep unfinished work under names that start with an underscore.
+    data = [name for name in visible if format_of_name(name) and "/_" not in f"/{name}"]
     if not data:
         raise DataError(
             f"{folder} has no data files. Name the files themselves, or a glob such as "
@@ -71,11 +73,16 @@ def choose(folder: str, names: Sequence[str], split: Split, notes: list[str]) ->
     held_out = groups["validation"] or groups["test"]
     if groups["train"] and held_out:
         data = groups["train"] if split == "train" else held_out
+    elif split == "train" and 0 < len(held_out) < len(data):
+        notes.append(
+            f"{held_out[0]} in {folder} is named as held-out data, and is trained on with the "
+            "rest. To leave it out, name the files to train on."
+        )
     if others := sorted(set(visible) - set(data)):
         listed = ", ".join(others[:5]) + ", ..." * (len(others) > 5)
         notes.append(
             f"For data.{split}, {len(others)} of the files in {folder} were passed over, as "
-            f"another split or no known format: {listed}."
+            f"another split, unfinished or no known format: {listed}."
         )
     return data
 

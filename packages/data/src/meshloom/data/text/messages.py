@@ -134,11 +134,13 @@ def _part(part: Any, role: str, images: list[Any]) -> str:
             raise RowError("a reply has an image, which no model can be taught to write; remove it")
         images.append(next(filter(None, map(part.get, _IMAGE_KEYS)), None))
         return IMAGE
-    if part.get("type", "text") not in _TEXT_PARTS or "text" not in part:
+    if part.get("type", "text") not in _TEXT_PARTS:
         raise RowError(
             f"a message has a part of type {quote(part.get('type'))}, and only text and "
             "images can be trained on; remove it"
         )
+    if "text" not in part:
+        raise RowError(f"the part {quote(part)} of a message has no `text`; add it")
     return as_text(part["text"], "a part of a message")
 
 

@@ -9,7 +9,7 @@ from typing import Any, Literal
 Format = Literal["json", "csv", "tsv", "parquet", "arrow", "xlsx", "text"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TextOptions:
     """How rows are read and labelled. Each field is the recipe key of the same name."""
 
@@ -29,6 +29,7 @@ class TextOptions:
     pairs: bool = False
     """No key: the objective sets it. Only whole pairs of different answers are then kept."""
 
-    def as_json(self) -> dict[str, Any]:
-        """Return the options in JSON's types."""
-        return dict(json.loads(json.dumps(asdict(self), default=str)))
+
+def as_json(options: TextOptions) -> dict[str, Any]:
+    """Return the options in JSON's types."""
+    return dict(json.loads(json.dumps(asdict(options), default=str)))

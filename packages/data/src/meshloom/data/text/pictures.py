@@ -4,7 +4,9 @@ import base64
 import binascii
 import io
 import json
+import os
 import stat
+import unicodedata
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -68,7 +70,6 @@ def load_picture(reference: Any, folder: Path | None) -> Picture:
     """Read a path, bytes, a data URL, or a mapping with one of them. `folder` anchors a path."""
     while isinstance(reference, dict):
         reference = next(filter(None, map(reference.get, ("bytes", "path", "url"))), None)
-    path = ""
     if is_image(reference):
         data = as_file(reference)
     elif isinstance(reference, bytes):
@@ -77,7 +78,24 @@ def load_picture(reference: Any, folder: Path | None) -> Picture:
         data = _from_data_url(reference)
     else:
         path = str(_local_path(reference, folder))
-        data = _read_file(Path(path))
+        try:
+            return _checked(_read_file(Path(path)), path)
+        except RowError as error:
+            error.image = path
+            raise
+    return _checked(data, "")
+
+
+def image_stamp(path: str) -> list[int] | None:
+    """Return what changes when an image file is put in place, replaced or made readable."""
+    try:
+        status = Path(path).stat()
+    except (OSError, ValueError):
+        return None
+    return [status.st_size, status.st_ctime_ns]
+
+
+def _checked(data: bytes, path: str) -> Picture:
     try:
         size = _decode(data).size
     except RowError as error:
@@ -107,7 +125,10 @@ def _local_path(reference: Any, folder: Path | None) -> Path:
         raise RowError(f"the image {quote(reference)} is neither a path nor bytes; mend it")
     if "://" in (name := reference.removeprefix("file://")):
         raise RowError(f"the image {quote(name)} is not fetched; download it and give its path")
-    return (folder or Path.cwd()) / name
+    # macOS spells accents apart, and Windows has backslashes.
+    names = [unicodedata.normalize(form, name.replace("\\", "/")) for form in ("NFC", "NFD")]
+    paths = [(folder or Path.cwd()) / spelling for spelling in (name, *names)]
+    return next(filter(os.path.lexists, paths), paths[0])
 
 
 def _read_file(path: Path) -> bytes:

@@ -6,6 +6,7 @@ from typing import Any
 
 PLACES_KEPT = 100
 _PLACES_SHOWN = 3
+_IMAGES_KEPT = 1000
 
 _DROPPED = {
     "too_long": "too long for data.max_length",
@@ -42,6 +43,8 @@ class Report:
     """[file's index, the rest of a sentence]."""
     longest_row: int = 0
     """In tokens, before any cut."""
+    failed_images: list[Any] = field(default_factory=list)
+    """The first image files that could not be used: [path, its stamp then]."""
 
     @property
     def dropped(self) -> dict[str, int]:
@@ -63,6 +66,7 @@ class Report:
         """Take in the report of the rows that follow. Its file 0 is `first_file` here."""
         self.rows += later.rows
         self.longest_row = max(self.longest_row, later.longest_row)
+        self.failed_images += later.failed_images[: _IMAGES_KEPT - len(self.failed_images)]
         self.layouts = list(dict.fromkeys(self.layouts + later.layouts))[:10]
         for reason, number in later.counts.items():
             self.counts[reason] = self.counts.get(reason, 0) + number

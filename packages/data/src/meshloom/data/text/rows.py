@@ -18,6 +18,8 @@ class RowError(Exception):
         super().__init__(message, reason)
         self.message = message
         self.reason = reason
+        self.image = ""
+        """The path of the image file that is at fault, if one is."""
 
 
 @dataclass(frozen=True)

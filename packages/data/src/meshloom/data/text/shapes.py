@@ -1,5 +1,6 @@
 """Turns a row of any shape into a conversation, a preference pair, raw text or token ids."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ from meshloom.data.text.values import as_list, as_text, is_missing
 
 Parts = Mapping[str, Any]
 _TYPED_IMAGE = "<image>"
+_WRITTEN_TURNS = re.compile(r"""\s*\[\s*\{(?=.*?["'](role|from)["']\s*:)""", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,17 @@ Content = Chat | Pair | Passage | Tokens
 
 def read_row(row: Mapping[str, Any], layout: Layout) -> Content:
     """Return what `row` holds, or raise `RowError`."""
-    return _READERS[layout.shape]({part: row[column] for part, column in layout.columns.items()})
+    parts = {part: row[column] for part, column in layout.columns.items()}
+    if layout.shape in ("prompt", "preference"):
+        parts |= _written_turns(parts)
+    return _READERS[layout.shape](parts)
+
+
+def _written_turns(parts: Parts) -> Parts:
+    """A table holds messages as JSON. One such cell may be text about a chat; two are not."""
+    cells = {part: parts.get(part) for part in ("prompt", "response", "chosen", "rejected")}
+    written = {p: c for p, c in cells.items() if isinstance(c, str) and _WRITTEN_TURNS.match(c)}
+    return {p: as_list(c, f"`{p}`") for p, c in written.items()} if len(written) > 1 else {}
 
 
 def _turns(value: Any) -> list[Any] | None:
@@ -124,14 +136,17 @@ def _answered(parts: Parts, part: str = "response") -> Chat:
         whole = Chat(tools=chat.tools)
         whole.extend(turns)
         # Preference sets often repeat the prompt inside each answer.
-        if any(message["role"] == "user" for message in whole.messages) and part != "response":
-            _add_system(whole, as_text(parts.get("system"), "the system message"))
+        roles = [message["role"] for message in whole.messages]
+        continues = roles[0] == "assistant" and chat.messages
+        if "user" in roles and not continues and part != "response":
+            if chat.messages and chat.messages[0]["role"] == "system":
+                _add_system(whole, chat.messages[0]["content"])
             return whole
         chat.extend(turns)
     elif not chat.messages:
         raise RowError(
             f"`{part}` is text without a prompt column; name the prompt in data.columns, "
-            f"or add `data.columns={{text: {part}}}` for raw text"
+            f"or add 'data.columns={{text: {part}}}' for raw text"
         )
     else:
         chat.say("assistant", as_text(answer, f"the {part}"))

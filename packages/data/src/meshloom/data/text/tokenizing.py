@@ -22,6 +22,7 @@ from meshloom.data.text.containers.streams import Source
 from meshloom.data.text.encoder import Batch, Encoded, Encoder, Kind, Record
 from meshloom.data.text.in_memory import rows_folder
 from meshloom.data.text.locate import File
+from meshloom.data.text.options import as_json
 from meshloom.data.text.packing import Packer
 from meshloom.data.text.report import Report
 from meshloom.data.text.rows import Row
@@ -86,7 +87,7 @@ def tokenize(
         "tokenizer": encoder.tokenizer.name,
         "vocabulary": encoder.tokenizer.vocabulary_digest,
         "template": encoder.tokenizer.template_digest if chat else None,
-        "options": encoder.options.as_json(),
+        "options": as_json(encoder.options),
         "examples": writer.rows,
         **store.summary(),
     }

@@ -66,11 +66,17 @@ class ShardBuilder:
     ) -> None:
         self._folder, self._limits, self._on_shard = folder, limits, on_shard
         self._tokens = count_tokens
-        self._encoder = SampleEncoder(schema) if schema else None
+        self._encoder: SampleEncoder | None = None
+        self.expect(schema)
         self._limit = limits.rows or limits.size or 0
         self._cells: list[list[Any]] = []
         self._filled = 0
         self.shards: list[Shard] = []
+
+    def expect(self, schema: Field | None) -> None:
+        """Hold samples to this schema and not to the first one's, unless they have one already."""
+        if schema and self._encoder is None:
+            self._encoder = SampleEncoder(schema)
 
     def add(self, sample: Any, label: object) -> None:
         """Take one sample, which `label` names in errors. A refused sample changes nothing."""

@@ -39,9 +39,9 @@ def convert(
         mode=mode,
         metadata=reader.metadata,
         storage_options=storage_options,
-        schema=_open_schema(reader[0]) if len(reader) else None,
     )
     with writer, progress_bar("Converting", len(reader), verbose) as advance:
+        writer._builder.expect(_open_schema(reader[0]) if len(reader) else None)
         for sample in reader:
             writer.write(sample)
             if not writer.rows % 1024:

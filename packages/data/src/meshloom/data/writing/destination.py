@@ -20,7 +20,7 @@ from meshloom.data.format.manifest import (
     parse_index,
 )
 from meshloom.data.format.schema import unify
-from meshloom.data.storage.cache import cache_root
+from meshloom.data.storage.cache import cache_home
 from meshloom.data.storage.remote import RemoteStore
 from meshloom.data.storage.store import Location, Options, open_store
 
@@ -48,7 +48,7 @@ class Destination:
         """What the new shards are added to."""
         self._root = Path(store.url, ".writing")
         if self._remote:
-            self._root = cache_root(None) / "uploads" / digest(store.url)
+            self._root = cache_home() / "uploads" / digest(store.url)
         self.staging = self.staging_of(job or uuid.uuid4().hex)
         # The workers of a killed job may hold its lock for a moment longer.
         self._lock = FileLock(self.staging / _LOCK, timeout=1, thread_local=False)

@@ -118,6 +118,8 @@ def _prepare_inputs(inputs: Iterable[Any], batch_size: int | None, fast_dev_run:
     listable = isinstance(inputs, Iterable) or _indexable(inputs)
     if not listable or isinstance(inputs, str | bytes | Mapping):
         raise OptionError(f"inputs must be a sequence. Found {type(inputs).__name__}.")
+    if hasattr(inputs, "iloc") and hasattr(inputs, "columns"):  # It iterates over their names.
+        raise OptionError('inputs is a DataFrame. For its rows, pass inputs.to_dict("records").')
     items: Any = inputs
     torch_data = sys.modules.get("torch.utils.data")
     if fast_dev_run:

@@ -7,7 +7,6 @@ import numpy as np
 
 from meshloom.data.errors import OptionError, WriteError
 from meshloom.data.format.manifest import as_json
-from meshloom.data.format.schema import Field
 from meshloom.data.storage.store import Location, Options
 from meshloom.data.writing.builder import ShardBuilder, ShardLimits
 from meshloom.data.writing.destination import Destination, extend
@@ -18,7 +17,7 @@ class ShardWriter:
 
     A shard ends after `chunk_size` samples or `chunk_bytes` (default 64 MB). `mode` says what to do
     with an existing data set: refuse (None), "append" or "overwrite". `metadata` is any JSON, and
-    may be changed until the end. `schema` is for callers that know the types in advance.
+    may be changed until the end.
     """
 
     def __init__(
@@ -31,13 +30,11 @@ class ShardWriter:
         mode: str | None = None,
         metadata: Mapping[str, Any] | None = None,
         storage_options: Options = None,
-        schema: Field | None = None,
     ) -> None:
         limits = ShardLimits.parse(chunk_size, chunk_bytes, compression)
         given = as_json(dict(metadata or {}))
         target = self._target = Destination(output_dir, mode, storage_options)
-        schema = target.base.schema or schema
-        self._builder = ShardBuilder(target.staging, limits, schema, target.secure)
+        self._builder = ShardBuilder(target.staging, limits, target.base.schema, target.secure)
         self._closed = False
         self.metadata: dict[str, Any] = {**target.base.metadata, **given}
         self.rows = 0

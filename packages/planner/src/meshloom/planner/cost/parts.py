@@ -77,10 +77,9 @@ class Parts:
         block = self.job.model.blocks[index]
         gathered = self._gathered(sizes.held_by_block(self.job, self.layout, block))
         working = self.activations.under("none").passing(block)
-        if self.keeps_weights or self.shards == 1:
-            return working + gathered * (not self.keeps_weights)
         # Each all-gather's output lingers until the next one has been copied out.
-        return 2 * gathered + max(working, gathered)
+        output = gathered * (self.shards > 1)
+        return gathered * (not self.keeps_weights) + output + max(working, output)
 
     def opening(self, first: bool, last: bool) -> Floats:
         """What gathering FSDP's root group adds, before any activation exists."""

@@ -1,11 +1,15 @@
 """Parquet and Arrow files, a batch at a time."""
 
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from meshloom.data.text.columns import is_header
 from meshloom.data.text.limits import MAX_ROW_CHARS, ROW_TOO_LARGE
-from meshloom.data.text.rows import Row, RowError
+from meshloom.data.text.rows import Row, RowError, quote
 
 _BATCH_ROWS = 256
 
@@ -40,10 +44,22 @@ def _rows(batches: Iterator[Any]) -> Iterator[Row]:
             if size > MAX_ROW_CHARS:
                 yield Row(number := number + 1, RowError(ROW_TOO_LARGE, "too_large"), 0)
                 continue
-            nested = [field.name for field in part.schema if field.type.num_fields]
-            for row in part.to_pylist():
-                row.update((name, _without_nulls(row[name])) for name in nested)
+            for row in _values(part):
                 yield Row(number := number + 1, row, size)
+
+
+def _values(part: Any) -> Iterator[dict[str, Any] | RowError]:
+    names = Counter(part.schema.names)
+    if twice := [name for name in names if names[name] > 1 and is_header([name], {})]:
+        yield from [RowError(f"two columns are named {quote(twice[0])}; rename one")] * len(part)
+        return
+    nested = [field.name for field in part.schema if field.type.num_fields]
+    singles = [field.name for field in part.schema if field.type == "float32"]
+    for row in part.to_pylist():
+        row.update((name, _without_nulls(row[name])) for name in nested)
+        # As a double, the answer 0.1 would be 0.10000000149011612.
+        row.update((name, row[name] and float(str(np.float32(row[name])))) for name in singles)
+        yield row
 
 
 def _parts(batch: Any) -> Iterator[Any]:

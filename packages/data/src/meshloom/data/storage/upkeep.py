@@ -1,0 +1,87 @@
+"""Seeing what the cache holds, and clearing what no running job needs."""
+
+import contextlib
+import os
+import shutil
+import sys
+from pathlib import Path
+from typing import BinaryIO
+
+from filelock import FileLock, Timeout
+
+from meshloom.data.errors import DataError
+from meshloom.data.format.manifest import INDEX
+from meshloom.data.storage.cache import cache_home, download_folder
+
+_PARTS = ("downloads", "rows", "tokenized", "uploads")
+
+
+def tokenized_folder() -> Path:
+    """Return where tokenized data is kept, an entry in each folder."""
+    return cache_home() / "tokenized"
+
+
+def building(entry: Path, timeout: float = -1) -> FileLock:
+    """Return the lock of whoever writes or removes an entry."""
+    return FileLock(entry.with_suffix(".lock"), timeout=timeout)
+
+
+def hold(entry: Path) -> BinaryIO:
+    """Keep `clear_cache` away from an entry until the result is closed, or this process ends."""
+    index = (entry / INDEX).open("rb")
+    with contextlib.suppress(OSError):  # Where it cannot be locked, it is not cleared either.
+        _lock(index, exclusive=False)
+    return index
+
+
+def cache_usage() -> dict[str, int]:
+    """Return the bytes in each folder of the cache, by its path."""
+    return {str(cache_home() / part): _size(cache_home() / part) for part in _PARTS}
+
+
+def clear_cache() -> int:
+    """Remove tokenized data and downloads that no job is using, and return the bytes freed."""
+    before, is_tokenizing = sum(cache_usage().values()), False
+    for entry in list(tokenized_folder().glob("[0-9a-f]" * 32)):
+        try:
+            with building(entry, timeout=0):
+                _remove_unless_held(entry)
+        except Timeout:
+            is_tokenizing = True
+        except OSError as error:
+            raise DataError(
+                f"Cannot clear {entry.parent}: {error.strerror}. Check its permissions."
+            ) from None
+    downloads = download_folder(None)
+    # Readers expect a shard to be evicted at any time, but not a file that they are tokenizing.
+    for shard in downloads.glob("*.shard"):
+        with contextlib.suppress(OSError):
+            shard.unlink()
+    for folder in () if is_tokenizing else list(downloads.glob("files/*")):
+        with contextlib.suppress(OSError), FileLock(folder / ".lock", timeout=0):
+            shutil.rmtree(folder, ignore_errors=True)
+    return max(0, before - sum(cache_usage().values()))
+
+
+def _remove_unless_held(entry: Path) -> None:
+    with contextlib.suppress(OSError), (entry / INDEX).open("ab") as index:
+        _lock(index, exclusive=True)
+        (entry / INDEX).unlink()
+        shutil.rmtree(entry, ignore_errors=True)
+
+
+def _lock(file: BinaryIO, *, exclusive: bool) -> None:
+    if sys.platform == "win32":
+        raise OSError("Windows has no shared file locks.")
+    import fcntl
+
+    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB if exclusive else fcntl.LOCK_SH)
+
+
+def _size(folder: Path) -> int:
+    size = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with contextlib.suppress(OSError):  # A job may remove it just now.
+                size += Path(parent, name).lstat().st_size
+    return size
