@@ -142,6 +142,8 @@ def test_the_search_heeds_the_teacher(job, llama):
     assert {(result.layout.tp, result.layout.pp) for result in best} == {(1, 1)}
     with pytest.raises(PlanError, match="Nothing fits"):
         search(replace(job, teacher=read_model(llama | {"hidden_size": 65536})), cluster(1, 24))
+    with pytest.raises(PlanError, match="vocabulary has 9 entries"):
+        replace(job, teacher=read_model(llama | {"vocab_size": 9}))
 
 
 def test_the_length_that_would_fit_is_that_of_one_answer(job):

@@ -156,12 +156,12 @@ def calling(call):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"text": "a", "category": "b"}, "`data.columns={prompt: text, response: category}`"),
+        ({"text": "a", "category": "b"}, "'data.columns={prompt: text, response: category}'"),
         ({"text": "a", "french": "b"}, "could be raw text or a prompt"),
         ({"id": 1, "English Text": "a", "de": "b"}, '{prompt: "English Text", response: "de"}'),
-        ({"question": "a", "answer": "b", "solution": "c"}, "`data.columns={response: answer}`"),
+        ({"question": "a", "answer": "b", "solution": "c"}, "'data.columns={response: answer}'"),
         ({"question": "a"}, "add the missing response column"),
-        ({"chosen": "a", "rejected": "b"}, "`data.columns={text: chosen}`"),
+        ({"chosen": "a", "rejected": "b"}, "'data.columns={text: chosen}'"),
         ({"prompt": "a", "chosen": "a", "rejected": {}}, "the rejected is {}, not text"),
         ({"question": "a", "answer": ["b"]}, "the response is ['b'], not text"),
         ({"messages": 3}, "not a list"),

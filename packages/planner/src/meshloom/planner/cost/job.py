@@ -106,6 +106,11 @@ class Job:
             )
         if self.precision not in get_args(Precision):
             raise unknown("precision", self.precision, get_args(Precision))
+        if self.teacher and self.teacher.vocabulary != self.model.vocabulary:
+            raise PlanError(
+                f"The teacher's vocabulary has {self.teacher.vocabulary:,} entries, and the "
+                f"student's {self.model.vocabulary:,}. Choose a teacher with the same."
+            )
 
     @property
     def tokens(self) -> int:
