@@ -1,24 +1,37 @@
-"""A run folder of format 1, written by two ranks, opens in this release. Never write it again."""
+"""Run folders of format 1 open in this release. Never write them again.
 
+`run` is a whole model, written by two ranks. `dpo-run` is an adapter on its export, with the
+reference's scores and the state of each callback.
+"""
+
+import json
+import logging
 import shutil
 from pathlib import Path
 
 import pytest
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import support
-from meshloom.core import export, load_recipe, verify_checkpoints
+from meshloom.core import api, evaluate, export, generate, load_recipe, report, verify_checkpoints
+from meshloom.core.run.files import read_lines
 
 
 @pytest.fixture(autouse=True)
 def _in_a_copy(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "format1", tmp_path / "copy"))
+    # What a user does whose base has moved.
+    recipe = Path("dpo-run/recipe.yaml")
+    recipe.write_text(recipe.read_text().replace("/tmp/format-1-origin", str(Path.cwd())))
 
 
-def test_it_verifies_and_exports_what_it_exported_then():
-    assert list(verify_checkpoints("run").values()) == [None]
-    again = load_file(export("run", "again") / "model.safetensors")
-    support.assert_identical(again, load_file("run/export/model.safetensors"))
+@pytest.mark.parametrize(
+    ("run", "file"), [("run", "model.safetensors"), ("dpo-run", "adapter_model.safetensors")]
+)
+def test_it_verifies_and_exports_what_it_exported_then(run, file):
+    assert list(verify_checkpoints(run).values()) == [None]
+    again = load_file(export(run, "again") / file)
+    support.assert_identical(again, load_file(f"{run}/export/{file}"))
 
 
 def test_it_resumes_as_if_it_had_never_stopped():
@@ -26,3 +39,56 @@ def test_it_resumes_as_if_it_had_never_stopped():
     unbroken = support.train(load_recipe(["recipe.yaml", "train.steps=4", "output=unbroken"]))
     assert support.metrics(resumed, "tokens") == support.metrics(unbroken, "tokens")
     assert support.values_of(resumed) == pytest.approx(support.values_of(unbroken), rel=1e-4)
+
+
+def test_the_stored_recipe_resumes_with_its_scores_its_callbacks_and_its_id(caplog):
+    caplog.set_level(logging.INFO, "meshloom")
+    name = json.loads(Path("dpo-run/run.json").read_text())["id"]
+    resumed = support.train(load_recipe(["dpo-run/recipe.yaml", "train.steps=14"]))
+    assert "Resuming from step 12" in caplog.text
+    assert "Computing the reference" not in caplog.text
+    assert json.loads((resumed / "run.json").read_text())["id"] == name
+    unbroken = support.train(load_recipe(["dpo.yaml", "train.steps=14", "output=unbroken"]))
+    for key in ("loss", "eval_loss", "tokens", "lr"):
+        expected = support.values_of(unbroken, key)
+        assert support.values_of(resumed, key) == pytest.approx(expected, rel=1e-4)
+    found, expected = (
+        json.loads((run / "checkpoints/step-14/checkpoint.json").read_text())["state"]["callbacks"]
+        for run in (resumed, unbroken)
+    )
+    assert found["loss_spikes"]["recent"] == pytest.approx(expected["loss_spikes"]["recent"], 1e-4)
+    assert found["early_stopping"]["misses"] == expected["early_stopping"]["misses"]
+
+
+def test_it_evaluates_and_answers_as_it_did_then():
+    last = read_lines(Path("dpo-run/metrics.jsonl"))[-1]
+    found = evaluate("dpo-run", ["data.train=pairs.jsonl"])
+    assert found == {"step": 12, "eval_loss": pytest.approx(last["eval_loss"], rel=1e-5)}
+    sample = last["samples"][0]
+    assert generate("dpo-run", f"Say {sample['expected']}", max_new_tokens=3) == sample["reply"]
+
+
+def test_a_report_reads_all_of_both(caplog):
+    page = report("run", "dpo-run").read_text()
+    assert not caplog.text
+    parts = "Ended at step 2", "Ended at step 12", "Samples", "Loss spikes", "Reward chosen"
+    assert [
+        part for part in (*parts, "Step time, planned", "objective.beta") if part not in page
+    ] == []
+
+
+@pytest.mark.parametrize("use", [report, export, evaluate, lambda run: generate(run, "Hi")])
+def test_every_command_refuses_a_newer_run_folder(use):
+    facts = Path("run/run.json")
+    facts.write_text(json.dumps(json.loads(facts.read_text()) | {"version": 2}))
+    with pytest.raises(api.UserError, match=r"format version 2.*Upgrade"):
+        use("run")
+
+
+def test_newer_scores_are_refused_and_kept():
+    file = Path("dpo-run/references.safetensors")
+    save_file({}, file, {"version": "2"})
+    before = file.read_bytes()
+    with pytest.raises(api.UserError, match=r"format version 2.*Upgrade"):
+        support.train(load_recipe(["dpo.yaml"]))
+    assert file.read_bytes() == before
