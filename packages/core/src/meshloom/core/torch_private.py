@@ -147,6 +147,11 @@ class IndexedStage(PipelineStage):
             return np.ones(())
         return super()._warmup_backward_result(received_result)
 
+    def _get_init_p2p_neighbors_ops(self) -> list[dist.P2POp]:
+        # In a V-shaped schedule torch 2.11 greets the rank's own other stage, which gloo refuses.
+        greetings = super()._get_init_p2p_neighbors_ops()
+        return [one for one in greetings if one.group_peer != self.group_rank]
+
     # The V-shaped schedules hand gradients between a rank's two stages even in evaluation.
 
     def get_local_bwd_output(self, mb_index: int) -> Any:

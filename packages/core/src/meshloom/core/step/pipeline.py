@@ -21,6 +21,8 @@ _MULTIPLE = {
     "zbv": pipelining.ScheduleZBVZeroBubble,
     "dualpipev": pipelining.ScheduleDualPipeV,
 }
+# Earlier releases can count a weight's gradient twice, and 2.11 takes only tensors as arguments.
+_CAN_SPLIT_BACKWARD = torch.__version__ >= "2.13"
 
 
 class Pipeline:
@@ -70,7 +72,7 @@ class Pipeline:
             shape = stage.message_rows(blocks_done), capacity, stage.size.hidden
             return example(*shape, dtype=stage.hidden_dtype), example(1)
 
-        meshes = self._model.meshes
+        meshes, splits = self._model.meshes, stage.plan.splits_backward and _CAN_SPLIT_BACKWARD
         assert meshes.pp
         return IndexedStage(
             stage,
@@ -81,7 +83,7 @@ class Pipeline:
             output_args=(example(),) if stage.plan.last else message(stage.plan.stop),
             group=meshes.pp.get_group(),
             # With a `dw_builder`, torch does all the work in the first half of a backward pass.
-            dw_builder=None if stage.plan.splits_backward else lambda: lambda: None,
+            dw_builder=None if splits else lambda: lambda: None,
             arguments=lambda index: {"batch": self._batches[index], "run": self._pass},
             context=self._model.autocast,
         )
