@@ -187,6 +187,47 @@ def test_overrides_reach_a_wrapped_model_and_keep_the_rest():
     assert (vision["image_size"], vision["hidden_size"]) == (64, 8)
 
 
+SCALED = {"rope_type": "linear", "factor": 8.0}
+WORDS = {
+    "4": {"rope_theta": 500.0, "rope_scaling": {"type": "linear", "factor": 8.0}},
+    "5": {"rope_parameters": {**SCALED, "rope_theta": 500.0}},
+}
+
+
+@pytest.mark.parametrize("words", WORDS)
+@pytest.mark.parametrize("key", ["rope_scaling", "rope_parameters"])
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ({"factor": 2.0}, {**SCALED, "factor": 2.0}),
+        ({"type": "dynamic", "factor": 2.0}, {"rope_type": "dynamic", "factor": 2.0}),
+        ({"rope_theta": 7.0}, {**SCALED, "rope_theta": 7.0}),
+        (None, {"rope_type": "default"}),
+    ],
+)
+def test_rotary_overrides_change_what_they_name_and_no_more(words, key, change, expected):
+    family = registry.MODELS.load("llama")()
+    found = family.configure({**family.tiny, **WORDS[words]}, {key: change}, None)
+    found["rope_parameters"].pop("type", None)
+    assert found["rope_parameters"] == {"rope_theta": 500.0} | expected
+
+
+@pytest.mark.parametrize("change", [SCALED, {"full_attention": SCALED}])
+def test_rotary_overrides_of_one_type_of_layer(change):
+    family = registry.MODELS.load("gemma3_text")()
+    stored = {**family.tiny, "rope_theta": 5.0, "rope_local_base_freq": 3.0}
+    both = family.configure(stored, {"rope_theta": 6.0, "rope_local_base_freq": 4.0}, None)
+    assert [kind["rope_theta"] for kind in both["rope_parameters"].values()] == [6, 4]
+    stored = family.configure(stored, {}, None)
+    assert family.configure(stored, {"rope_parameters": change}, None)["rope_parameters"] == {
+        "full_attention": {**SCALED, "rope_theta": 5.0},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 3.0},
+    }
+    for wrong in (2, {"full_attention": SCALED, "factor": 2.0}):
+        with pytest.raises(api.UserError, match="config is not valid"):
+            family.configure(stored, {"rope_parameters": wrong}, None)
+
+
 LONG = {"type": "longrope", "short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
 YARN = {"type": "yarn", "factor": 40, "mscale": 1.0, "mscale_all_dim": 1.0}
 GEMMA = {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_local_base_freq": 50.0}

@@ -1,6 +1,5 @@
 """From config.json and a recipe's overrides to a transformers config."""
 
-import inspect
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +8,7 @@ from typing import Any
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from meshloom.core import api
+from meshloom.hf import rope_overrides
 
 # transformers reads these, although a config class may have no such field.
 _OPTIONAL_KEYS = ("head_dim", "rope_theta", "rope_scaling", "torch_dtype")
@@ -21,6 +21,8 @@ _DECIDE_LAYER_TYPES = {
     "sliding_window_pattern",
     "use_sliding_window",
 }
+# transformers folds these into `rope_parameters`, unless it finds their values there.
+_OLDER_ROPE_KEYS = ("rope_local_base_freq", "rotary_emb_base", "rotary_pct")
 _TEXT = "text_config"
 
 
@@ -52,7 +54,7 @@ def combine(
     config_class: type | None = None,
 ) -> dict[str, Any]:
     """Return the whole config as JSON. `config_class` replaces that of the model."""
-    if "quantization_config" in stored:
+    if stored.get("quantization_config") is not None:
         raise api.UserError("The model's weights are quantised. Use its unquantised original.")
     with explained():
         defaults = parse(config_class or model_class, {})
@@ -103,8 +105,9 @@ def _layered(
     for layer in ({} if _TEXT in parts else base, stored, overrides, parts):
         kept = ((k, v) for k, v in layer.items() if k.lstrip("_") not in _CODE_KEYS)
         values |= {defaults.attribute_map.get(k, k): v for k, v in kept}
-    _drop_what_overrides_outdate(values, overrides)
-    return values
+    if not _DECIDE_LAYER_TYPES.isdisjoint(overrides) and "layer_types" not in overrides:
+        values.pop("layer_types", None)
+    return _with_rope(defaults, values, stored, overrides)
 
 
 def _from_tokenizer(tokenizer: api.Tokenizer | None) -> dict[str, Any]:
@@ -114,17 +117,18 @@ def _from_tokenizer(tokenizer: api.Tokenizer | None) -> dict[str, Any]:
     return {"vocab_size": tokenizer.vocab_size, **dict.fromkeys(_TOKEN_KEYS), **ends}
 
 
-def _drop_what_overrides_outdate(values: dict[str, Any], overrides: api.Config) -> None:
-    if not _DECIDE_LAYER_TYPES.isdisjoint(overrides) and "layer_types" not in overrides:
-        values.pop("layer_types", None)
-    if "rope_theta" in overrides and isinstance(rope := values.get("rope_parameters"), dict):
-        # transformers would keep the stored value, and say nothing.
-        theta = {"rope_theta": values.pop("rope_theta")}
-        by_layer_type = rope.get("full_attention")
-        change = {"full_attention": by_layer_type | theta} if by_layer_type else theta
-        values["rope_parameters"] = rope | change
-
-
-def cache_argument(body: Any) -> str:
-    """transformers renamed it within the releases that we support."""
-    return "cache" if "cache" in inspect.signature(body.forward).parameters else "past_key_values"
+def _with_rope(
+    defaults: Any, values: api.Config, stored: api.Config, overrides: api.Config
+) -> dict[str, Any]:
+    """`values` with all rotary settings in `rope_parameters`, where the overrides touch any."""
+    if overrides.keys().isdisjoint(rope_overrides.KEYS):
+        return dict(values)
+    with explained():
+        own = overrides.get("rope_parameters")
+        if stored:
+            older = {key: overrides[key] for key in overrides.keys() & _OLDER_ROPE_KEYS}
+            own = getattr(parse(type(defaults), {**stored, **older}), "rope_parameters", None)
+        if not (own and isinstance(own, dict)):
+            return dict(values)
+        others = {key: value for key, value in values.items() if key != "rope_scaling"}
+        return others | {"rope_parameters": rope_overrides.applied(own, overrides)}

@@ -1,5 +1,6 @@
 """What all families over a transformers class have in common."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -10,6 +11,8 @@ from torch import Tensor, nn
 
 from meshloom.core import api
 from meshloom.hf import configs, kernels, rotary, shortcuts
+
+__all__ = ["TransformersFamily"]
 
 
 class TransformersFamily(api.ModelFamily):
@@ -102,7 +105,7 @@ class TransformersFamily(api.ModelFamily):
     def decoder(self, model: nn.Module) -> Callable[[Tensor], Tensor]:
         body = self.body(model)
         cache, seen = transformers.DynamicCache(config=body.config), list[Tensor]()
-        argument, switch = configs.cache_argument(body), rotary.switches_after(body)
+        argument, switch = _cache_argument(body), rotary.switches_after(body)
 
         def advance(ids: Tensor) -> Tensor:
             nonlocal cache
@@ -121,3 +124,8 @@ class TransformersFamily(api.ModelFamily):
         with torch.no_grad():
             logits: Tensor = model(input_ids).logits
         return logits
+
+
+def _cache_argument(body: Any) -> str:
+    """transformers renamed it within the releases that we support."""
+    return "cache" if "cache" in inspect.signature(body.forward).parameters else "past_key_values"
