@@ -13,6 +13,7 @@ import support
 from meshloom.core import api, export, generate
 from meshloom.core.run.design import design
 from meshloom.core.run.dry_run import dry_run
+from meshloom.core.run.inference import Standalone
 from support import LORA, SGD
 
 STILL = (*SGD, "optimizer.lr=0", "train.steps=1", "train.batch_size=3")
@@ -132,6 +133,17 @@ def test_smollm2_on_the_safe_path_equals_its_family(tmp_path):
     runs = run("transformers"), run("llama")
     assert support.values_of(runs[0]) == pytest.approx(support.values_of(runs[1]), rel=1e-5)
     support.assert_close(*map(support.first_gradients, runs), 1e-3)
+
+
+@pytest.mark.parametrize("target", ["word_embeddings", "lm_head"])
+def test_an_adapter_on_a_tied_end_as_a_source(tmp_path, target, caplog):
+    settings = peft.LoraConfig(r=2, target_modules=[target], init_lora_weights=False)
+    model = peft.get_peft_model(load(save(tmp_path, config_of("bloom"))), settings, revision="v1")
+    model.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    ids = torch.arange(5, 25)[None]
+    found = Standalone.of_source(str(tmp_path / "adapter"), exact=True).logits(ids)
+    assert support.relative_error(found, oracles.logits(model.eval(), ids)) < 1e-5
+    assert "was trained on the revision 'v1' of its base" in caplog.text
 
 
 def test_a_layer_that_the_model_never_calls_gets_no_adapter(tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -96,3 +97,12 @@ def test_a_hub_id(tmp_path, monkeypatch, is_old):
     assert read_adapter("owner/adapter").updates["x"].shape == (5, 3)
     with pytest.raises(api.UserError, match="no path that exists, and the Hub did not give it"):
         read_adapter("owner/other")
+
+
+def test_a_download_that_breaks_off_is_one_message(monkeypatch):
+    class ReadError(Exception):
+        """As the client's HTTP library raises it: no OSError."""
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", mock.Mock(side_effect=ReadError))
+    with pytest.raises(api.UserError, match=r"the Hub did not give it \(ReadError\)"):
+        read_adapter("owner/adapter")

@@ -1,5 +1,6 @@
 """A PEFT adapter folder as a `model.source`: its base model with the adapter merged in."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +15,9 @@ from meshloom.lora.reading import StoredAdapter, read_adapter
 from meshloom.lora.update import lazy
 
 # transformers' names for the two modules that a causal language model may tie.
-_HEAD, _EMBEDDINGS = "lm_head.weight", ("embed_tokens.weight", "wte.weight")
+_HEAD = "lm_head.weight"
+_EMBEDDINGS = {"embed_tokens", "embed_in", "embeddings", "tok_embeddings", "tokens_embed"}
+_EMBEDDINGS |= {"w", "word_embeddings", "wte"}
 
 
 class PeftFolder(api.CheckpointFormat):
@@ -46,7 +49,7 @@ class _Merged:
     def _unties(self) -> bool:
         changed = [*self.adapter.whole, *(f"{name}.weight" for name in self.adapter.updates)]
         has_own_rows = _HEAD.removesuffix(".weight") in self.adapter.tokens
-        return has_own_rows or any(name.endswith((_HEAD, *_EMBEDDINGS)) for name in changed)
+        return has_own_rows or any(name.endswith(_HEAD) or _is_embedding(name) for name in changed)
 
     @property
     def config(self) -> Mapping[str, Any]:
@@ -57,13 +60,14 @@ class _Merged:
         return self.base.generation_config
 
     def weights(self) -> api.StoredWeights:
+        _warn_of_a_revision(self.folder, self.adapter.settings)
         base = api.by_parameter(self.base)
         tensors, unfit = dict(base.tensors), list[str]()
         is_tied = _HEAD not in tensors
         if record := self.adapter.quantization:
             rounded, unfit = record.rounded(tensors)
             tensors |= rounded
-        if self._unties and (tied := [key for key in tensors if key.endswith(_EMBEDDINGS)]):
+        if self._unties and (tied := list(filter(_is_embedding, tensors))):
             tensors.setdefault(_HEAD, tensors[tied[0]])
         for key, tensor in self.adapter.whole.items():
             if key in tensors and tensors[key].shape == tensor.shape:
@@ -101,3 +105,16 @@ class _Merged:
         flag = self.adapter.settings.get("fan_in_fan_out")
         has_conv1d = bool(flag) or self.base.config.get("model_type") == "gpt2"
         return name in self.adapter.embeddings or (has_conv1d and f"{name}.weight" != _HEAD)
+
+
+def _is_embedding(key: str) -> bool:
+    return key.removesuffix(".weight").rpartition(".")[2] in _EMBEDDINGS
+
+
+def _warn_of_a_revision(folder: Path, settings: Mapping[str, Any]) -> None:
+    if settings.get("revision") not in (None, "", "main"):
+        logging.getLogger("meshloom").warning(
+            "%s was trained on the revision %r of its base, and a Hub id gives the latest. If they "
+            "differ, download that one and put its folder in base_model_name_or_path.",
+            *(folder, settings["revision"]),
+        )

@@ -68,7 +68,7 @@ def _download(repository: str) -> Path:
             return Path(hf_hub_download(repository, WEIGHTS_FILE, revision=revision)).parent
         except errors.EntryNotFoundError:
             return Path(hf_hub_download(repository, _OLD_WEIGHTS_FILE, revision=revision)).parent
-    except (errors.HFValidationError, errors.EntryNotFoundError, OSError) as error:
+    except Exception as error:  # the client lets its HTTP library's errors through
         raise api.UserError(
             f"The adapter {repository!r} is no path that exists, and the Hub did not give it "
             f"({type(error).__name__}). Check the name, the network and the login."
