@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from huggingface_hub import errors, hf_hub_download
+from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
 from meshloom.core import api
 
@@ -21,7 +21,9 @@ def download(repository: str, name: str) -> Path | None:
         raise api.UserError(
             f"The model {repository!r} is gated. Accept its licence, and run: hf auth login"
         ) from None
-    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError, OSError) as error:
+    except Exception as error:  # the client lets its HTTP library's errors through
+        if not isinstance(try_to_load_from_cache(repository, name), str | None):
+            return None  # the cache remembers that there is no such file
         raise api.UserError(
             f"The model {repository!r} is no folder here, and the Hub did not give its {name} "
             f"({_reason(error)}). Check the name, the network and, for a private model, the login."

@@ -1,10 +1,11 @@
 """Hugging Face models: a folder or a Hub id, with safetensors or torch files, whole or sharded."""
 
 import contextlib
+import logging
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -58,17 +59,25 @@ class _Model:
 
     def _image_processor(self) -> Mapping[str, Any]:
         """As in transformers, the part of processor_config.json comes before the older file."""
-        whole, older = map(self._probe, ("processor_config.json", "preprocessor_config.json"))
-        settings = files.read_json(whole).get("image_processor") if whole else None
-        return settings if isinstance(settings, dict) else files.read_json(older) if older else {}
+        settings = self._optional_json("processor_config.json").get("image_processor")
+        if isinstance(settings, dict):
+            return settings
+        return self._optional_json("preprocessor_config.json")
 
     @cached_property
     def generation_config(self) -> Mapping[str, Any]:
-        path = self._probe("generation_config.json")
+        return self._optional_json("generation_config.json")
+
+    def _optional_json(self, name: str) -> dict[str, Any]:
+        """Offline, a file that the repository never had cannot be told from one not fetched."""
+        try:
+            path = self._file(name)
+        except api.UserError as error:
+            _warn_once(f"{error} Until then, defaults take the place of that file.")
+            return {}
         return files.read_json(path) if path else {}
 
     def _probe(self, name: str) -> Path | None:
-        """Offline, a file that the repository never had cannot be told from one not fetched."""
         with contextlib.suppress(api.UserError):
             return self._file(name)
         return None
@@ -89,6 +98,11 @@ class _Model:
         if not (path := self._file(name)):
             raise api.UserError(f"{self.source} lacks the shard {name}, which its index names.")
         return path
+
+
+@cache  # a command opens its source several times
+def _warn_once(message: str) -> None:
+    logging.getLogger("meshloom").warning("%s", message)
 
 
 def _shard_names(index: Path) -> list[str]:
