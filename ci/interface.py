@@ -20,7 +20,7 @@ from recipe_keys import ROOT, own_plugins, sections
 from meshloom.core import registry
 
 SNAPSHOT = ROOT / "tests/interface.json"
-MODULES = ("conformance", "core", "core.api", "data", "data.text", "planner")
+MODULES = ("conformance", "core", "core.api", "data", "data.text", "hf.family", "planner")
 _DUNDERS = ("__call__", "__enter__", "__getitem__", "__iter__", "__len__", "__setitem__")
 
 Facts = dict[str, list[str]]

@@ -22,14 +22,8 @@ _SIBLING_PIN = re.compile(r"^(Requires-Dist: (meshloom-[\w-]+)(?:\[.*?\])?)[^;\n
 
 def _siblings() -> dict[str, Path]:
     """Map distribution names to folders; empty in an unpacked sdist."""
-    for root in (Path.cwd(), Path.cwd().parent.parent):
-        if (root / "packages/core/pyproject.toml").is_file():
-            files = [
-                *root.glob("packages/*/pyproject.toml"),
-                *root.glob("plugins/*/pyproject.toml"),
-            ]
-            return {f"meshloom-{file.parent.name}": file.parent for file in files}
-    return {}
+    files = Path.cwd().glob("p*/*/pyproject.toml")
+    return {f"meshloom-{file.parent.name}": file.parent for file in files}
 
 
 def _extract_metadata(build, directory: str) -> Path:
