@@ -1,9 +1,12 @@
 """Functions that tests run on each rank, through `run_ranks`."""
 
+import datetime
 import logging
+import time
 from pathlib import Path
 
 from meshloom.conformance import memory
+from meshloom.core import launch
 from meshloom.core.console import log
 from meshloom.core.launch.job import join
 from meshloom.core.model.local import local_part
@@ -62,3 +65,16 @@ def train_each_its_own(seat, recipes):
 def shows_notes(seat):
     """Dropped rows are among the notes."""
     return log.hasHandlers() and log.isEnabledFor(logging.INFO)
+
+
+def train_after_a_slow_download(seat, recipe, seconds):
+    """Only the last rank has to download. Ordinary collectives give up within that time."""
+    choose = building.choose_weights
+
+    def slowly(*arguments):
+        time.sleep(seconds * (seat.rank == seat.world_size - 1))
+        return choose(*arguments)
+
+    building.choose_weights = slowly
+    launch.job.patience_of = lambda timeout: datetime.timedelta(seconds=timeout + 1)
+    return training._train(seat, recipe).step

@@ -50,6 +50,12 @@ def test_the_rank_at_fault_is_named_and_none_is_left(tmp_path, action, message):
     assert not multiprocessing.active_children()
 
 
+@pytest.mark.exhaustive
+def test_a_download_on_one_host_alone_is_not_timed(tmp_path):
+    recipe = support.tiny_recipe(tmp_path, "parallel.timeout=8")
+    assert local.run_ranks(2, on_ranks.train_after_a_slow_download, recipe, 13) == [3, 3]
+
+
 def test_sigterm_on_one_rank_saves_one_step_on_all(tmp_path):
     recipe = support.tiny_recipe(tmp_path, ON_RANK_1, "objective.action=SIGTERM")
     result = train(recipe, nproc=2)

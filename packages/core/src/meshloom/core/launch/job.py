@@ -18,6 +18,8 @@ from meshloom.core.launch.watchdog import GRACE_SECONDS, Watchdog
 
 T = TypeVar("T")
 
+_DOWNLOAD_PATIENCE = datetime.timedelta(days=7)
+
 
 @dataclass(frozen=True)
 class Job:
@@ -29,6 +31,8 @@ class Job:
     """Tells the watchdog that this rank is making progress."""
     unhurried: Callable[[], AbstractContextManager[None]] = nullcontext
     """A block that may take longer than the timeout. Failures of other ranks still end it."""
+    patient: dist.ProcessGroup | None = None
+    """For `gather`. Only the watchdog limits its waits, so that `unhurried` can lift the limit."""
 
     @property
     def is_first(self) -> bool:
@@ -45,8 +49,15 @@ class Job:
         """Every rank's value, by rank."""
         values: list[Any] = [value] * self.seat.world_size
         if self.seat.world_size > 1:
-            dist.all_gather_object(values, value)
+            dist.all_gather_object(values, value, self.patient)
         return values
+
+    @contextmanager
+    def each_at_its_pace(self) -> Iterator[None]:
+        """An unhurried block that all leave together: one host may download what another has."""
+        with self.unhurried():
+            yield
+            self.gather(None)
 
     def on_first(self, work: Callable[[], T]) -> T:
         """Do something once for the job; the other ranks wait, and get the result."""
@@ -92,7 +103,8 @@ def join(
             world_size=seat.world_size,
             timeout=patience,
         )
-        yield Job(seat, device, watchdog.tick, watchdog.paused)
+        patient = dist.new_group(backend="gloo", timeout=_DOWNLOAD_PATIENCE)
+        yield Job(seat, device, watchdog.tick, watchdog.paused, patient)
         dist.all_reduce(torch.zeros(1))
     except Exception as error:
         _fail(error, seat, watchdog)

@@ -47,7 +47,7 @@ def _evaluate(
                     "the model may have been trained on these rows."
                 )
             plan = resolve(plan, hardware, steps=1, longest=data.longest)
-            with job.unhurried():  # the base may have to be downloaded
+            with job.each_at_its_pace():  # the base may have to be downloaded
                 weights, _ = building.choose_weights(plan, checkpoint)
             model = building.empty_model(plan, seat.rank, job.device)
             forward = building.make_forward(plan, model, hardware.accelerator)

@@ -30,7 +30,7 @@ def attach(
     """
     objective = plan.recipe.objective
     if source := objective.teacher_source:
-        with job.unhurried():  # it may have to be downloaded
+        with job.each_at_its_pace():  # it may have to be downloaded
             teacher = teacher_design(plan, source)
             check_data(teacher, data)
             taught = building.start_of(teacher)
@@ -46,7 +46,7 @@ def attach(
         scores, identity = job.on_first(lambda: references.read(stored))
 
         def start() -> tuple[api.Weights, str]:
-            with job.unhurried():
+            with job.each_at_its_pace():
                 given = building.start_of(plan)
                 return building.first_weights(plan, given.weights, data.train, job), given.identity
 

@@ -42,7 +42,7 @@ def open_session(
     if stored:
         continuity.check_resume(design, data, stored, last_step)
     predicted = planning.forecast(design, data, hardware)
-    with job.unhurried():  # the weights may have to be downloaded
+    with job.each_at_its_pace():  # the weights may have to be downloaded
         weights, base_identity = building.choose_weights(design, checkpoint)
     if not checkpoint:
         weights = building.first_weights(design, weights, data.train, job)
