@@ -22,7 +22,7 @@ import torch.distributed.run
 import typer
 
 import support
-from meshloom.core import load_recipe, recipe_schema, registry
+from meshloom.core import api, load_recipe, recipe_schema, registry
 from meshloom.core.recipe import syntax
 
 PAGES = {
@@ -181,6 +181,16 @@ def test_the_python_of_the_commands_page_runs(capsys):
     (block,) = manual.blocks(PAGES["docs/commands.md"], "python")
     exec(block, {"__name__": "__main__"})
     assert len(support.values_of("runs/sums")) == 4
+
+
+def test_the_listener_of_the_watching_page_runs(tmp_path, monkeypatch):
+    (block,) = manual.blocks(PAGES["docs/watching.md"], "python")
+    exec(block, names := {"api": api})
+    monkeypatch.setattr(api.Listener, "measure", names["Sums"].measure)
+    settings = "train.steps=1", "callbacks.progress.enable=false", "train.micro_batch_tokens=2000"
+    assert (
+        len(support.values_of(support.train(support.tiny_recipe(tmp_path, *settings)), "sums")) == 2
+    )
 
 
 def _anchors(text):
