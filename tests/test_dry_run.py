@@ -19,6 +19,7 @@ MODEL = (
     "data.max_length=128",
     "train={steps: 2, batch_size: 8, micro_batch_tokens: 256, precision: fp32, accelerator: cpu}",
 )
+MANY_MESSAGES = (*LORA, "parallel.pp=2", "train.batch_size=16", "train.micro_batch_tokens=128")
 
 
 @pytest.mark.parametrize(
@@ -28,7 +29,14 @@ MODEL = (
         (2, ()),
         pytest.param(2, (*LORA, "train.recompute=full"), marks=pytest.mark.exhaustive),
         pytest.param(2, ("parallel.tp=2",), marks=pytest.mark.exhaustive),
-        (2, ("parallel.pp=2",)),
+        pytest.param(2, ("parallel.pp=2",), marks=pytest.mark.exhaustive),
+        (2, (*MANY_MESSAGES, "parallel.schedule=interleaved")),
+        *(
+            pytest.param(
+                2, (*MANY_MESSAGES, f"parallel.schedule={name}"), marks=pytest.mark.exhaustive
+            )
+            for name in ("1f1b", "gpipe", "zero_bubble", "zbv", "dualpipev")
+        ),
     ],
 )
 def test_peak_is_within_5_percent_of_the_allocators(tmp_path, ranks, overrides):

@@ -17,7 +17,7 @@ from torch._subclasses.fake_tensor import (
 )
 from torch.distributed import _functional_collectives as functional
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.pipelining import PipelineStage
+from torch.distributed.pipelining import PipelineStage, schedules
 from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -46,14 +46,28 @@ def fake_tensors() -> Iterator[None]:
         ) from error
 
 
+class _Transfers(list[dist.Work]):
+    """Real transfers keep their tensors alive while a schedule keeps them, and fake ones do not."""
+
+    operations: list[dist.P2POp]
+
+
 @contextmanager
 def fake_process_group(rank: int, world_size: int) -> Iterator[None]:
     """Be one rank of a job whose other ranks do not exist."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
+    send = schedules._batch_p2p
+
+    def send_and_hold(operations: list[dist.P2POp], *args: Any, **kwargs: Any) -> _Transfers:
+        transfers = _Transfers(send(operations, *args, **kwargs))
+        transfers.operations = operations
+        return transfers
+
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)
     try:
-        yield
+        with mock.patch.object(schedules, "_batch_p2p", send_and_hold):
+            yield
     finally:
         dist.destroy_process_group()
 
