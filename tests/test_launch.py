@@ -6,6 +6,8 @@ import os
 import random
 import signal
 import socket
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -139,6 +141,14 @@ def test_a_signal_before_the_ranks_exist_is_not_lost(tmp_path, monkeypatch, numb
         train(support.tiny_recipe(tmp_path), nproc=2)
     assert not multiprocessing.active_children()
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(("error", "is_shown"), [("KeyboardInterrupt", False), ("OSError", True)])
+def test_ctrl_c_during_the_ranks_imports_prints_no_traceback(tmp_path, error, is_shown):
+    (tmp_path / "interrupted.py").write_text(f"raise {error}")
+    script = "from meshloom.core.launch import local; local.warm_up(['interrupted'])"
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
+    assert (b"Traceback" in done.stderr) == is_shown
 
 
 def test_ranks_speak_when_the_caller_has_set_up_the_root_logger(monkeypatch, caplog):

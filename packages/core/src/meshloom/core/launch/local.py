@@ -25,7 +25,7 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 
 def warm_up(modules: Sequence[str]) -> None:
     """Begin importing what ranks need, once, in the process from which they are forked."""
-    _CONTEXT.set_forkserver_preload(list(modules))
+    _CONTEXT.set_forkserver_preload(["meshloom.core.launch.quiet_server", *modules])
     forkserver.ensure_running()
 
 
