@@ -147,3 +147,17 @@ def test_a_bad_file_is_refused(tmp_path, name, content, message):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     with pytest.raises(api.UserError, match=message):
         load_recipe([str(tmp_path / name)])
+
+
+def test_a_lone_file_or_override_needs_no_list(tmp_path):
+    (file := tmp_path / "r.yaml").write_text(FILES["r.yaml"])
+    assert load_recipe(file) == load_recipe(str(file)) == load_recipe([file])
+    assert with_overrides({}, "train.steps=2") == {"train": {"steps": 2}}
+
+
+@pytest.mark.parametrize(
+    "key", ["train.step", "trian.steps", "outptu", "lora.rank", "parallel.vision.dp_shard"]
+)
+def test_with_values_drops_no_key(key):
+    with pytest.raises(api.UserError, match="no such key"):
+        load_recipe(BASE).with_values({key: 1})

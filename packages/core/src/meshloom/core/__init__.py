@@ -25,12 +25,14 @@ if TYPE_CHECKING:
     from meshloom.core.run.generating import Conversation as Conversation
     from meshloom.core.run.generating import generate as generate
     from meshloom.core.run.summary import summary as summary
+    from meshloom.core.run.training import TrainResult as TrainResult
     from meshloom.core.run.training import train as train
     from meshloom.core.scaffold import new_plugin as new_plugin
 
 _HOMES = {
     "Conversation": "run.generating",
     "Recipe": "recipe.schema",
+    "TrainResult": "run.training",
     "convert_checkpoint": "run.checkpoints",
     "diagnose": "doctor",
     "dry_run": "run.dry_run",

@@ -17,10 +17,10 @@ NO_DATA = "unused"
 """Stands for `data.train` where a command reads no data."""
 
 
-def load_recipe(arguments: Sequence[str], *, needs_data: bool = True) -> Recipe:
+def load_recipe(arguments: Sequence[str | Path] | Path, *, needs_data: bool = True) -> Recipe:
     """Read `[RECIPE] [key=value ...]`. Without `needs_data`, `data.train` may be left out."""
     values: dict[str, Any] = {}
-    overrides = list(arguments)
+    overrides = words(arguments)
     # Unlike Path.is_file, isfile answers for an override that is too long to be a file name.
     if overrides and ("=" not in overrides[0] or os.path.isfile(overrides[0])):  # noqa: PTH113
         values = _read(Path(overrides.pop(0)))
@@ -30,6 +30,11 @@ def load_recipe(arguments: Sequence[str], *, needs_data: bool = True) -> Recipe:
         if isinstance(data, dict) and data.get("type", "files") == "files":
             data.setdefault("train", NO_DATA)
     return parse_recipe(values)
+
+
+def words(given: Sequence[str | Path] | Path) -> list[str]:
+    """A lone string is one word, and not a sequence of letters."""
+    return [str(given)] if isinstance(given, str | Path) else list(map(str, given))
 
 
 def parse_recipe(values: Mapping[str, Any]) -> Recipe:
@@ -45,7 +50,7 @@ def parse_recipe(values: Mapping[str, Any]) -> Recipe:
 def with_overrides(values: Mapping[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
     """Return a copy of `values` with each `dotted.key=value` set, the value read as YAML."""
     result = copy.deepcopy(dict(values))
-    for override in overrides:
+    for override in words(overrides):
         key, equals, text = override.partition("=")
         if not equals or not all(key.split(".")):
             raise UserError(

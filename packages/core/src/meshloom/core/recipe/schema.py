@@ -103,10 +103,16 @@ class Recipe(api.Section):
         return self.model_dump(mode="json", by_alias=True)
 
     def with_values(self, values: dict[str, Any]) -> "Recipe":
-        """Return a copy in which `section.key` or `key` entries are replaced, unchecked."""
+        """Return a copy in which `section.key` or `key` entries are replaced.
+
+        The values are not checked, as those of `parse_recipe` are.
+        """
         recipe = self
         for path, value in values.items():
             name, _, key = path.partition(".")
+            section = getattr(recipe, name, None) if key else recipe
+            if (key or name) not in getattr(type(section), "model_fields", ()):
+                raise api.UserError(f"with_values cannot set {path!r}: the recipe has no such key.")
             new = getattr(recipe, name).model_copy(update={key: value}) if key else value
             recipe = recipe.model_copy(update={name: new})
         return recipe

@@ -3,10 +3,9 @@
 import datetime
 import json
 import statistics
-from collections.abc import Iterator, Mapping
-from typing import Any
 
 from meshloom.core import api
+from meshloom.core.recipe.changes import flattened
 from meshloom.core.reporting.markup import figure, shortened, without_secrets
 from meshloom.core.reporting.reading import Run, Series, number, section
 
@@ -95,7 +94,7 @@ def data(run: Run) -> Column:
     counts.pop("places", None)
     files = {"Training data": recipe.get("train"), "Evaluation data": recipe.get("eval")}
     column: Column = {name: _shown(value) for name, value in files.items()}
-    for key, value in _flattened(counts):
+    for key, value in flattened(counts):
         if ".places." not in key:
             column[title_of(key.replace(".", ": "))] = _shown(value)
     for reason, rows in places.items():
@@ -106,15 +105,7 @@ def data(run: Run) -> Column:
 
 
 def settings(run: Run) -> Column:
-    return {shortened(key): _shown(value, exact=True) for key, value in _flattened(run.recipe)}
-
-
-def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        if isinstance(value, dict):
-            yield from _flattened(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
+    return {shortened(key): _shown(value, exact=True) for key, value in flattened(run.recipe)}
 
 
 def _shown(value: object, *, exact: bool = False) -> str | None:

@@ -9,6 +9,7 @@ import torch
 from meshloom.core import api
 from meshloom.core.console import log
 from meshloom.core.model import sources
+from meshloom.core.recipe.loading import words
 from meshloom.core.run.folder import RunFolder
 from meshloom.core.run.inference import Standalone, recipe_for
 from meshloom.core.run.trained import Trained
@@ -48,7 +49,7 @@ class Conversation:
         """Return the reply. Only the first question may have images, and only a chat has a past."""
         if images and self._turns:
             raise api.UserError("Images go with the first question. Start a new conversation.")
-        turns, files = [*self._turns, ("user", text)], self._images or list(map(str, images))
+        turns, files = [*self._turns, ("user", text)], self._images or words(images)
         reply = self._reply(self._encoded(turns, files))
         if self._chat:
             self._turns, self._images = [*turns, ("assistant", reply)], files
