@@ -29,13 +29,12 @@ MANY_MESSAGES = (*LORA, "parallel.pp=2", "train.batch_size=16", "train.micro_bat
         (2, ()),
         pytest.param(2, (*LORA, "train.recompute=full"), marks=pytest.mark.exhaustive),
         pytest.param(2, ("parallel.tp=2",), marks=pytest.mark.exhaustive),
-        pytest.param(2, ("parallel.pp=2",), marks=pytest.mark.exhaustive),
-        (2, (*MANY_MESSAGES, "parallel.schedule=interleaved")),
+        (2, ("parallel.pp=2",)),
         *(
             pytest.param(
                 2, (*MANY_MESSAGES, f"parallel.schedule={name}"), marks=pytest.mark.exhaustive
             )
-            for name in ("1f1b", "gpipe", "zero_bubble", "zbv", "dualpipev")
+            for name in ("1f1b", "gpipe", "interleaved", "zero_bubble", "zbv", "dualpipev")
         ),
     ],
 )
