@@ -192,6 +192,8 @@ def test_the_export_generates_as_in_transformers(run, data, family):
 def test_processor_settings_change_the_tokens_and_are_exported(run):
     trained = run("idefics3", "model.vision.processor={do_image_splitting: false}")
     assert support.values_of(trained, "tokens")[0] < support.values_of(run("idefics3"), "tokens")[0]
+    if transformers.__version__.startswith("5.17."):
+        pytest.importorskip("torchvision", reason="this AutoProcessor needs torchvision")
     processor = transformers.AutoProcessor.from_pretrained(trained / "export")
     assert (processor.image_processor.do_image_splitting, processor.image_seq_len) == (False, 4)
 
