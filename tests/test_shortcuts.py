@@ -15,6 +15,8 @@ from meshloom.core.run.dry_run import dry_run
 from support import LORA, SGD
 
 PLAIN = "train.fuse=false", "train.share_prefixes=false"
+WIDE = "model.config.head_dim=32", "model.config.intermediate_size=256"
+"""Enough for the kernels in C."""
 
 
 def _rows():
@@ -53,6 +55,7 @@ def _share(run):
         ("qwen3", (*LORA, "lora.target_modules=[k_proj, up_proj]")),
         ("qwen3_moe", ("train.recompute=full",)),
         ("mistral", LORA),
+        ("mistral", WIDE),
     ],
 )
 def test_on_one_process(run, family, model):

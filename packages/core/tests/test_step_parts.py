@@ -3,12 +3,17 @@
 import itertools
 import math
 import random
+import resource
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 from meshloom.core import api
+from meshloom.core.builtin import heap
 from meshloom.core.console import printable
 from meshloom.core.launch.watchdog import name_missing
 from meshloom.core.model.random import RandomTensor
@@ -19,6 +24,7 @@ from meshloom.core.resume.manifest import Progress
 from meshloom.core.run import schedule
 from meshloom.core.run.feed import Feed
 from meshloom.core.run.memory import TensorMemory
+from meshloom.core.step import cross_entropy
 from meshloom.core.step.cross_entropy import Head, LinearCrossEntropy
 from meshloom.core.step.loss_scale import LossScale
 from meshloom.core.step.packing import deal
@@ -172,3 +178,25 @@ def test_the_fp16_loss_keeps_small_probabilities_and_does_not_overflow():
     theirs = torch.nn.functional.cross_entropy(head.layer(hidden), targets, reduction="sum")
     found, expected = (torch.autograd.grad(loss, weight)[0] for loss in (ours, theirs))
     torch.testing.assert_close(found, expected, rtol=0.02, atol=0)
+
+
+def test_logits_made_in_pieces_are_the_whole_product():
+    rows, matrix = torch.randn(3, 4), torch.randn(5000, 4)
+    torch.testing.assert_close(cross_entropy._logits(rows, matrix), rows @ matrix.T)
+
+
+def test_the_heap_asks_for_huge_pages_unless_addresses_are_limited():
+    program = """
+import resource, sys
+from meshloom.core.builtin import heap
+resource.setrlimit(resource.RLIMIT_AS, (int(sys.argv[1]),) * 2)
+heap.prepare(1 << 26)
+print(sum("hg" in line.split() for line in open("/proc/self/smaps")))
+"""
+    if not Path("/sys/kernel/mm/transparent_hugepage").exists() or not heap._addresses_are_free():
+        pytest.skip("this system has no huge pages, or limits addresses")
+
+    def advised(limit):
+        return int(subprocess.check_output([sys.executable, "-c", program, str(limit)]))
+
+    assert advised(resource.RLIM_INFINITY) > advised(1 << 40)

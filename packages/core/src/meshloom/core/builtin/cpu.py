@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 import platform
 import resource
@@ -11,11 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from meshloom.core import api
+from meshloom.core.builtin import heap
 
 if TYPE_CHECKING:
     import torch
-
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 class Cpu(api.Accelerator):
@@ -35,18 +33,13 @@ class Cpu(api.Accelerator):
 
         if local_ranks > 1 and "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(torch.get_num_threads() // local_ranks, 1))
-        if platform.libc_ver()[0] == "glibc":
-            # By default glibc returns each freed activation to the kernel, which then has to
-            # map and zero the pages again for the next one.
-            libc = ctypes.CDLL(None)
-            libc.mallopt(_M_MMAP_MAX, 0)
-            libc.mallopt(_M_TRIM_THRESHOLD, (1 << 31) - 1)
+        heap.prepare(self.memory() // 2)
         return torch.device("cpu")
 
     def packed_attention(self, device: torch.device) -> api.PackedAttention:
-        from meshloom.core.fused import bands
+        from meshloom.core.fused import cpu_attention
 
-        return bands.attend
+        return cpu_attention.attend
 
     def describe(self) -> str:
         return f"{_cpu_info('model name') or platform.machine()}, {os.cpu_count()} cores"

@@ -106,16 +106,16 @@ class FusedRotation(api.AutogradFunction):
         return states * cos + torch.cat([-states[..., 2:], states[..., :2]], dim=-1) * sin
 
 
-class AttentionInBands(api.AutogradFunction):
+class AttentionOnCpu(api.AutogradFunction):
     """Two sequences with grouped heads. The second has a prefix of keys without queries."""
 
     dtypes: ClassVar[tuple[str, ...]] = ("float64", "float32")
     device_types: ClassVar[tuple[str, ...]] = ("cpu",)
 
     def build(self) -> type[torch.autograd.Function]:
-        from meshloom.core.fused.bands import BandedAttention
+        from meshloom.core.fused.cpu_attention import CpuAttention
 
-        return BandedAttention
+        return CpuAttention
 
     def samples(self, draw: api.Draw) -> Iterator[tuple[Any, ...]]:
         queries, keys = ([2, 2], [2, 4]) if draw.rows else ([], [])
@@ -124,13 +124,13 @@ class AttentionInBands(api.AutogradFunction):
             yield draw.floats(sum(queries), 2, 2), key, value, queries, keys, window
 
     def call(self, *arguments: Any) -> Any:
-        from meshloom.core.fused.bands import bands_of
+        from meshloom.core.fused.bands import Reach
         from meshloom.core.precision import without_autocast
 
-        query, key, value, *spans, window = arguments
-        bands = list(bands_of(spans[0], spans[1], window))
+        query, key, value, queries, keys, window = arguments
+        reach = Reach(queries, keys, 0.7, window)
         with without_autocast(query):
-            return self.build().apply(query.to(key.dtype), key, value, bands, 0.7, window)
+            return self.build().apply(query.to(key.dtype), key, value, reach)
 
     def reference(self, *arguments: Any) -> Any:
         import torch

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from meshloom.core import api
+from meshloom.core.fused.native import gate as native
 from meshloom.core.fused.remaking import offer
 from meshloom.core.precision import at_least_fp32, without_autocast
 
@@ -56,7 +57,7 @@ def gated(gate: Tensor, up: Tensor) -> Tensor:
 
 
 def _gated(gate: Tensor, up: Tensor) -> Tensor:
-    return silu(gate).mul_(up)
+    return native.forward(gate, up) if native.takes(gate, up) else silu(gate).mul_(up)
 
 
 class Gate(torch.autograd.Function):
@@ -69,6 +70,8 @@ class Gate(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:
         api.refuse_double_backward()
         gate, up = ctx.saved_tensors
+        if native.takes(gate, up, upstream):
+            return native.backward(gate, up, upstream)
         return torch.ops.aten.silu_backward(upstream, gate).mul_(up), _gated(gate, upstream)
 
 

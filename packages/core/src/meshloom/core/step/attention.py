@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from meshloom.core import api
+from meshloom.core.fused.bands import causal_mask
 from meshloom.core.fused.remaking import offer
 from meshloom.core.precision import compute_dtype
 from meshloom.core.torch_private import is_fake
@@ -131,11 +132,8 @@ class Attention:
         count, heads, rows, size = q.shape
         group, before = heads // k.shape[1], k.shape[2] - rows
         if (kind := (rows, before, window, group, q.dtype)) not in self._masks:
-            visible = q.new_ones(rows, before + rows, dtype=torch.bool).tril(before)
-            visible = visible.triu(before - window + 1) if window else visible
             # Additive, or each layer would make and keep such a copy.
-            additive = q.new_zeros(visible.shape).masked_fill_(~visible, -torch.inf)
-            self._masks[kind] = additive.repeat(group, 1)
+            self._masks[kind] = causal_mask(rows, before + rows, window, q).repeat(group, 1)
         # Not every fused kernel takes both a mask and grouped heads: a group becomes more rows.
         folded = q.reshape(count, k.shape[1], group * rows, size)
         return attention(folded, k, v, attn_mask=self._masks[kind]).reshape(count, heads, rows, -1)

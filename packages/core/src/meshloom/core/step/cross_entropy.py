@@ -16,6 +16,7 @@ from meshloom.core.parallel.placement import even_part
 from meshloom.core.precision import at_least_fp32, compute_dtype
 
 _FP16_LIFT = 256
+_CPU_COLUMNS = 2048
 
 
 @dataclass(frozen=True)
@@ -135,7 +136,7 @@ class LinearCrossEntropy(torch.autograd.Function):
         lift = _FP16_LIFT if dtype == torch.float16 else 1
         for rows in hidden.to(dtype).tensor_split(slices):
             part = slice(start, start := start + len(rows))
-            gradient = (rows @ matrix.T).to(exact)
+            gradient = _logits(rows, matrix).to(exact)
             loss[part] = head.loss_in_place(gradient, targets[part])
             gradient = (gradient if lift == 1 else gradient.mul_(lift)).to(dtype)
             if to_hidden is not None:
@@ -153,6 +154,16 @@ class LinearCrossEntropy(torch.autograd.Function):
         factor = upstream.unsqueeze(-1) / ctx.lift
         scaled = [None if saved is None else saved * factor for saved in ctx.saved_tensors]
         return *scaled, None, None, None, None, None
+
+
+def _logits(rows: Tensor, matrix: Tensor) -> Tensor:
+    """A CPU is faster on pieces of the vocabulary, whose results stay in its cache."""
+    if not rows.is_cpu or len(matrix) <= _CPU_COLUMNS:
+        return rows @ matrix.T
+    logits = rows.new_empty(len(rows), len(matrix))
+    for piece, part in zip(matrix.split(_CPU_COLUMNS), logits.split(_CPU_COLUMNS, 1), strict=True):
+        torch.mm(rows, piece.T, out=part)
+    return logits
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

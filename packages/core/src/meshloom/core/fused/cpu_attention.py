@@ -1,0 +1,45 @@
+"""A micro-batch's attention on the CPU as one operation: in C where that can be, or in bands."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshloom.core import api
+from meshloom.core.fused import bands
+from meshloom.core.fused.native import tiles
+from meshloom.core.precision import without_autocast
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    spans: api.Spans,
+    scale: float | None,
+    window: int | None,
+) -> Tensor | None:
+    """Implements `api.PackedAttention`. In 16 bits, summing over the bands would lose digits."""
+    if query.dtype.itemsize < 4 or max(spans.keys) > bands.LONGEST or key.shape != value.shape:
+        return None
+    reach = bands.Reach(spans.queries, spans.keys, scale, window)
+    with without_autocast(query):
+        output: Tensor = CpuAttention.apply(query, key, value, reach)  # type: ignore[no-untyped-call]
+    return output
+
+
+class CpuAttention(torch.autograd.Function):
+    """Takes states as [tokens, heads, size]."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, reach: bands.Reach) -> Tensor:
+        in_c = tiles.takes(query, key, value, reach)
+        output, totals = (tiles.forward if in_c else bands.forward)(query, key, value, reach)
+        ctx.gradients, ctx.reach = tiles.backward if in_c else bands.backward, reach
+        ctx.save_for_backward(query, key, value, output, totals)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        api.refuse_double_backward()
+        return *ctx.gradients(upstream, ctx.saved_tensors, ctx.reach), None

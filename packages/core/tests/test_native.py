@@ -1,0 +1,149 @@
+"""The kernels in C, against torch in float64."""
+
+import ctypes
+import functools
+import logging
+import random
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention, silu
+
+from meshloom.core.fused import pointwise
+from meshloom.core.fused.bands import Reach
+from meshloom.core.fused.cpu_attention import CpuAttention
+from meshloom.core.fused.native import gate, library, tiles
+
+pytestmark = pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
+
+
+@functools.cache
+def _of_width(lanes):
+    return ctypes.CDLL(str(library._built("gcc", (*library._FLAGS, f"-DLANES={lanes}"))))
+
+
+@pytest.fixture(params=[4, 8, 16], ids="{} lanes".format)
+def lanes(request, monkeypatch):
+    """gcc computes a vector of any width with those that this processor has."""
+    monkeypatch.setattr(library, "load", functools.partial(_of_width, request.param))
+
+
+def _case(seed):
+    rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+    queries = rng.choices([1, 5, 31, 32, 33, 64, 107], k=rng.choice([1, 3, 9]))
+    keys = [rows + rng.choice([0, 0, 1, 40]) for rows in queries]
+    (heads, kv_heads), size = rng.choice([(2, 2), (6, 2), (3, 1)]), rng.choice([32, 96])
+    reach = Reach(queries, keys, rng.choice([None, 0.3]), rng.choice([None, None, 1, 7, 45]))
+    shapes = (sum(queries), heads), (sum(keys), kv_heads), (sum(keys), kv_heads)
+    # Views, as a family with one projection for q, k and v has them.
+    states = [torch.randn(*shape, 2 * size, generator=generator)[..., :size] for shape in shapes]
+    return states, reach
+
+
+def _each_alone(query, key, value, reach):
+    outputs = []
+    for parts in zip(query.split(reach.queries), *(x.split(reach.keys) for x in (key, value))):  # noqa: B905
+        q, k, v = (part.transpose(0, 1) for part in parts)
+        back = torch.arange(k.shape[1])[-q.shape[1] :, None] - torch.arange(k.shape[1])
+        visible = (back >= 0) & (back < (reach.window or 999))
+        output = scaled_dot_product_attention(q, k, v, visible, scale=reach.scale, enable_gqa=True)
+        outputs.append(output.transpose(0, 1))
+    return torch.cat(outputs)
+
+
+def _with_gradients(function, inputs, dtype, *settings):
+    inputs = [x.detach().to(dtype).requires_grad_() for x in inputs]
+    output = function(*inputs, *settings)
+    upstream = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).to(dtype)
+    return [x.detach().double() for x in (output, *torch.autograd.grad(output, inputs, upstream))]
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_attention_and_its_gradients(lanes, seed):
+    states, reach = _case(seed)
+    assert tiles.takes(*states, reach)
+    found = _with_gradients(CpuAttention.apply, states, torch.float32, reach)
+    expected = _with_gradients(_each_alone, states, torch.float64, reach)
+    for one, other in zip(found, expected, strict=True):
+        torch.testing.assert_close(one, other, rtol=0, atol=1e-5 * max(other.abs().max().item(), 1))
+    again = _with_gradients(CpuAttention.apply, states, torch.float32, reach)
+    assert all(map(torch.equal, found, again))
+
+
+def test_scores_far_apart_do_not_overflow(lanes):
+    (query, *others), reach = _case(0)
+    found = CpuAttention.apply(query * 1e4, *others, reach)
+    expected = _each_alone(query.double() * 1e4, *(x.double() for x in others), reach)
+    torch.testing.assert_close(found.double(), expected, rtol=0, atol=1e-2)
+
+
+@pytest.mark.parametrize("damaged", range(3))
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_attention_does_not_hide_a_value_that_is_not_finite(lanes, damaged, value):
+    states = [torch.ones(40, 1, 32) for _ in range(3)]
+    states[damaged][35, 0, 3] = value
+    output = CpuAttention.apply(*states, Reach([40], [40], None, None))
+    assert not output[35].isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("query", "key", "reach"),
+    [
+        ((4, 2, 16), (4, 2, 16), Reach([4], [4], None, None)),
+        ((4, 3, 32), (4, 2, 32), Reach([4], [4], None, None)),
+        ((4, 2, 64), (4, 2, 32), Reach([4], [4], None, None)),
+        ((4, 2, 32), (4, 2, 32), Reach([4], [5], None, None)),
+        ((4, 2, 32), (4, 2, 32), Reach([3, 1], [2, 2], None, None)),
+        ((4, 2, 32), (4, 2, 32), Reach([4], [4], None, -1)),
+    ],
+)
+def test_what_does_not_fit_never_reaches_c(query, key, reach):
+    assert not tiles.takes(torch.ones(query), torch.ones(key), torch.ones(key), reach)
+
+
+@pytest.mark.parametrize("spread", [0.1, 4, 200])
+def test_the_gate_and_its_gradients(lanes, spread):
+    inputs = torch.randn(2, 5, 272, generator=torch.Generator().manual_seed(1)) * spread
+    inputs[0, 0, :2] = torch.tensor([0.0, torch.nan])
+    assert gate.takes(*inputs)
+    found = _with_gradients(pointwise.gated, inputs, torch.float32)
+    expected = _with_gradients(lambda a, b: silu(a) * b, inputs, torch.float64)
+    torch.testing.assert_close(found, expected, rtol=3e-6, atol=1e-6 * spread, equal_nan=True)
+
+
+@pytest.fixture
+def unbuilt(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(library, "load", library.load.__wrapped__)
+    monkeypatch.setattr(logging.getLogger("meshloom"), "propagate", True)
+
+
+def _attention_is_right():
+    states, reach = _case(1)
+    torch.testing.assert_close(CpuAttention.apply(*states, reach), _each_alone(*states, reach))
+
+
+def test_without_gcc_torch_does_the_work(unbuilt, monkeypatch, tmp_path, caplog):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert library.load() is None
+    _attention_is_right()
+    assert not caplog.text
+
+
+def test_a_failed_build_is_reported_and_torch_does_the_work(unbuilt, monkeypatch, caplog):
+    monkeypatch.setattr(library, "_FLAGS", ("-fno-such-option",))
+    _attention_is_right()
+    assert "could not be built" in caplog.text
+    assert "no-such-option" in caplog.text
+
+
+def test_it_is_built_once_and_not_loaded_from_where_others_can_write(unbuilt, caplog):
+    file = Path(library.load()._name)
+    inode = file.stat().st_ino
+    assert Path(library.load()._name).stat().st_ino == inode
+    file.parent.chmod(0o777)
+    assert library.load() is None
+    assert "Others could write" in caplog.text
