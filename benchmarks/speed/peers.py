@@ -149,7 +149,7 @@ def _sharded(rank: int, job: Job, folder: Path, output: Path, micro: int, reshar
     model = fsdp2_prepare_model(owner, _model(job, folder))
     optimizer = torch.optim.AdamW(model.parameters(), job.lr, weight_decay=0, fused=True)
     rows, clock, losses = _rows(folder), Clock(), []
-    for start in range(0, len(rows), job.batch):
+    for start in range(0, job.steps * job.batch, job.batch):
         clock.on_step_begin()
         mine, total = rows[start + rank : start + job.batch : job.ranks], torch.zeros(())
         for first in range(0, len(mine), micro):

@@ -147,3 +147,30 @@ def test_it_is_built_once_and_not_loaded_from_where_others_can_write(unbuilt, ca
     file.parent.chmod(0o777)
     assert library.load() is None
     assert "Others could write" in caplog.text
+
+
+def test_a_damaged_library_is_built_again_by_the_next_run(unbuilt, caplog):
+    library._built("gcc", library._FLAGS).write_bytes(b"")
+    assert library.load() is None
+    assert "TMPDIR" in caplog.text
+    assert library.load() is not None
+
+
+@pytest.mark.parametrize("kernel", [tiles, gate])
+def test_a_kernel_that_computes_something_else_is_not_used(unbuilt, monkeypatch, caplog, kernel):
+    states, reach = _case(1)
+    arguments = (*states, reach) if kernel is tiles else torch.ones(2, 3, 256)
+    right = kernel.backward
+    monkeypatch.setattr(kernel, "_works", kernel._works.__wrapped__)
+    assert kernel.takes(*arguments)
+    monkeypatch.setattr(kernel, "backward", lambda *given: [x * 1.01 for x in right(*given)])
+    assert not kernel.takes(*arguments)
+    assert "failed its check" in caplog.text
+
+
+def test_saved_tensors_that_a_hook_narrowed_do_not_reach_c():
+    states, reach = _case(1)
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.bfloat16, lambda kept: kept):
+        output = CpuAttention.apply(*(x.clone().requires_grad_() for x in states), reach)
+    with pytest.raises(RuntimeError, match="BFloat16"):
+        output.sum().backward()

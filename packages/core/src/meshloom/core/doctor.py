@@ -15,6 +15,7 @@ from meshloom.core.launch.job import join
 from meshloom.core.launch.seat import Seat, choose_accelerator
 
 _LIBRARIES = ("torch", "transformers", "safetensors", "pydantic")
+_MEMBERS = "checkpoint conformance core data example hf lora npu planner trackers"
 _TIMEOUT_SECONDS = 120
 _VALUES = 1 << 22
 
@@ -51,20 +52,7 @@ def _versions() -> Iterator[Finding]:
     installed = {d.name.lower(): d.version for d in metadata.distributions() if d.name}
     yield Finding("python", platform.python_version())
     yield from (Finding(name, installed.get(name, "not installed")) for name in _LIBRARIES)
-    members = {
-        f"meshloom-{name}"
-        for name in (
-            "checkpoint",
-            "conformance",
-            "core",
-            "data",
-            "example",
-            "hf",
-            "lora",
-            "planner",
-            "trackers",
-        )
-    }
+    members = {f"meshloom-{name}" for name in _MEMBERS.split()}
     found = {name: installed[name] for name in sorted(members & installed.keys())}
     detail = ", ".join(f"{name} {version}" for name, version in found.items())
     agree = len(set(found.values())) == 1

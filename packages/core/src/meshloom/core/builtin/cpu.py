@@ -15,6 +15,9 @@ from meshloom.core.builtin import heap
 if TYPE_CHECKING:
     import torch
 
+_MOST_HUGE_PAGES = 16 << 30
+"""In bytes. A core dump holds all that is reserved."""
+
 
 class Cpu(api.Accelerator):
     """The host's processors. Ranks on one host divide its cores."""
@@ -33,7 +36,7 @@ class Cpu(api.Accelerator):
 
         if local_ranks > 1 and "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(max(torch.get_num_threads() // local_ranks, 1))
-        heap.prepare(self.memory() // 2)
+        heap.prepare(min(self.memory() // (2 * local_ranks), _MOST_HUGE_PAGES))
         return torch.device("cpu")
 
     def packed_attention(self, device: torch.device) -> api.PackedAttention:

@@ -11,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from meshloom.core import api
 from meshloom.core.console import log
+from meshloom.core.fused.bands import causal_mask
 
 # Before it had this argument, it took grouped heads unasked.
 _ARGUMENTS = inspect.signature(varlen_attn).parameters
@@ -71,8 +72,6 @@ def _error(device: torch.device, window: int | None) -> float:
 
 
 def _plain(query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Tensor:
-    before = len(key) - len(query)
-    visible = torch.ones(len(query), len(key), dtype=torch.bool).tril(before)
-    visible = visible.triu(before - window + 1) if window else visible
+    mask = causal_mask(len(query), len(key), window, query)
     q, k, v = (states.transpose(0, 1) for states in (query, key, value))
-    return scaled_dot_product_attention(q, k, v, visible, enable_gqa=True).transpose(0, 1)
+    return scaled_dot_product_attention(q, k, v, mask, enable_gqa=True).transpose(0, 1)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from meshloom.core import api
 from meshloom.core.fused import bands
-from meshloom.core.fused.native import tiles
+from meshloom.core.fused.native import library, tiles
 from meshloom.core.precision import without_autocast
 
 
@@ -33,13 +33,14 @@ class CpuAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, reach: bands.Reach) -> Tensor:
-        in_c = tiles.takes(query, key, value, reach)
-        output, totals = (tiles.forward if in_c else bands.forward)(query, key, value, reach)
-        ctx.gradients, ctx.reach = tiles.backward if in_c else bands.backward, reach
+        ctx.in_c, ctx.reach = tiles.takes(query, key, value, reach), reach
+        output, totals = (tiles.forward if ctx.in_c else bands.forward)(query, key, value, reach)
         ctx.save_for_backward(query, key, value, output, totals)
         return output
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         api.refuse_double_backward()
-        return *ctx.gradients(upstream, ctx.saved_tensors, ctx.reach), None
+        saved = ctx.saved_tensors  # a hook may have put anything in their place
+        in_c = ctx.in_c and library.can_read(upstream, *saved)
+        return *(tiles.backward if in_c else bands.backward)(upstream, saved, ctx.reach), None

@@ -13,6 +13,11 @@ if TYPE_CHECKING:
 _SCALES = (0.5, 1.0, 2.0)
 
 
+def _reaches_c(draw: api.Draw) -> bool:
+    """The kernels in C take only wide rows of fp32. Finite differences want narrow ones."""
+    return draw.dtype.itemsize == 4
+
+
 class GroupedProjections(api.AutogradFunction):
     """A frozen layer with an update, a trained one with a bias, and a frozen one with both."""
 
@@ -80,7 +85,8 @@ class FusedGate(api.AutogradFunction):
         return Gate
 
     def samples(self, draw: api.Draw) -> Iterator[tuple[Any, ...]]:
-        yield draw.floats(draw.rows, 3, low=-3, high=3), draw.floats(draw.rows, 3)
+        width = 256 if _reaches_c(draw) else 3
+        yield draw.floats(draw.rows, width, low=-3, high=3), draw.floats(draw.rows, width)
 
     def reference(self, *arguments: Any) -> Any:
         gate, up = arguments
@@ -119,9 +125,10 @@ class AttentionOnCpu(api.AutogradFunction):
 
     def samples(self, draw: api.Draw) -> Iterator[tuple[Any, ...]]:
         queries, keys = ([2, 2], [2, 4]) if draw.rows else ([], [])
+        size = 32 if _reaches_c(draw) else 2
         for window in (None, 2):
-            key, value = (draw.floats(sum(keys), 1, 2) for _ in range(2))
-            yield draw.floats(sum(queries), 2, 2), key, value, queries, keys, window
+            key, value = (draw.floats(sum(keys), 1, size) for _ in range(2))
+            yield draw.floats(sum(queries), 2, size), key, value, queries, keys, window
 
     def call(self, *arguments: Any) -> Any:
         from meshloom.core.fused.bands import Reach

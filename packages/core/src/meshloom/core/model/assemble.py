@@ -51,6 +51,7 @@ def parallelize(
         _slice_parameters(model, weights, meshes, options.compute_dtype)
         hidden_dtype = _hidden_dtype(model, blueprint, meshes, options)
         stage = Stage(model, blueprint, plans[index], meshes.tp, hidden_dtype)
+        # Compiled by torch 2.11, the fused operations would give zero gradients.
         if options.fuse and not options.compile and not stage.plan.splits_backward:
             for position, block in stage.blocks.items():
                 remade = plans[index].blocks[position] != "selective"

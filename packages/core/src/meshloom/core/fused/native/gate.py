@@ -1,9 +1,11 @@
 """Calls `gate.c`."""
 
 import ctypes
+import functools
 
 import torch
 from torch import Tensor
+from torch.nn.functional import silu
 
 from meshloom.core.fused.native import library
 
@@ -20,7 +22,16 @@ def takes(gate: Tensor, *others: Tensor) -> bool:
         and library.can_read(gate, *others)
         and all(x.shape == gate.shape and x.is_contiguous() for x in (gate, *others))
         and library.load() is not None
+        and _works()
     )
+
+
+@functools.cache
+def _works() -> bool:
+    gate, up, upstream = library.trial_values(3, 4 * _WIDEST_VECTOR)
+    found = forward(gate, up), *backward(gate, up, upstream)
+    to_gate = torch.ops.aten.silu_backward(upstream, gate) * up
+    return library.agrees("SwiGLU", found, (silu(gate) * up, to_gate, silu(gate) * upstream))
 
 
 def forward(gate: Tensor, up: Tensor) -> Tensor:

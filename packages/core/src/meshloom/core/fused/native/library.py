@@ -9,6 +9,7 @@ import stat
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -34,11 +35,32 @@ def load() -> ctypes.CDLL | None:
     if not compiler or sys.platform != "linux":
         return None
     try:
-        return ctypes.CDLL(str(_built(compiler, _FLAGS)))
+        return _opened(_built(compiler, _FLAGS))
     except (OSError, subprocess.SubprocessError) as error:
         cause = (getattr(error, "stderr", None) or str(error)).strip()
         log.warning("Steps are slower, because the CPU kernels could not be built: %s", cause)
         return None
+
+
+def _opened(file: Path) -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(str(file))
+    except OSError as error:
+        file.unlink(missing_ok=True)  # if it is damaged, the next run builds it again
+        raise OSError(f"{error}. TMPDIR must be a folder from which programs may run.") from error
+
+
+def agrees(name: str, found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
+    """A kernel is compared with its twin before use: this compiler or processor may be new."""
+    pairs = zip(found, expected, strict=True)
+    if not (close := all(torch.allclose(*pair, rtol=1e-4, atol=1e-4) for pair in pairs)):
+        log.warning("Steps are slower, because the CPU kernel for %s failed its check.", name)
+    return close
+
+
+def trial_values(*shape: int) -> Tensor:
+    """Irregular values that draw nothing from the run's random state."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
 
 
 def _built(compiler: str, flags: tuple[str, ...]) -> Path:

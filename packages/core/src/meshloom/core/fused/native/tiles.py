@@ -1,12 +1,14 @@
 """Calls `attention.c`. It takes and returns what `bands` does."""
 
 import ctypes
+import functools
 import itertools
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from meshloom.core.fused import bands
 from meshloom.core.fused.bands import Reach
 from meshloom.core.fused.native import library
 
@@ -37,7 +39,19 @@ def takes(query: Tensor, key: Tensor, value: Tensor, reach: Reach) -> bool:
         and (reach.window or 0) >= 0
         and library.can_read(query, key, value)
         and library.load() is not None
+        and _works()
     )
+
+
+@functools.cache
+def _works() -> bool:
+    rows, reach = 50, Reach([43, 7], [43, 20], None, 30)
+    queries, keys = library.trial_values(63, 6, _SIZE_MULTIPLE).split([4, 2], dim=1)
+    (query, upstream), (key, value) = queries[:rows].chunk(2, dim=1), keys.chunk(2, dim=1)
+    ours, theirs = forward(query, key, value, reach), bands.forward(query, key, value, reach)
+    saved = query, key, value, *theirs
+    found = *ours, *backward(upstream, saved, reach)
+    return library.agrees("attention", found, (*theirs, *bands.backward(upstream, saved, reach)))
 
 
 def forward(query: Tensor, key: Tensor, value: Tensor, reach: Reach) -> tuple[Tensor, Tensor]:
