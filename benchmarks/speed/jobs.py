@@ -104,7 +104,14 @@ JOBS = {
         tokenizer=SMOLLM,
         **_PRETRAINING,
     ),
-    "sharded": Job("The same on bytes, on 2 ranks", config=_BYTES_30M, **_SHARDED, **_PRETRAINING),
+    "sharded": Job("On bytes, on 2 ranks", config=_BYTES_30M, **_SHARDED, **_PRETRAINING),
+    "sharded-words": Job(
+        "With SmolLM2's vocabulary, on 2 ranks",
+        config=_WORDS_30M,
+        tokenizer=SMOLLM,
+        **_SHARDED,
+        **_PRETRAINING,
+    ),
     "gpu-lora": Job(
         "LoRA on the Llama 3.1 8B shape",
         "gsm8k_test.jsonl",
