@@ -40,6 +40,11 @@ def test_a_new_key_that_is_set_is_a_change(new):
         check_changes(new, _recipe(AdamW()).as_dict())
 
 
+def test_a_section_that_is_taken_away_is_a_change():
+    with pytest.raises(api.UserError, match=r"model\.vision\.lr: 0\.5 -> null"):
+        check_changes(_recipe(AdamW()), _recipe(AdamW(), vision={"lr": 0.5}).as_dict())
+
+
 def test_a_transform_in_the_list_may_gain_keys_too():
     def listing(*transforms):
         return _recipe(AdamW()).with_values({"transforms": list(transforms)})

@@ -80,11 +80,11 @@ def check_changes(recipe: Recipe, stored: Mapping[str, Any]) -> list[str]:
     old, new = dict(flattened(stored)), dict(flattened(recipe.as_dict()))
     has_moved = any(is_gone(old.get(key)) for key in _LOCATIONS)
     free = [*_free(recipe), *(_LOCATIONS if has_moved else ())]
-    free += new.keys() - old.keys() - _chosen(recipe).keys()  # a later release's, at its default
+    newer = new.keys() - old.keys() - _chosen(recipe).keys()  # a later release's, at its default
     changes = {
         key: f"{key}: {json.dumps(old.get(key))} -> {json.dumps(new.get(key))}"
         for key in {**old, **new}
-        if old.get(key) != new.get(key) and not _under(key, free)
+        if old.get(key) != new.get(key) and key not in newer and not _under(key, free)
     }
     if refused := [key for key in changes if not is_allowed(recipe, key)]:
         lines = "".join(f"\n  {changes[key]}" for key in refused)
