@@ -448,6 +448,7 @@ def test_a_finished_adapter_finds_a_base_that_has_moved(tmp_path, finished, capl
     moved = source.rename(tmp_path / "moved")
     with pytest.raises(api.UserError, match=r"set model\.source in .*recipe\.yaml"):
         evaluate(run)
+    assert evaluate(run, [f"model.source={moved}"])["step"] == 3
     recipe = run / "recipe.yaml"
     recipe.write_text(recipe.read_text().replace(str(source), str(moved)))
     loss = evaluate(run / "checkpoints/step-3")["eval_loss"]

@@ -7,7 +7,6 @@ from meshloom.core import api
 from meshloom.core.console import log, messages_by_default
 from meshloom.core.launch.job import join
 from meshloom.core.launch.seat import Seat
-from meshloom.core.recipe.loading import parse_recipe, with_overrides
 from meshloom.core.recipe.schema import Recipe
 from meshloom.core.run import building, guiding, metrics, ranks, references
 from meshloom.core.run.design import design
@@ -22,7 +21,7 @@ def evaluate(run: str | Path, overrides: Sequence[str] = (), nproc: int = 1) -> 
     `overrides` change the run's recipe, as in `data.eval=test.jsonl`. Nothing is written.
     """
     trained = Trained.open(str(run))
-    recipe = parse_recipe(with_overrides(trained.recipe_values, overrides))
+    recipe = trained.recipe(overrides)
     where, config = (trained.checkpoint.location, trained.home), trained.checkpoint.state.config
     with messages_by_default():
         return ranks.on_ranks(nproc, recipe, _evaluate, *where, config=config)

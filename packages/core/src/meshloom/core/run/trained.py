@@ -1,6 +1,6 @@
 """A trained model, opened from a run folder or from one checkpoint."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,7 +9,8 @@ from typing import Any, Self
 from meshloom.core import api
 from meshloom.core.model import keys
 from meshloom.core.recipe.changes import flattened, is_gone
-from meshloom.core.recipe.loading import parse_recipe
+from meshloom.core.recipe.loading import parse_recipe, with_overrides
+from meshloom.core.recipe.schema import Recipe
 from meshloom.core.recipe.syntax import read_file
 from meshloom.core.resume import manifest
 from meshloom.core.resume.reading import Checkpoint, newest_whole
@@ -49,13 +50,20 @@ class Trained:
     def open(cls, location: str) -> Self:
         return cls(find_checkpoint(location), RunFolder.around(location))
 
-    @property
-    def recipe_values(self) -> dict[str, Any]:
+    def recipe(self, overrides: Sequence[str] = ()) -> Recipe:
         """The run's recipe, less what belongs to the machines and the code that trained it."""
         values = dict(self.checkpoint.state.recipe)
         automatic = ("accelerator", "micro_batch_tokens", "compile")
         values["train"] = values["train"] | dict.fromkeys(automatic, "auto")
-        return values | {"model": self._model_section(), "parallel": {}, "callbacks": {}}
+        values |= {"model": self._model_section(), "parallel": {}, "callbacks": {}}
+        recipe, home = parse_recipe(with_overrides(values, overrides)), self.home
+        if is_gone(recipe.model.source) and self.checkpoint.state.base_identity:
+            remedy = f", or set model.source in {home.recipe} to where it is now" if home else ""
+            raise api.UserError(
+                f"The checkpoint {self.checkpoint.location} holds only what was trained, and its "
+                f"base {recipe.model.source} does not exist. Restore it{remedy}."
+            )
+        return recipe
 
     def _model_section(self) -> dict[str, Any]:
         """What has moved is where the run's recipe.yaml says: a checkpoint is never rewritten."""
@@ -65,17 +73,11 @@ class Trained:
         if home and is_gone(model["source"]) and home.recipe.is_file():
             named = dict(flattened(read_file(home.recipe))).get("model.source")
             model["source"] = named or model["source"]
-        if is_gone(model["source"]) and self.checkpoint.state.base_identity:
-            remedy = f", or set model.source in {home.recipe} to where it is now" if home else ""
-            raise api.UserError(
-                f"The checkpoint {self.checkpoint.location} holds only what was trained, and its "
-                f"base {model['source']} does not exist. Restore it{remedy}."
-            )
         return model
 
     @cached_property
     def design(self) -> Design:
-        return design(parse_recipe(self.recipe_values), 1, self.checkpoint.state.config)
+        return design(self.recipe(), 1, self.checkpoint.state.config)
 
     @cached_property
     def parameters(self) -> api.Weights:
