@@ -201,7 +201,7 @@ def test_the_cache_is_shown_where_the_trainer_has_it(variable, command, tmp_path
     _remembered("a question", [1], lambda: 1)
     (home,) = [folder.parent for folder in tmp_path.rglob("micro-batches")]
     (home / "downloads").mkdir()
-    (home / "downloads/a.shard").write_bytes(bytes(2000))
+    (home / f"downloads/{'a' * 32}.shard").write_bytes(bytes(2000))
     assert f"2.0 kB  {home / 'downloads'}\n" in command("cache")[1]
     assert command("cache", "--clear")[1].startswith("Freed 2.0 kB.")
 

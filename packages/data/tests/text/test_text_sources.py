@@ -96,6 +96,13 @@ def test_a_folder_includes_what_it_links_to(write, load, tmp_path):
         load(tmp_path / "d")
 
 
+def test_a_hidden_link_does_not_hide_the_folder_that_it_points_to(write, load, tmp_path):
+    for name in ("d/v1/a.jsonl", "d/v2/b.jsonl"):
+        write(name, rows(1))
+    (tmp_path / "d/.latest").symlink_to("v2")
+    assert len(load(tmp_path / "d").train) == 2
+
+
 def test_a_folder_with_splits_never_trains_on_its_test_set(write, byte_tokenizer, tmp_path):
     for name in ("train-0.jsonl", "train-1.jsonl", "test.jsonl"):
         write(f"d/{name}", rows(1, name))
@@ -440,21 +447,22 @@ def test_white_space_around_a_template_makes_another_entry(write, texts, byte_to
 
 
 def test_clearing_spares_what_is_in_use_and_rows_from_memory(write, load, runs, tmp_path):
-    kept = [write(f"cache/{name}", "x") for name in ("rows/rows-1.jsonl", "uploads/a/shard-1.bin")]
-    gone = [write(f"cache/downloads/{name}", "x") for name in ("a.shard", "files/a/a.csv")]
+    others = "rows/rows-1.jsonl", "uploads/a/shard-1.bin", "downloads/files/mine/a.csv"
+    kept, key = [write(f"cache/{name}", "x") for name in others], "a" * 32
+    gone = [write(f"cache/downloads/{name}", "x") for name in (f"{key}.shard", f"files/{key}/a")]
     used, path = load(write("a.jsonl", rows(3))), write("b.jsonl", rows(4))
     fingerprint = load(path).train.fingerprint
     gc.collect()
     before = sum(cache_usage().values())
     assert 0 < clear_cache() == before - sum(cache_usage().values())
-    assert [Path(name).exists() for name in (*kept, *gone)] == [True, True, False, False]
+    assert [Path(name).exists() for name in (*kept, *gone)] == [True, True, True, False, False]
     assert len(list(used.train)) == 3
     assert (load(path).train.fingerprint, len(runs)) == (fingerprint, 3)
 
 
 def test_clearing_spares_an_entry_that_is_being_made_and_its_files(write):
     entry = Path(write(f"cache/tokenized/{'a' * 32}/partial", "x")).parent
-    fetched = Path(write("cache/downloads/files/a/a.csv", "x"))
+    fetched = Path(write(f"cache/downloads/files/{'a' * 32}/a.csv", "x"))
     with building(entry):
         assert clear_cache() == 0
     assert (clear_cache(), entry.exists(), fetched.exists()) == (2, False, False)

@@ -150,7 +150,7 @@ def convert(
 
 def cache(
     clear: Annotated[
-        bool, typer.Option("--clear", help="Remove the tokens and downloads that no job is using.")
+        bool, typer.Option("--clear", help="Remove downloads, and tokens that no job is using.")
     ] = False,
 ) -> None:
     """Show where the cache is, and how much it holds."""

@@ -162,7 +162,7 @@ class FileData(api.DataSource):
     format: Format | None = None
     """For files whose names do not say."""
     encoding: Encoding | None = None
-    """For text that is not UTF-8, UTF-16 or Windows-1252."""
+    """For text that is not UTF-8, UTF-16, UTF-32 or Windows-1252."""
     sheet: str | None = None
     """For a workbook with several that could hold the data."""
     workers: Annotated[api.Natural, Field(le=256)] | None = None

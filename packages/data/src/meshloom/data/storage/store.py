@@ -92,7 +92,9 @@ def files_under(folder: Path) -> list[str]:
 
     names, seen = list[str](), {folder.resolve()}
     for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
-        places = {Path(parent, name).resolve(): name for name in sorted(folders, reverse=True)}
+        # Of several names for one folder its own counts, since a link's may be a hidden one.
+        ranked = sorted(((Path(parent, name).is_symlink(), name) for name in folders), reverse=True)
+        places = {Path(parent, name).resolve(): name for _, name in ranked}
         folders[:] = sorted(name for place, name in places.items() if place not in seen)
         seen.update(places)
         paths = (Path(parent, name) for name in files)

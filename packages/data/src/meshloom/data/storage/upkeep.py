@@ -14,6 +14,8 @@ from meshloom.data.format.manifest import INDEX
 from meshloom.data.storage.cache import cache_home, download_folder
 
 _PARTS = ("downloads", "rows", "tokenized", "uploads")
+_DIGEST = "[0-9a-f]" * 32
+"""Only what has such a name is removed: the cache may be set to a folder of the user's."""
 
 
 def tokenized_folder() -> Path:
@@ -42,7 +44,7 @@ def cache_usage() -> dict[str, int]:
 def clear_cache() -> int:
     """Remove tokenized data and downloads that no job is using, and return the bytes freed."""
     before, is_tokenizing = sum(cache_usage().values()), False
-    for entry in list(tokenized_folder().glob("[0-9a-f]" * 32)):
+    for entry in list(tokenized_folder().glob(_DIGEST)):
         try:
             with building(entry, timeout=0):
                 _remove_unless_held(entry)
@@ -54,10 +56,10 @@ def clear_cache() -> int:
             ) from None
     downloads = download_folder(None)
     # Readers expect a shard to be evicted at any time, but not a file that they are tokenizing.
-    for shard in downloads.glob("*.shard"):
+    for shard in downloads.glob(f"{_DIGEST}.shard"):
         with contextlib.suppress(OSError):
             shard.unlink()
-    for folder in () if is_tokenizing else list(downloads.glob("files/*")):
+    for folder in () if is_tokenizing else list(downloads.glob(f"files/{_DIGEST}")):
         with contextlib.suppress(OSError), FileLock(folder / ".lock", timeout=0):
             shutil.rmtree(folder, ignore_errors=True)
     return max(0, before - sum(cache_usage().values()))
