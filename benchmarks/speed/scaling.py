@@ -22,12 +22,18 @@ def train(text: str, hidden: int, layers: int, *keys: str) -> list[dict]:
         return list(map(json.loads, Path(folder, "run/metrics.jsonl").read_text().splitlines()))
 
 
-def main(text: str) -> None:
+def ten_times(text: str) -> tuple[float, float]:
+    """The ratios of the step time and of the peak memory."""
     keys = "data.max_length=256", "train.steps=4", "train.micro_batch_tokens=1024"
     runs = [train(text, 256, 4, *keys, f"train.batch_size={size}") for size in (8, 80)]
     small, large = (statistics.median(line["step_time_s"] for line in run[1:]) for run in runs)
-    memory = runs[1][-1]["peak_memory_mb"] / runs[0][-1]["peak_memory_mb"]
-    print(f"Batch x 10: {large / small:.2f} times the step time, {memory:.2f} times the memory")
+    return large / small, runs[1][-1]["peak_memory_mb"] / runs[0][-1]["peak_memory_mb"]
+
+
+def main(text: str) -> None:
+    rounds = zip(*(ten_times(text) for _ in range(3)), strict=True)
+    for name, ratios in zip(("step time", "memory"), rounds, strict=True):
+        print(f"Batch x 10, {name}: {', '.join(f'{ratio:.2f}' for ratio in sorted(ratios))}")
     lines = train(text, 64, 2, "data.max_length=64", "train.steps=2000", "train.batch_size=4")
     peaks = (
         f"{lines[step - 1]['peak_memory_mb']:.1f} at {step}" for step in (200, 500, 1000, 2000)

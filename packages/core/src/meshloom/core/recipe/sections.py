@@ -93,7 +93,7 @@ class TrainSection(Section):
     batch_size: Count = 8
     """Examples per optimizer step, over all devices."""
     micro_batch_tokens: Count | Auto = "auto"
-    """Tokens per forward pass. Changes speed and memory, never the result. `auto` is measured."""
+    """Tokens per forward pass. Changes speed and memory and, without dropout, only rounding."""
     precision: Precision | Auto = "auto"
     """`auto` is bf16-mixed on devices with fast bf16, else fp32."""
     recompute: Recompute | Auto = "auto"
