@@ -4,7 +4,6 @@ That kernel skips hidden keys only in blocks of 512, so on a short sequence it c
 square. Here each band gets the keys within its reach, and writes into shared results.
 """
 
-import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -14,8 +13,6 @@ from torch import Tensor
 
 from meshloom.core.torch_private import host_attention, host_attention_backward
 
-LONGEST = 2048
-"""Beyond this, one call for the whole sequence is as fast."""
 _ROWS = 96
 
 
@@ -32,7 +29,7 @@ def forward(query: Tensor, key: Tensor, value: Tensor, reach: Reach) -> tuple[Te
     """Returns the output, and the logarithm of each softmax's denominator."""
     output, totals = query.new_empty(query.shape), query.new_empty(*query.shape[:2], 1)
     q, k, v, out, total = map(_by_head, (query, key, value, output, totals))
-    for rows, keys, mask in _bands(reach, query.dtype):
+    for rows, keys, mask in _bands(reach, query):
         out[:, :, rows], total[:, :, rows, 0] = host_attention(
             q[:, :, rows], k[:, :, keys], v[:, :, keys], attn_mask=mask, scale=reach.scale
         )
@@ -44,7 +41,7 @@ def backward(upstream: Tensor, saved: Sequence[Tensor], reach: Reach) -> tuple[T
     g, q, k, v, out, total = map(_by_head, (upstream, *saved))
     gradients = upstream.new_empty(saved[0].shape), *(x.new_zeros(x.shape) for x in saved[1:3])
     to_q, to_k, to_v = map(_by_head, gradients)
-    for rows, keys, mask in _bands(reach, q.dtype):
+    for rows, keys, mask in _bands(reach, q):
         states = q[:, :, rows], k[:, :, keys], v[:, :, keys]
         results = out[:, :, rows], total[:, :, rows, 0]
         to_q[:, :, rows], by_key, by_value = host_attention_backward(
@@ -55,26 +52,22 @@ def backward(upstream: Tensor, saved: Sequence[Tensor], reach: Reach) -> tuple[T
     return gradients
 
 
-def _bands(reach: Reach, dtype: torch.dtype) -> Iterator[tuple[slice, slice, Tensor]]:
+def _bands(reach: Reach, like: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
     """Queries, the keys within their reach, and the mask between them."""
-    row = column = 0
+    row, column, longest = 0, 0, max(reach.keys, default=0)
+    largest = causal_mask(min(_ROWS, longest), longest, reach.window, like)
     for rows, length in zip(reach.queries, reach.keys, strict=True):
         count, before = -(-rows // _ROWS), length - rows
         edges = (rows * index // max(count, 1) for index in range(count + 1))
         for start, stop in itertools.pairwise(edges):
             first = max(before + start - reach.window + 1, 0) if reach.window else 0
-            mask = _largest_mask(reach.window, dtype)[start - stop :, first - before - stop :]
+            mask = largest[start - stop :, first - before - stop :]
             yield (
                 slice(row + start, row + stop),
                 slice(column + first, column + before + stop),
                 mask,
             )
         row, column = row + rows, column + length
-
-
-@functools.cache
-def _largest_mask(window: int | None, dtype: torch.dtype) -> Tensor:
-    return causal_mask(_ROWS, LONGEST, window, torch.empty(0, dtype=dtype))
 
 
 def causal_mask(rows: int, keys: int, window: int | None, like: Tensor) -> Tensor:

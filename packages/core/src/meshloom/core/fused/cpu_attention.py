@@ -10,6 +10,9 @@ from meshloom.core.fused import bands
 from meshloom.core.fused.native import library, tiles
 from meshloom.core.precision import without_autocast
 
+_LONGEST = 2048
+"""Beyond this, one call to torch for the whole sequence is as fast."""
+
 
 def attend(
     query: Tensor,
@@ -20,7 +23,7 @@ def attend(
     window: int | None,
 ) -> Tensor | None:
     """Implements `api.PackedAttention`. In 16 bits, summing over the bands would lose digits."""
-    if query.dtype.itemsize < 4 or max(spans.keys) > bands.LONGEST or key.shape != value.shape:
+    if query.dtype.itemsize < 4 or max(spans.keys) > _LONGEST or key.shape != value.shape:
         return None
     reach = bands.Reach(spans.queries, spans.keys, scale, window)
     with without_autocast(query):
