@@ -15,7 +15,7 @@ from meshloom.core.launch.job import join
 from meshloom.core.launch.seat import Seat, choose_accelerator
 
 _LIBRARIES = ("torch", "transformers", "safetensors", "pydantic")
-_MEMBERS = "checkpoint conformance core data example hf lora npu planner trackers"
+_MEMBERS = "checkpoint conformance core data example hf lora planner trackers"
 _TIMEOUT_SECONDS = 120
 _VALUES = 1 << 22
 

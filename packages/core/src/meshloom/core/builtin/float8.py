@@ -23,7 +23,7 @@ class Float8(api.Transform):
         try:
             from torchao.float8 import Float8LinearConfig, convert_to_float8_training
         except ImportError:
-            raise api.UserError("float8 needs torchao: pip install torchao") from None
+            raise api.UserError("float8 needs torchao: pip install 'meshloom[float8]'") from None
         blocks = blueprint.module.get_submodule(blueprint.family.anatomy.blocks)
         if not any(_suits(layer, "") for layer in blocks.modules()):
             raise api.UserError(
