@@ -38,7 +38,7 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("hub") and (reason := _why_the_hub_is_unreachable()):
         pytest.skip(reason)
     if marker := item.get_closest_marker("requires"):
-        from meshloom.core import registry
+        from meshloom.core.recipe import registry
 
         kind, devices = marker.kwargs["kind"], marker.kwargs.get("devices", 1)
         known = kind in registry.ACCELERATORS.names()

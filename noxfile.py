@@ -18,7 +18,7 @@ MEMBERS = [file.parent for file in sorted(Path().glob("p*/*/pyproject.toml"))]
 VARIED = ["torch", "transformers"]
 # Only hardware can run these. They are left out of the CPU gate, and `accelerator` measures them.
 HARDWARE_MODULES = {
-    "cuda": "*/meshloom/core/builtin/cuda*.py",
+    "cuda": "*/meshloom/core/builtin/cuda.py,*/meshloom/core/kernels/cuda/*",
     "npu": "*/meshloom/npu/ascend.py",
 }
 

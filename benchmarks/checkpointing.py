@@ -45,10 +45,12 @@ def timed(work) -> float:
 
 def open_session(size: str, folder: Path, tokens: int, stack: contextlib.ExitStack):
     from meshloom.core import parse_recipe
-    from meshloom.core.launch.job import join
-    from meshloom.core.launch.seat import Seat
-    from meshloom.core.run import design, opening, ranks
-    from meshloom.core.run.folder import RunFolder
+    from meshloom.core.checkpoint.run_folder import RunFolder
+    from meshloom.core.distributed.context import join
+    from meshloom.core.distributed.rank_info import Seat
+    from meshloom.core.setup import run_setup as design
+    from meshloom.core.training import build as opening
+    from meshloom.core.workflows import launch as ranks
 
     (folder / "data.jsonl").write_text(json.dumps({"input_ids": [7] * tokens}) + "\n")
     config = SHAPES[size] | {"vocab_size": 49152, "tie_word_embeddings": size == "135M"}

@@ -13,8 +13,8 @@ import torch
 from bitsandbytes.functional import quantize_4bit
 
 from meshloom.core import api
-from meshloom.core.run import building
-from meshloom.core.run.design import design
+from meshloom.core.setup import model_loading as building
+from meshloom.core.setup.run_setup import design
 
 TARGET = 0.30
 

@@ -11,16 +11,17 @@ import sys
 
 import numpy as np
 
-from meshloom.core import api, registry
-from meshloom.core.launch import local
-from meshloom.core.launch.job import join
-from meshloom.core.run.design import design
-from meshloom.core.run.dry_run import dry_run, peak_of_a_step
-from meshloom.core.run.ranks import find_hardware
+from meshloom.core import api
+from meshloom.core.distributed import launcher as local
+from meshloom.core.distributed.context import join
+from meshloom.core.recipe import registry
+from meshloom.core.setup.run_setup import design
+from meshloom.core.workflows.dry_run import dry_run, peak_of_a_step
+from meshloom.core.workflows.launch import find_hardware
 
 TOLERANCE = 0.05
 PRELOAD = [
-    "meshloom.core.run.dry_run",
+    "meshloom.core.workflows.dry_run",
     "meshloom.data.plugin.adapters",
     "meshloom.hf.gpt2",
     "meshloom.hf.qwen3",

@@ -17,7 +17,7 @@ import typer
 from pydantic import BaseModel
 from recipe_keys import ROOT, own_plugins, sections
 
-from meshloom.core import registry
+from meshloom.core.recipe import registry
 
 SNAPSHOT = ROOT / "tests/interface.json"
 MODULES = ("conformance", "core", "core.api", "data", "data.text", "hf.family", "planner")

@@ -8,7 +8,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from meshloom.core import Recipe, registry
+from meshloom.core import Recipe
+from meshloom.core.recipe import registry
 from meshloom.core.recipe.json_schema import CHOICES, Generator
 
 ROOT = Path(__file__).resolve().parent.parent

@@ -15,7 +15,7 @@ import torch
 import transformers
 
 import support
-from meshloom.core.launch import local
+from meshloom.core.distributed import launcher as local
 from meshloom.data.text.tokenizer import load_tokenizer
 from meshloom.planner import cli as planner_cli
 

@@ -6,16 +6,18 @@ import time
 from pathlib import Path
 
 from meshloom.conformance import memory
-from meshloom.core import launch
-from meshloom.core.console import log
-from meshloom.core.launch.job import join
+from meshloom.core import distributed
+from meshloom.core.checkpoint.run_folder import RunFolder
+from meshloom.core.checkpoint.saver import Saver
+from meshloom.core.distributed.context import join
 from meshloom.core.model.local import local_part
-from meshloom.core.resume.saver import Saver
-from meshloom.core.run import building, ranks, training
-from meshloom.core.run.design import design
-from meshloom.core.run.folder import RunFolder
-from meshloom.core.run.opening import open_session
-from meshloom.core.run.resolve import resolve
+from meshloom.core.setup import model_loading as building
+from meshloom.core.setup.auto import resolve
+from meshloom.core.setup.run_setup import design
+from meshloom.core.training.build import open_session
+from meshloom.core.utils.console import log
+from meshloom.core.workflows import launch as ranks
+from meshloom.core.workflows import train as training
 
 
 def allocator_peak(seat, recipe):
@@ -76,5 +78,5 @@ def train_after_a_slow_download(seat, recipe, seconds):
         return choose(*arguments)
 
     building.choose_weights = slowly
-    launch.job.patience_of = lambda timeout: datetime.timedelta(seconds=timeout + 1)
+    distributed.context.patience_of = lambda timeout: datetime.timedelta(seconds=timeout + 1)
     return training._train(seat, recipe).step

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import support
-from meshloom.core import registry
+from meshloom.core.recipe import registry
 
 
 def save_tiny(folder, family="llama", dtype=torch.float32, shard_size="5GB", **config):

@@ -12,7 +12,7 @@ from PIL import Image
 from transformers.models.idefics3.processing_idefics3 import Idefics3Processor
 
 import support
-from meshloom.core import registry
+from meshloom.core.recipe import registry
 from meshloom.core.recipe.loading import parse_recipe, with_overrides
 from meshloom.data.text.tokenizer import load_tokenizer
 

@@ -5,11 +5,13 @@ from pathlib import Path
 
 import torch
 
-from meshloom.core.launch.job import join
+from meshloom.core.distributed.context import join
 from meshloom.core.model.local import local_part
-from meshloom.core.run import building, ranks, training
-from meshloom.core.run.design import design
-from meshloom.core.run.resolve import resolve
+from meshloom.core.setup import model_loading as building
+from meshloom.core.setup.auto import resolve
+from meshloom.core.setup.run_setup import design
+from meshloom.core.workflows import launch as ranks
+from meshloom.core.workflows import train as training
 
 
 class Bomb:

@@ -46,7 +46,7 @@ class StandIn(api.Accelerator):
 def train(seat, recipe):
     """Return the number of operations that ran on the device."""
     import stand_in_device
-    from meshloom.core.run import training
+    from meshloom.core.workflows import train as training
 
     os.environ[SWITCH] = "1"
     training._train(seat, recipe)
@@ -56,7 +56,7 @@ def train(seat, recipe):
 def train_with_a_fault(seat, recipe, fault):
     import torch
 
-    from meshloom.core.step import gradients
+    from meshloom.core.model import gradients
 
     def with_a_stray_tensor(model, factor):
         model.trainable[-1].parameter.grad.mul_(torch.full((1,), factor))

@@ -18,7 +18,8 @@ from meshloom.conformance.runs import tiny_run
 from meshloom.conformance.runs import token_rows as token_rows
 from meshloom.conformance.runs import values_of as values_of
 from meshloom.conformance.runs import write_rows as write_rows
-from meshloom.core import cli, registry
+from meshloom.core import cli
+from meshloom.core.recipe import registry
 from meshloom.core.recipe.loading import parse_recipe, with_overrides
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -51,7 +52,7 @@ def tiny_recipe_file(folder, *overrides, family="llama"):
 def train(recipe, nproc=1):
     """Train, and return the run folder."""
     from meshloom.core import train as run
-    from meshloom.core.launch import local
+    from meshloom.core.distributed import launcher as local
 
     if nproc > 1:
         local.warm_up(PRELOAD)
@@ -59,11 +60,11 @@ def train(recipe, nproc=1):
 
 
 PRELOAD = (
-    "meshloom.core.run.training",
+    "meshloom.core.workflows.train",
     "meshloom.conformance.accelerators",
-    "meshloom.core.run.dry_run",
-    "meshloom.core.step.pipeline",
-    "meshloom.core.workbench",
+    "meshloom.core.workflows.dry_run",
+    "meshloom.core.model.pipeline",
+    "meshloom.core.workflows.workbench",
     "meshloom.hf.gpt2",
     "meshloom.hf.qwen3",
     "meshloom.data.plugin.source",

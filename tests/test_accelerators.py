@@ -3,7 +3,8 @@
 import pytest
 
 import support
-from meshloom.core import api, diagnose, generate, registry
+from meshloom.core import api, diagnose, generate
+from meshloom.core.recipe import registry
 from support import LORA, SGD
 
 KINDS = ("cuda", "npu")

@@ -12,8 +12,8 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss
 import oracles
 import support
 from meshloom.core import export, generate, load_recipe
-from meshloom.core.run.inference import Standalone
-from meshloom.core.run.trained import Trained
+from meshloom.core.generation.inference_model import Standalone
+from meshloom.core.setup.trained_model import Trained
 from support import LORA, SGD, SMOLLM
 
 FAMILIES = ("llama", "gpt2", "qwen3", "qwen3_moe")

@@ -9,9 +9,10 @@ import torch
 import transformers
 
 import support
-from meshloom.core import api, generate, registry
-from meshloom.core.launch import local
-from meshloom.core.run.files import read_lines
+from meshloom.core import api, generate
+from meshloom.core.distributed import launcher as local
+from meshloom.core.recipe import registry
+from meshloom.core.utils.files import read_lines
 
 LOOKING = (
     "callbacks.exact_match={}",

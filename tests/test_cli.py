@@ -12,8 +12,8 @@ import pytest
 import on_ranks
 import oracles
 import support
-from meshloom.core import registry
 from meshloom.core.model.local import LocalModel
+from meshloom.core.recipe import registry
 from support import command
 
 
@@ -117,7 +117,7 @@ def test_summary_when_fully_sharded(tmp_path, capsys):
 @pytest.mark.parametrize("layout", ["{tp: 2, ep: 2}", "{pp: 2, schedule: zbv}"])
 def test_summary_is_what_real_ranks_hold(tmp_path, layout):
     from meshloom.core import summary
-    from meshloom.core.launch import local
+    from meshloom.core.distributed import launcher as local
 
     settings = f"parallel={layout}", "model.config.tie_word_embeddings=true"
     recipe = support.tiny_recipe(tmp_path, *settings, family="qwen3_moe")

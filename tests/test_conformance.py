@@ -13,8 +13,8 @@ import support
 from meshloom.conformance import check_plugin, checks_for, torch_private, undeclared_functions
 from meshloom.conformance.autograd import torch_db
 from meshloom.conformance.autograd.examiner import examine
-from meshloom.core import registry
-from meshloom.core.launch import local
+from meshloom.core.distributed import launcher as local
+from meshloom.core.recipe import registry
 
 ROOT = Path(__file__).parents[1]
 distributed, exhaustive = pytest.mark.distributed, pytest.mark.exhaustive
@@ -73,7 +73,7 @@ def test_function(name):
     assert registry.AUTOGRAD.load(name).supports >= {"autocast", "recompute", "compile"}
     only = {check.name for check in checks_for(name)} - {"in_model"}
     required = {"backward", "autocast", "recompute", "compile"}
-    is_fused = registry.AUTOGRAD.load(name).__module__.startswith("meshloom.core.fused.")
+    is_fused = registry.AUTOGRAD.load(name).__module__.endswith(".autograd_kernels")
     if is_fused and torch.__version__ < "2.12":
         # It compiles them wrongly (see docs/limits.md), and a compiled block is never fused.
         only, required = only - {"compile"}, required - {"compile"}

@@ -22,8 +22,9 @@ import torch.distributed.run
 import typer
 
 import support
-from meshloom.core import api, load_recipe, recipe_schema, registry
-from meshloom.core.recipe import syntax
+from meshloom.core import api, load_recipe, recipe_schema
+from meshloom.core.recipe import parsing as syntax
+from meshloom.core.recipe import registry
 
 PAGES = {
     str(path.relative_to(manual.ROOT)): path.read_text()

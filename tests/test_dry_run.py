@@ -7,7 +7,7 @@ import pytest
 import on_ranks
 import support
 from meshloom.core import dry_run
-from meshloom.core.launch import local
+from meshloom.core.distributed import launcher as local
 from meshloom.core.recipe.loading import parse_recipe
 from support import LORA
 

@@ -11,8 +11,9 @@ from safetensors.torch import load_file, save_file
 
 import oracles
 import support
-from meshloom.core import api, export, registry
-from meshloom.core.run.inference import Standalone
+from meshloom.core import api, export
+from meshloom.core.generation.inference_model import Standalone
+from meshloom.core.recipe import registry
 from support import LORA, SGD
 
 FAMILIES = ("mistral", "qwen2", "gemma3_text", "gemma3", "phi3", "mixtral", "deepseek_v3")

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 import support
 from meshloom.core import api, evaluate, export, generate, load_recipe, report, verify_checkpoints
-from meshloom.core.run.files import read_lines
+from meshloom.core.utils.files import read_lines
 
 
 @pytest.fixture(autouse=True)

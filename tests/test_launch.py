@@ -17,8 +17,8 @@ import on_ranks
 import oracles
 import support
 from meshloom.core import api, diagnose, evaluate, train
-from meshloom.core.console import log
-from meshloom.core.launch import local
+from meshloom.core.distributed import launcher as local
+from meshloom.core.utils.console import log
 from support import SGD
 
 pytestmark = pytest.mark.distributed
@@ -146,7 +146,7 @@ def test_a_signal_before_the_ranks_exist_is_not_lost(tmp_path, monkeypatch, numb
 @pytest.mark.parametrize(("error", "is_shown"), [("KeyboardInterrupt", False), ("OSError", True)])
 def test_ctrl_c_during_the_ranks_imports_prints_no_traceback(tmp_path, error, is_shown):
     (tmp_path / "interrupted.py").write_text(f"raise {error}")
-    script = "from meshloom.core.launch import local; local.warm_up(['interrupted'])"
+    script = "from meshloom.core.distributed import launcher; launcher.warm_up(['interrupted'])"
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
     assert (b"Traceback" in done.stderr) == is_shown
 

@@ -8,8 +8,8 @@ import probes
 import pytest
 
 import support
-from meshloom.core import registry
-from meshloom.core.launch import local
+from meshloom.core.distributed import launcher as local
+from meshloom.core.recipe import registry
 from support import LORA, SGD
 
 pytestmark = pytest.mark.distributed

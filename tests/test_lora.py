@@ -16,11 +16,11 @@ from peft.utils.incremental_pca import IncrementalPCA
 import oracles
 import support
 from meshloom.core import api, export
-from meshloom.core.model.starting import starting_weights
+from meshloom.core.generation.inference_model import Standalone
+from meshloom.core.model.initial_weights import starting_weights
 from meshloom.core.recipe.changes import check_changes
-from meshloom.core.run.design import design
-from meshloom.core.run.inference import Standalone
-from meshloom.core.run.trained import Trained
+from meshloom.core.setup.run_setup import design
+from meshloom.core.setup.trained_model import Trained
 from meshloom.lora.section import Lora
 from support import SGD
 

@@ -3,7 +3,8 @@
 import pytest
 
 import support
-from meshloom.core import api, dry_run, registry
+from meshloom.core import api, dry_run
+from meshloom.core.recipe import registry
 
 SMALL = (
     "model.config={hidden_size: 128, head_dim: 32, intermediate_size: 384, num_hidden_layers: 4, "

@@ -13,11 +13,12 @@ from bitsandbytes import functional
 
 import oracles
 import support
-from meshloom.core import api, dry_run, evaluate, export, generate, registry
-from meshloom.core.run.counts import summarise
-from meshloom.core.run.design import design
-from meshloom.core.run.inference import Standalone
-from meshloom.core.run.trained import Trained
+from meshloom.core import api, dry_run, evaluate, export, generate
+from meshloom.core.generation.inference_model import Standalone
+from meshloom.core.recipe import registry
+from meshloom.core.setup.param_counts import summarise
+from meshloom.core.setup.run_setup import design
+from meshloom.core.setup.trained_model import Trained
 from meshloom.lora.product import quantized_linear
 from meshloom.lora.quantized import Quantized
 from meshloom.lora.update import lazy

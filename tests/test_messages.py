@@ -4,7 +4,7 @@ import logging
 
 import support
 from meshloom.core import parse_recipe
-from meshloom.core.console import log
+from meshloom.core.utils.console import log
 
 ROWS = [{"prompt": "a", "response": "b"}, {"prompt": "c", "response": ""}]
 

@@ -8,7 +8,7 @@ from moto.server import ThreadedMotoServer
 
 import support
 from meshloom.core import api, evaluate, inspect_checkpoint, verify_checkpoints
-from meshloom.core.resume.storage import open_storage
+from meshloom.core.checkpoint.storage import open_storage
 
 
 @pytest.fixture(scope="module")

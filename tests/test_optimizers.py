@@ -8,7 +8,7 @@ import torch
 
 import support
 from meshloom.core import api
-from meshloom.core.builtin.half_state import dithered
+from meshloom.core.builtin.adamw_bf16 import dithered
 from support import SGD
 
 MUON = "optimizer={type: muon, lr: 0.01, weight_decay: 0.1, eps: 0.001, max_grad_norm: null}"

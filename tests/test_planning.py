@@ -9,9 +9,10 @@ import yaml
 
 import support
 from meshloom import planner
-from meshloom.core import api, dry_run, measure_cluster, registry
+from meshloom.core import api, dry_run, measure_cluster
+from meshloom.core.recipe import registry
 from meshloom.core.recipe.loading import parse_recipe
-from meshloom.core.run.design import design
+from meshloom.core.setup.run_setup import design
 from support import LORA, SGD
 
 SMALL = (
@@ -169,7 +170,7 @@ def test_the_warning_comes_before_the_weights(tmp_path, capsys, monkeypatch):
     def stop(*_):
         raise api.RunError("about to load weights")
 
-    monkeypatch.setattr("meshloom.core.run.building.choose_weights", stop)
+    monkeypatch.setattr("meshloom.core.setup.model_loading.choose_weights", stop)
     recipe = support.tiny_recipe_file(tmp_path, f"train.cluster={cluster_file(tmp_path, 0.1)}")
     _, _, messages = support.command(capsys, "train", recipe)
     assert "recompute full" in messages

@@ -8,8 +8,9 @@ import jsonschema
 import pytest
 
 import support
-from meshloom.core import api, init_recipe, load_recipe, parse_recipe, recipe_schema, registry
-from meshloom.core.recipe import syntax
+from meshloom.core import api, init_recipe, load_recipe, parse_recipe, recipe_schema
+from meshloom.core.recipe import parsing as syntax
+from meshloom.core.recipe import registry
 from meshloom.core.recipe.json_schema import Generator
 from meshloom.core.recipe.loading import with_overrides
 

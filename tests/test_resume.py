@@ -26,9 +26,9 @@ from meshloom.core import (
     train,
     verify_checkpoints,
 )
-from meshloom.core.launch import local
-from meshloom.core.resume import manifest
-from meshloom.core.resume.storage import LocalStorage
+from meshloom.core.checkpoint import manifest
+from meshloom.core.checkpoint.storage import LocalStorage
+from meshloom.core.distributed import launcher as local
 from support import LORA
 
 SIX = ("train.steps=6", "optimizer.lr=0.01", "data.shuffle=true")

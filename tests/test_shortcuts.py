@@ -10,8 +10,8 @@ import torch
 import support
 from meshloom.conformance import check_plugin
 from meshloom.core import api
-from meshloom.core.fused import pointwise, projections
-from meshloom.core.run.dry_run import dry_run
+from meshloom.core.kernels import pointwise, projections
+from meshloom.core.workflows.dry_run import dry_run
 from support import LORA, SGD
 
 PLAIN = "train.fuse=false", "train.share_prefixes=false"

@@ -16,7 +16,7 @@ from safetensors.torch import load, save_file
 import oracles
 import support
 from meshloom.core import api, convert_checkpoint, export
-from meshloom.core.run.inference import Standalone
+from meshloom.core.generation.inference_model import Standalone
 from support import SGD
 
 STILL = (*SGD, "optimizer.lr=0", "train.steps=1")

@@ -10,14 +10,15 @@ import yaml
 from torch.utils.flop_counter import FlopCounterMode
 
 import support
-from meshloom.core import api, registry
+from meshloom.core import api
 from meshloom.core.builtin.cpu import Cpu
-from meshloom.core.launch.seat import Seat
-from meshloom.core.resume.manifest import Progress
-from meshloom.core.run import tuning
-from meshloom.core.run.design import design
-from meshloom.core.run.feed import Feed
-from meshloom.core.run.work import Work
+from meshloom.core.checkpoint.manifest import Progress
+from meshloom.core.distributed.rank_info import Seat
+from meshloom.core.recipe import registry
+from meshloom.core.setup.run_setup import design
+from meshloom.core.training import tuning
+from meshloom.core.training.prefetch import Feed
+from meshloom.core.training.work import Work
 
 AUTO = "train.micro_batch_tokens=auto"
 

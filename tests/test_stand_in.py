@@ -10,7 +10,7 @@ import stand_in
 import support
 from meshloom import core
 from meshloom.core import api
-from meshloom.core.launch import local
+from meshloom.core.distributed import launcher as local
 from support import LORA, SGD
 
 ON_IT = "train.accelerator=stand_in"
@@ -103,6 +103,6 @@ def test_core_names_no_device_outside_its_accelerators():
         for line in path.read_text().splitlines()
         if names.search(line)
     }
-    allowed = {line for line in found if line.startswith("builtin/cuda.py")}
+    allowed = {line for line in found if line.startswith(("builtin/cuda.py", "kernels/cuda/"))}
     assert allowed
     assert found == allowed

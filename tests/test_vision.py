@@ -13,13 +13,14 @@ import torch
 import transformers
 
 import support
-from meshloom.core import api, generate, parse_recipe, registry
-from meshloom.core.launch import local
-from meshloom.core.launch.seat import Seat
-from meshloom.core.run.counts import summarise
-from meshloom.core.run.design import design
-from meshloom.core.run.dry_run import dry_run
-from meshloom.core.run.ranks import prepare_data
+from meshloom.core import api, generate, parse_recipe
+from meshloom.core.distributed import launcher as local
+from meshloom.core.distributed.rank_info import Seat
+from meshloom.core.recipe import registry
+from meshloom.core.setup.param_counts import summarise
+from meshloom.core.setup.run_setup import design
+from meshloom.core.workflows.dry_run import dry_run
+from meshloom.core.workflows.launch import prepare_data
 
 FAMILIES = ("idefics3", "qwen3_vl")
 UNFROZEN = "model.vision.freeze=false"

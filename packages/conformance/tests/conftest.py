@@ -8,8 +8,8 @@ import pytest
 
 import support
 from meshloom.conformance import check_plugin
-from meshloom.core import registry
-from meshloom.core.launch import local
+from meshloom.core.distributed import launcher as local
+from meshloom.core.recipe import registry
 
 _MODULES = ("broken_families", "broken_functions", "broken_others")
 

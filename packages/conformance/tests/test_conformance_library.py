@@ -12,7 +12,8 @@ import torch.distributed as dist
 import support
 from meshloom.conformance import assert_close, relative_error, run_on_ranks, undeclared_functions
 from meshloom.conformance.runs import assert_same_gradients
-from meshloom.core import api, registry
+from meshloom.core import api
+from meshloom.core.recipe import registry
 
 
 @pytest.mark.distributed

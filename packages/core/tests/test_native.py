@@ -12,10 +12,12 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention, silu
 
-from meshloom.core.fused import pointwise
-from meshloom.core.fused.bands import Reach
-from meshloom.core.fused.cpu_attention import CpuAttention
-from meshloom.core.fused.native import gate, library, tiles
+from meshloom.core.kernels import pointwise
+from meshloom.core.kernels.cpu import compiler as library
+from meshloom.core.kernels.cpu import gate
+from meshloom.core.kernels.cpu import native as tiles
+from meshloom.core.kernels.cpu.attention import Reach
+from meshloom.core.kernels.cpu.cpu_attention import CpuAttention
 
 pytestmark = pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
 

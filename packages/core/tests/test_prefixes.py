@@ -8,12 +8,12 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from meshloom.core import api
+from meshloom.core.batching.micro_batch import PackedBatch
+from meshloom.core.batching.packing import deal, sequences_of
 from meshloom.core.builtin.cpu import Cpu
-from meshloom.core.fused import bands
-from meshloom.core.parallel.layout import Layout
-from meshloom.core.parallel.meshes import Meshes
-from meshloom.core.step.batch import PackedBatch
-from meshloom.core.step.packing import deal, sequences_of
+from meshloom.core.distributed.meshes import Meshes
+from meshloom.core.distributed.parallel_dims import Layout
+from meshloom.core.kernels.cpu import attention as bands
 
 SIZE = api.Dimensions(64, 4, 1, 50)
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from meshloom.core import api
-from meshloom.core.recipe import syntax
+from meshloom.core.recipe import parsing as syntax
 from meshloom.core.recipe.loading import load_recipe, parse_recipe, with_overrides
 
 BASE = ["model.source=m", "data.train=d.jsonl"]

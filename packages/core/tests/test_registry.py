@@ -5,7 +5,8 @@ import uuid
 
 import pytest
 
-from meshloom.core import api, registry
+from meshloom.core import api
+from meshloom.core.recipe import registry
 
 GOOD = "class Plugin(api.Objective):\n    def build(self): ...\n"
 

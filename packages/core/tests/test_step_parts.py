@@ -13,21 +13,21 @@ import pytest
 import torch
 
 from meshloom.core import api
-from meshloom.core.builtin import heap
-from meshloom.core.console import printable
-from meshloom.core.launch.watchdog import name_missing
-from meshloom.core.model.random import RandomTensor
-from meshloom.core.parallel import placement
-from meshloom.core.parallel.layout import Layout
+from meshloom.core.batching.packing import deal
+from meshloom.core.builtin import malloc as heap
+from meshloom.core.checkpoint.manifest import Progress
+from meshloom.core.distributed import placement
+from meshloom.core.distributed.parallel_dims import Layout
+from meshloom.core.distributed.watchdog import name_missing
+from meshloom.core.kernels import cross_entropy
+from meshloom.core.kernels.cross_entropy import Head, LinearCrossEntropy
+from meshloom.core.model.random_init import RandomTensor
 from meshloom.core.recipe.sections import ScheduleSection, TrainSection
-from meshloom.core.resume.manifest import Progress
-from meshloom.core.run import schedule
-from meshloom.core.run.feed import Feed
-from meshloom.core.run.memory import TensorMemory
-from meshloom.core.step import cross_entropy
-from meshloom.core.step.cross_entropy import Head, LinearCrossEntropy
-from meshloom.core.step.loss_scale import LossScale
-from meshloom.core.step.packing import deal
+from meshloom.core.training import schedule
+from meshloom.core.training.loss_scale import LossScale
+from meshloom.core.training.prefetch import Feed
+from meshloom.core.utils.console import printable
+from meshloom.core.utils.tensor_memory import TensorMemory
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -188,7 +188,7 @@ def test_logits_made_in_pieces_are_the_whole_product():
 def test_the_heap_asks_for_huge_pages_unless_addresses_are_limited():
     program = """
 import resource, sys
-from meshloom.core.builtin import heap
+from meshloom.core.builtin import malloc as heap
 resource.setrlimit(resource.RLIMIT_AS, (int(sys.argv[1]),) * 2)
 heap.prepare(1 << 26)
 print(sum("hg" in line.split() for line in open("/proc/self/smaps")))

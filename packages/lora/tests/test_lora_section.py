@@ -4,7 +4,7 @@ import pytest
 
 import support
 from meshloom.core import api
-from meshloom.core.run.design import design
+from meshloom.core.setup.run_setup import design
 
 
 def _design(folder, lora, *overrides):

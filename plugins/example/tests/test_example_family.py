@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 import support
-from meshloom.core import api, generate, new_plugin, scaffold
+from meshloom.core import api, generate, new_plugin
+from meshloom.core.workflows import scaffold
 
 ROOT = Path(__file__).parents[3]
 SOURCE = ROOT / "plugins/example/src/meshloom/example"

@@ -7,8 +7,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from meshloom.core import api, registry
-from meshloom.core.launch.seat import choose_accelerator
+from meshloom.core import api
+from meshloom.core.distributed.rank_info import choose_accelerator
+from meshloom.core.recipe import registry
 
 
 @pytest.mark.skipif(bool(importlib.util.find_spec("torch_npu")), reason="torch_npu is installed")

@@ -193,7 +193,7 @@ def test_a_named_tokenizer_does_not_hide_the_model_that_takes_images(command, wr
 
 @pytest.mark.parametrize("variable", ["MESHLOOM_CACHE", "XDG_CACHE_HOME", "HOME"])
 def test_the_cache_is_shown_where_the_trainer_has_it(variable, command, tmp_path, monkeypatch):
-    from meshloom.core.run.tuning import _remembered
+    from meshloom.core.training.tuning import _remembered
 
     for name in ("MESHLOOM_CACHE", "XDG_CACHE_HOME"):
         monkeypatch.delenv(name, raising=False)

@@ -8,8 +8,9 @@ from typing import Annotated
 
 import typer
 
-from meshloom.core import api, registry
-from meshloom.core.console import log, show_messages
+from meshloom.core import api
+from meshloom.core.recipe import registry
+from meshloom.core.utils.console import log, show_messages
 
 _ABOUT = "Pretrain and fine-tune language models, with the same answer on any layout."
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import AutoModel, Gemma3ForConditionalGeneration, PreTrainedModel
 
 from meshloom.core.api import Anatomy, Config, KeyMap, Weights
-from meshloom.hf import configs, drawing
+from meshloom.hf import configs, native_init
 from meshloom.hf.gemma3_text import Gemma3Text
 
 _TOWER = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "image_size": 32}
@@ -49,7 +49,9 @@ class Gemma3(Gemma3Text):
 
     def own_start(self, config: Config, seed: int) -> Weights:
         tower = configs.parse(self.model_class, config).vision_config
-        return drawing.as_built(lambda: AutoModel.from_config(tower), seed, "model.vision_tower.")
+        return native_init.as_built(
+            lambda: AutoModel.from_config(tower), seed, "model.vision_tower."
+        )
 
     def buffers(self, model: nn.Module) -> Mapping[str, Tensor]:
         found = ((name, ids) for name, ids in model.named_buffers() if "position_ids" in name)

@@ -83,6 +83,6 @@ class Workbench(Protocol):
 
 def workbench() -> Workbench:
     """Return core's. This imports torch."""
-    from meshloom.core.workbench import CoreWorkbench
+    from meshloom.core.workflows.workbench import CoreWorkbench
 
     return CoreWorkbench()

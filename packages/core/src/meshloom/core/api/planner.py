@@ -37,7 +37,7 @@ class Workload:
     @staticmethod
     def of(recipe: Recipe, *, read_data: bool) -> Workload:
         """Describe a recipe before it runs. Unread examples count as `data.max_length` long."""
-        from meshloom.core import planning
+        from meshloom.core.setup import planning
 
         return planning.describe(recipe, read_data=read_data)
 

@@ -40,14 +40,14 @@ def by_parameter(model: StoredModel) -> StoredWeights:
 
     If they do not fit the family of its config, they keep their keys on disk.
     """
-    from meshloom.core.model import starting
+    from meshloom.core.model import initial_weights as starting
 
     return starting.by_parameter(model)
 
 
 def count_rows(groups: Tensor, count: int) -> list[int]:
     """How often each of `range(count)` stands in `groups`. A dry run assumes an even spread."""
-    from meshloom.core.torch_private import is_fake
+    from meshloom.core.utils.torch_private import is_fake
 
     if is_fake(groups):
         return [len(part) for part in groups.tensor_split(count)]

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from meshloom.core import api
-from meshloom.core.builtin import heap
+from meshloom.core.builtin import malloc as heap
 
 if TYPE_CHECKING:
     import torch
@@ -40,7 +40,7 @@ class Cpu(api.Accelerator):
         return torch.device("cpu")
 
     def packed_attention(self, device: torch.device) -> api.PackedAttention:
-        from meshloom.core.fused import cpu_attention
+        from meshloom.core.kernels.cpu import cpu_attention
 
         return cpu_attention.attend
 

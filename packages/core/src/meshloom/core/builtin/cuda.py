@@ -49,7 +49,7 @@ class Cuda(api.Accelerator):
     def packed_attention(self, device: torch.device) -> api.PackedAttention | None:
         if device.type != self.device_type:  # a dry run
             return None
-        from meshloom.core.builtin import cuda_attention
+        from meshloom.core.kernels.cuda import attention as cuda_attention
 
         return cuda_attention.flash if cuda_attention.works(device) else None
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from meshloom.core import api
-from meshloom.core.console import log
+from meshloom.core.utils.console import log
 
 
 class EarlyStopping(api.Callback):

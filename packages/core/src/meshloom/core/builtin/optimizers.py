@@ -34,7 +34,7 @@ class AdamW(_Adam):
     def build(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
         import torch
 
-        from meshloom.core.builtin.half_state import HalfStateAdamW
+        from meshloom.core.builtin.adamw_bf16 import HalfStateAdamW
 
         if self.state == "bf16":
             return HalfStateAdamW(groups, self.betas, self.eps)

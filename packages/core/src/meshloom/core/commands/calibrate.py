@@ -8,7 +8,7 @@ import yaml
 
 from meshloom.core import api
 from meshloom.core.commands.common import app_of
-from meshloom.core.console import log
+from meshloom.core.utils.console import log
 
 
 class Calibrate(api.Command):
@@ -27,7 +27,7 @@ def _calibrate(
     seconds: Annotated[float, typer.Option(min=0, max=60, help="For each measurement.")] = 0.5,
 ) -> None:
     """Print a cluster file for this machine. Under torchrun, for all the nodes of the job."""
-    from meshloom.core.calibrate import measure_cluster
+    from meshloom.core.workflows.calibrate import measure_cluster
 
     if (cluster := measure_cluster(nproc, accelerator, seconds)) is None:
         return

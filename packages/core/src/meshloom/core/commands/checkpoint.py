@@ -7,7 +7,7 @@ import typer
 
 from meshloom.core import api
 from meshloom.core.commands.common import AsJson, DtypeOption, RunArgument, ShardSize, app_of
-from meshloom.core.console import printable
+from meshloom.core.utils.console import printable
 
 
 class Checkpoints(api.Command):
@@ -19,7 +19,7 @@ class Checkpoints(api.Command):
 
 def _inspect(path: RunArgument, as_json: AsJson = False) -> None:
     """Describe a checkpoint, or a run's newest. --json also lists the tensors."""
-    from meshloom.core.run.checkpoints import inspect_checkpoint
+    from meshloom.core.workflows.checkpoints import inspect_checkpoint
 
     facts = inspect_checkpoint(path)
     if as_json:
@@ -31,7 +31,7 @@ def _inspect(path: RunArgument, as_json: AsJson = False) -> None:
 
 def _verify(path: RunArgument) -> None:
     """Check a checkpoint, or every one of a run, against its checksums."""
-    from meshloom.core.run.checkpoints import verify_checkpoints
+    from meshloom.core.workflows.checkpoints import verify_checkpoints
 
     faults = verify_checkpoints(path)
     for location in (location for location, fault in faults.items() if fault is None):
@@ -47,6 +47,6 @@ def _convert(
     shard_size: ShardSize = api.DEFAULT_SHARD_SIZE,
 ) -> None:
     """Write a model as a Hugging Face folder with safetensors. An adapter is merged."""
-    from meshloom.core.run.checkpoints import convert_checkpoint
+    from meshloom.core.workflows.checkpoints import convert_checkpoint
 
     print(printable(str(convert_checkpoint(source, output, dtype=dtype, shard_size=shard_size))))

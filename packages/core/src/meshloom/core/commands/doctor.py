@@ -6,7 +6,7 @@ import typer
 
 from meshloom.core import api
 from meshloom.core.commands.common import app_of
-from meshloom.core.console import printable
+from meshloom.core.utils.console import printable
 
 
 class Doctor(api.Command):
@@ -23,7 +23,7 @@ def _doctor(
     ] = None,
 ) -> None:
     """Check this installation. Under torchrun, it tests communication between its ranks."""
-    from meshloom.core.doctor import diagnose
+    from meshloom.core.workflows.doctor import diagnose
 
     findings = diagnose(nproc)
     for finding in findings:

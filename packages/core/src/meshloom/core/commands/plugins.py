@@ -11,11 +11,12 @@ from typing import Annotated
 
 import typer
 
-from meshloom.core import api, registry
+from meshloom.core import api
 from meshloom.core.commands.common import AsJson, app_of
-from meshloom.core.console import log, printable
+from meshloom.core.recipe import registry
 from meshloom.core.recipe.loading import with_overrides
-from meshloom.core.scaffold import new_plugin
+from meshloom.core.utils.console import log, printable
+from meshloom.core.workflows.scaffold import new_plugin
 
 
 class Plugins(api.Command):

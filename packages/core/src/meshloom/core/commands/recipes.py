@@ -9,10 +9,10 @@ import typer
 
 from meshloom.core import api
 from meshloom.core.commands.common import app_of
-from meshloom.core.console import log, printable
 from meshloom.core.recipe.json_schema import recipe_schema
 from meshloom.core.recipe.schema import Recipe
 from meshloom.core.recipe.starter import init_recipe
+from meshloom.core.utils.console import log, printable
 
 
 class Init(api.Command):

@@ -6,7 +6,7 @@ import typer
 
 from meshloom.core import api
 from meshloom.core.commands.common import app_of
-from meshloom.core.console import printable
+from meshloom.core.utils.console import printable
 
 
 class Report(api.Command):
@@ -24,6 +24,6 @@ def _report(
     ] = None,
 ) -> None:
     """Write a page that needs no network, and print its path. A run may still be training."""
-    from meshloom.core.reporting import report
+    from meshloom.core.workflows.report import report
 
     print(printable(str(report(*runs, output=output))))

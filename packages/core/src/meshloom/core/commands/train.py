@@ -8,7 +8,7 @@ import typer
 
 from meshloom.core import api
 from meshloom.core.commands.common import AsJson, Nproc, RecipeArguments, app_of
-from meshloom.core.console import printable
+from meshloom.core.utils.console import printable
 
 
 class Train(api.Command):
@@ -31,7 +31,7 @@ def _train(
     """Train a model, and print its run folder. The same command again resumes."""
     recipe = api.load_recipe(arguments or [], needs_data=not dry_run)
     if dry_run:
-        from meshloom.core.run.dry_run import dry_run as rehearse
+        from meshloom.core.workflows.dry_run import dry_run as rehearse
 
         report = rehearse(recipe, world_size or nproc, rank)
         print(json.dumps(dataclasses.asdict(report)) if as_json else report.describe())
@@ -40,7 +40,7 @@ def _train(
         raise api.UserError(
             "--world-size, --rank and --json go with --dry-run. To train, use --nproc."
         )
-    from meshloom.core.run.training import train
+    from meshloom.core.workflows.train import train
 
     result = train(recipe, nproc)
     if result.signal:
@@ -64,7 +64,7 @@ def _summary(
 ) -> None:
     """Count a model's parameters. Only its config is read, and no rank is started."""
     recipe = api.load_recipe(arguments or [], needs_data=False)
-    from meshloom.core.run.summary import summary
+    from meshloom.core.workflows.summary import summary
 
     found = summary(recipe, nproc, depth)
     print(json.dumps(dataclasses.asdict(found)) if as_json else found.table())

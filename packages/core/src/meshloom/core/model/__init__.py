@@ -1,1 +1,1 @@
-"""From a recipe to a model in memory."""
+"""Builds a model, shards it over the ranks, loads its weights and runs it."""

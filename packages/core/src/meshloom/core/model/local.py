@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from meshloom.core import api
-from meshloom.core.model.parts import Weight
+from meshloom.core.distributed.meshes import Meshes
+from meshloom.core.distributed.placement import Placement
+from meshloom.core.model.parameters import Weight
 from meshloom.core.model.stage import Stage
-from meshloom.core.parallel.meshes import Meshes
-from meshloom.core.parallel.placement import Placement
 
 _BYTES_PER_READ = 1 << 26
 

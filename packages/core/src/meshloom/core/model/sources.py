@@ -3,7 +3,8 @@
 import dataclasses
 from pathlib import Path
 
-from meshloom.core import api, registry
+from meshloom.core import api
+from meshloom.core.recipe import registry
 from meshloom.core.recipe.schema import Recipe
 from meshloom.core.recipe.sections import ModelSection
 

@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from meshloom.core import api
-from meshloom.core.model.parts import on_stage, submodule
-from meshloom.core.model.sight import Sight
-from meshloom.core.parallel.stages import StagePlan
-from meshloom.core.parallel.tensor import on_hidden
-from meshloom.core.step.balance import Routing
-from meshloom.core.step.batch import PackedBatch
-from meshloom.core.step.cross_entropy import Head
-from meshloom.core.step.passes import Pass
+from meshloom.core.batching.micro_batch import PackedBatch
+from meshloom.core.distributed.pipeline_stages import StagePlan
+from meshloom.core.distributed.tensor_parallel import on_hidden
+from meshloom.core.kernels.cross_entropy import Head
+from meshloom.core.loss.accumulator import Pass
+from meshloom.core.loss.balance import Routing
+from meshloom.core.model.parameters import on_stage, submodule
+from meshloom.core.model.vision import Sight
 
 
 class _Skip(nn.Module):

@@ -1,1 +1,1 @@
-"""The recipe: its keys, how it is read, and how `auto` values are settled."""
+"""The recipe's keys, how a recipe is read, and the registry of the plugins that it names."""

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_json_schema
 
-from meshloom.core import registry
+from meshloom.core.recipe import registry
 from meshloom.core.recipe.schema import Recipe
 
 CHOICES: dict[str, tuple[registry.Kind[Any], str | None]] = {

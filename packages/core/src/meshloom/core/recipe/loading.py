@@ -9,8 +9,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from meshloom.core.api import UserError
-from meshloom.core.recipe import syntax
-from meshloom.core.recipe.messages import explain
+from meshloom.core.recipe import parsing as syntax
+from meshloom.core.recipe.errors import explain
 from meshloom.core.recipe.schema import Recipe
 
 NO_DATA = "unused"

@@ -6,8 +6,9 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationError, field_validator
 
-from meshloom.core import api, registry
-from meshloom.core.recipe.messages import explain
+from meshloom.core import api
+from meshloom.core.recipe import registry
+from meshloom.core.recipe.errors import explain
 from meshloom.core.recipe.sections import (
     Auto,
     CheckpointSection,

@@ -10,8 +10,9 @@ from typing import Any
 
 import yaml
 
-from meshloom.core import api, registry
-from meshloom.core.recipe import syntax
+from meshloom.core import api
+from meshloom.core.recipe import parsing as syntax
+from meshloom.core.recipe import registry
 from meshloom.core.recipe.loading import parse_recipe, with_overrides
 from meshloom.core.recipe.schema import Recipe
 

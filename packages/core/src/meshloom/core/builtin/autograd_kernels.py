@@ -1,0 +1,151 @@
+"""The fused operations' entries in the autograd database."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from meshloom.core import api
+
+if TYPE_CHECKING:
+    import torch
+
+_SCALES = (0.5, 1.0, 2.0)
+
+
+def _reaches_c(draw: api.Draw) -> bool:
+    """The kernels in C take only wide rows of fp32. Finite differences want narrow ones."""
+    return draw.dtype.itemsize == 4
+
+
+class GroupedProjections(api.AutogradFunction):
+    """A frozen layer with an update, a trained one with a bias, and a frozen one with both."""
+
+    def build(self) -> type[torch.autograd.Function]:
+        from meshloom.core.kernels.projections import Projections
+
+        return Projections
+
+    def samples(self, draw: api.Draw) -> Iterator[tuple[Any, ...]]:
+        def frozen(*shape: int) -> torch.Tensor:
+            return draw.floats(*shape, grad=False)
+
+        first = frozen(2, 3), None, draw.floats(1, 3), draw.floats(2, 1)
+        second = draw.floats(2, 3), draw.floats(2), None, None
+        third = frozen(1, 3), frozen(1), draw.floats(2, 3), draw.floats(1, 2)
+        yield draw.floats(draw.rows, 3), *first, *second, *third
+        yield draw.floats(draw.rows, 3), frozen(2, 3), None, None, None
+
+    def call(self, *arguments: Any) -> Any:
+        from meshloom.core.kernels.projections import grouped
+
+        return grouped(arguments[0], _factors(arguments))
+
+    def reference(self, *arguments: Any) -> Any:
+        from torch.nn.functional import linear
+
+        layers: list[Any] = _factors(arguments)
+        return tuple(
+            linear(arguments[0], weight if a is None else weight + scale * b @ a, bias)
+            for weight, bias, a, b, scale in layers
+        )
+
+
+def _factors(arguments: tuple[Any, ...]) -> list[api.Factors]:
+    starts = zip(range(1, len(arguments), 4), _SCALES, strict=False)
+    return [api.Factors(*arguments[at : at + 4])._replace(scale=scale) for at, scale in starts]
+
+
+class FusedNorm(api.AutogradFunction):
+    """RMS norm."""
+
+    non_differentiable: ClassVar[tuple[int, ...]] = (1,)
+
+    def build(self) -> type[torch.autograd.Function]:
+        from meshloom.core.kernels.pointwise import RmsNorm
+
+        return RmsNorm
+
+    def samples(self, draw: api.Draw) -> Iterator[tuple[Any, ...]]:
+        yield draw.floats(2, draw.rows, 4), draw.floats(4), 1e-2
+        yield draw.floats(draw.rows, 4), draw.floats(4, grad=False), 1e-6
+
+    def reference(self, *arguments: Any) -> Any:
+        hidden, weight, eps = arguments
+        inverse = (hidden.square().mean(-1, keepdim=True) + eps).rsqrt()
+        return hidden * inverse * weight, inverse.detach()
+
+
+class FusedGate(api.AutogradFunction):
+    """SwiGLU's activation."""
+
+    def build(self) -> type[torch.autograd.Function]:
+        from meshloom.core.kernels.pointwise import Gate
+
+        return Gate
+
+    def samples(self, draw: api.Draw) -> Iterator[tuple[Any, ...]]:
+        width = 256 if _reaches_c(draw) else 3
+        yield draw.floats(draw.rows, width, low=-3, high=3), draw.floats(draw.rows, width)
+
+    def reference(self, *arguments: Any) -> Any:
+        gate, up = arguments
+        return gate * gate.sigmoid() * up
+
+
+class FusedRotation(api.AutogradFunction):
+    """Rotary positions."""
+
+    def build(self) -> type[torch.autograd.Function]:
+        from meshloom.core.kernels.pointwise import Rotation
+
+        return Rotation
+
+    def samples(self, draw: api.Draw) -> Iterator[tuple[Any, ...]]:
+        tables = (draw.floats(draw.rows, 1, 4, grad=False) for _ in range(2))
+        yield draw.floats(draw.rows, 2, 4), *tables
+
+    def reference(self, *arguments: Any) -> Any:
+        import torch
+
+        states, cos, sin = arguments
+        return states * cos + torch.cat([-states[..., 2:], states[..., :2]], dim=-1) * sin
+
+
+class AttentionOnCpu(api.AutogradFunction):
+    """Two sequences with grouped heads. The second has a prefix of keys without queries."""
+
+    dtypes: ClassVar[tuple[str, ...]] = ("float64", "float32")
+    device_types: ClassVar[tuple[str, ...]] = ("cpu",)
+
+    def build(self) -> type[torch.autograd.Function]:
+        from meshloom.core.kernels.cpu.cpu_attention import CpuAttention
+
+        return CpuAttention
+
+    def samples(self, draw: api.Draw) -> Iterator[tuple[Any, ...]]:
+        queries, keys = ([2, 2], [2, 4]) if draw.rows else ([], [])
+        size = 32 if _reaches_c(draw) else 2
+        for window in (None, 2):
+            key, value = (draw.floats(sum(keys), 1, size) for _ in range(2))
+            yield draw.floats(sum(queries), 2, size), key, value, queries, keys, window
+
+    def call(self, *arguments: Any) -> Any:
+        from meshloom.core.kernels.cpu.attention import Reach
+        from meshloom.core.utils.tensors import without_autocast
+
+        query, key, value, queries, keys, window = arguments
+        reach = Reach(queries, keys, 0.7, window)
+        with without_autocast(query):
+            return self.build().apply(query.to(key.dtype), key, value, reach)
+
+    def reference(self, *arguments: Any) -> Any:
+        import torch
+
+        query, key, value, _, _, window = arguments
+        visible = torch.zeros(len(query), len(key), dtype=torch.bool)
+        for row, (first, own) in enumerate([(0, 0), (0, 1), (2, 4), (2, 5)][: len(query)]):
+            visible[row, max(first, own + 1 - (window or len(key))) : own + 1] = True
+        scores = torch.einsum("qhd,kd->hqk", query, key[:, 0]) * 0.7
+        weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
+        return torch.einsum("hqk,kd->qhd", weights, value[:, 0])

@@ -1,0 +1,103 @@
+"""Checkpoints on S3, GCS or Azure. There is no rename, so the manifest is the commit."""
+
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import obstore
+from obstore.exceptions import BaseError
+from obstore.store import from_url
+
+from meshloom.core.api import UserError
+from meshloom.core.checkpoint import manifest
+from meshloom.core.checkpoint.storage import Bytes
+
+_PART_BYTES = 64 << 20
+_MARK = "written-by-meshloom"
+"""Written first and removed last: it tells our unfinished saves from other tools' folders."""
+
+
+class ObjectStorage:
+    """Credentials and endpoints come from the provider's usual environment variables."""
+
+    def __init__(self, url: str) -> None:
+        self._url = url.rstrip("/")
+        try:
+            self._store = from_url(self._url)
+        except (BaseError, ValueError) as error:
+            raise UserError(f"Cannot use {url} for checkpoints: {_first_line(error)}") from None
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseError as error:
+            raise OSError(f"{self._url}: {_first_line(error)}") from error
+
+    def _files(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        with self._errors():
+            for entry in obstore.list(self._store).collect():
+                checkpoint, _, name = entry["path"].partition("/")
+                found.setdefault(checkpoint, []).append(name)
+        return found
+
+    def locate(self, checkpoint: str) -> str:
+        return f"{self._url}/{checkpoint}"
+
+    def committed(self) -> list[str]:
+        return [checkpoint for checkpoint, names in self._files().items() if manifest.NAME in names]
+
+    def write(self, checkpoint: str, name: str, chunks: Iterable[Bytes]) -> None:
+        with self._errors():
+            obstore.put(self._store, f"{checkpoint}/{_MARK}", b"")
+            obstore.put(self._store, f"{checkpoint}/{name}", _parts(chunks), chunk_size=_PART_BYTES)
+
+    def commit(self, checkpoint: str, content: bytes, files: Iterable[str]) -> None:
+        with self._errors():
+            obstore.put(self._store, f"{checkpoint}/{manifest.NAME}", content)
+
+    def size(self, checkpoint: str, name: str) -> int:
+        with self._errors():
+            return obstore.head(self._store, f"{checkpoint}/{name}")["size"]
+
+    def read(self, checkpoint: str, name: str, start: int, into: memoryview) -> None:
+        path = f"{checkpoint}/{name}"
+        for first in range(0, into.nbytes, _PART_BYTES):
+            part = into[first : first + _PART_BYTES]
+            with self._errors():
+                data = obstore.get_range(self._store, path, start=start + first, length=len(part))
+            part[:] = memoryview(data)
+
+    def remove(self, checkpoint: str) -> None:
+        # The manifest goes first, so that a half-removed checkpoint is not taken for a whole one.
+        names = self._files().get(checkpoint, [])
+        for name in sorted(names, key=lambda n: (n != manifest.NAME, n == _MARK)):
+            with self._errors():
+                obstore.delete(self._store, f"{checkpoint}/{name}")
+
+    def set_aside(self, checkpoint: str) -> None:
+        for name in sorted(self._files().get(checkpoint, []), key=lambda n: n == manifest.NAME):
+            with self._errors():
+                obstore.rename(self._store, f"{checkpoint}/{name}", f"damaged-{checkpoint}/{name}")
+
+    def sweep(self) -> None:
+        for checkpoint, names in self._files().items():
+            if not re.fullmatch(r"step-\d+", checkpoint) or manifest.NAME in names:
+                continue
+            if _MARK not in names:
+                raise UserError(
+                    f"{self.locate(checkpoint)} was not written by meshloom. "
+                    "Choose another checkpoint.url."
+                )
+            self.remove(checkpoint)
+
+
+def _parts(chunks: Iterable[Bytes]) -> Iterator[bytes]:
+    for chunk in chunks:
+        for start in range(0, len(chunk), _PART_BYTES):
+            yield bytes(chunk[start : start + _PART_BYTES])
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]

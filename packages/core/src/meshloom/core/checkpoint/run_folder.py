@@ -1,0 +1,158 @@
+"""The run folder."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import filelock
+import yaml
+
+from meshloom.core import api
+from meshloom.core.checkpoint import manifest
+from meshloom.core.checkpoint.storage import Storage, open_storage
+from meshloom.core.recipe.schema import Recipe
+from meshloom.core.utils.files import (
+    append_line,
+    read_lines,
+    replacing,
+    write_atomically,
+    write_json_files,
+    writing,
+)
+
+FORMAT = "meshloom-run"
+VERSION = 1
+
+_OUR_NAMES = ("recipe.yaml", "metrics.jsonl", "spikes.jsonl", "export", "tokenizer")
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def recipe(self) -> Path:
+        return self.path / "recipe.yaml"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def spikes(self) -> Path:
+        return self.path / "spikes.jsonl"
+
+    @property
+    def export(self) -> Path:
+        return self.path / "export"
+
+    @property
+    def tokenizer(self) -> Path:
+        return self.path / "tokenizer"
+
+    @property
+    def references(self) -> Path:
+        return self.path / "references.safetensors"
+
+    @property
+    def _facts(self) -> Path:
+        return self.path / "run.json"
+
+    def exists(self) -> bool:
+        return self._facts.is_file()
+
+    @classmethod
+    def around(cls, location: str | Path) -> Self | None:
+        """The run at `location`, or the one that has a checkpoint or an export there."""
+        path = Path(location).expanduser().absolute()
+        places = [path]
+        if path.parent.name == "checkpoints":
+            places.append(path.parent.parent)
+        elif path.name.startswith("export"):
+            places.append(path.parent)
+        return next((folder for folder in map(cls, places) if folder.exists()), None)
+
+    def checkpoints(self, url: str | None) -> Storage:
+        return open_storage(url or str(self.path / "checkpoints"))
+
+    def facts(self) -> dict[str, Any]:
+        """The content of run.json; empty for a new run."""
+        if not self.exists():
+            return {}
+        try:
+            facts = json.loads(self._facts.read_bytes())
+        except (ValueError, RecursionError):
+            facts = None
+        if not isinstance(facts, dict) or facts.get("format") != FORMAT:
+            raise api.UserError(f"{self._facts} is not the run.json of a meshloom run.")
+        if facts.get("version") != VERSION:
+            raise api.UserError(
+                f"The run {self.path} has format version {facts.get('version')!r}, and this "
+                f"release reads version {VERSION}. Upgrade meshloom."
+            )
+        return facts
+
+    def note(self, **facts: Any) -> None:
+        content = {"format": FORMAT, "version": VERSION, **self.facts(), **facts}
+        with writing(self._facts):
+            write_atomically(self._facts, json.dumps(content, indent=2) + "\n")
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Be the only job that writes here. The lock goes with the process, however it ends."""
+        theirs = [name for name in _OUR_NAMES if (self.path / name).exists()]
+        is_ours = self.facts() or any(self.path.glob(f"checkpoints/step-*/{manifest.NAME}"))
+        if theirs and not is_ours:
+            raise api.UserError(
+                f"{self.path} is not a run folder, and a run would overwrite its "
+                f"{api.listing(theirs)}. Choose another output."
+            )
+        lock = filelock.FileLock(self.path / ".lock")
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(timeout=2)  # the ranks of a job that was just killed take a moment
+        except filelock.Timeout:
+            raise api.UserError(
+                f"Another job is writing to {self.path}. Wait for it, or choose another output."
+            ) from None
+        except OSError as error:
+            raise api.UserError(f"Cannot write to {self.path}: {error.strerror}.") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def begin(
+        self, recipe: Recipe, data: api.PreparedData, step: int, processor: Mapping[str, Any]
+    ) -> None:
+        """Record the run that is about to go on from `step`, and forget what came after it.
+
+        `processor` has JSON files, by name, that go wherever the tokenizer goes.
+        """
+        self.note(
+            chat=data.chat, data=data.report, checkpoints=recipe.checkpoint.url, saved_step=step
+        )
+        if self.facts().get("exported_step", 0) > step:
+            self.note(exported_step=0)
+        write_atomically(self.recipe, yaml.safe_dump(recipe.as_dict(), sort_keys=False))
+        with replacing(self.tokenizer) as folder:
+            data.tokenizer.save(folder)
+            write_json_files(folder, processor)
+        for path in (self.metrics, *filter(Path.exists, [self.spikes])):
+            kept = [line for line in read_lines(path) if step and line["step"] <= step]
+            write_atomically(path, "".join(json.dumps(line) + "\n" for line in kept))
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        return read_lines(self.metrics)
+
+    def append_metrics(self, line: Mapping[str, Any]) -> None:
+        append_line(self.metrics, line)
+
+    def sync_metrics(self) -> None:
+        """Make the lines durable, so that no checkpoint is ahead of them."""
+        with writing(self.metrics), self.metrics.open("a") as file:
+            os.fsync(file.fileno())

@@ -1,0 +1,122 @@
+"""`meshloom eval`, `generate` and `export`: the commands that work on a run folder."""
+
+import json
+import sys
+from collections.abc import Iterator
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from meshloom.core import api
+from meshloom.core.commands.common import DtypeOption, Nproc, RunArgument, ShardSize, app_of
+from meshloom.core.utils.console import printable
+
+
+class Eval(api.Command):
+    """Print a run's evaluation loss."""
+
+    def build(self) -> typer.Typer:
+        return app_of(_eval)
+
+
+def _eval(
+    run: RunArgument,
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[key=value]...", help="Such as data.eval=FILE.")
+    ] = None,
+    nproc: Nproc = 1,
+) -> None:
+    """Print the step and the evaluation loss of a run's newest checkpoint, as JSON."""
+    from meshloom.core.distributed.rank_info import Seat
+    from meshloom.core.workflows.evaluate import evaluate
+
+    result = evaluate(run, overrides or [], nproc)
+    if Seat.from_environment().rank == 0:
+        print(json.dumps(result))
+
+
+class Generate(api.Command):
+    """Answer a prompt with a trained model."""
+
+    def build(self) -> typer.Typer:
+        return app_of(_generate)
+
+
+def _generate(
+    run: Annotated[
+        str, typer.Argument(metavar="RUN", help="A run folder, or any other model.source.")
+    ],
+    prompt: Annotated[
+        str | None,
+        typer.Option(help="What to answer, or to continue. Without it: chat, a line a turn."),
+    ] = None,
+    max_new_tokens: Annotated[int, typer.Option(min=1)] = 256,
+    temperature: Annotated[float, typer.Option(min=0, help="0: the likeliest token.")] = 0.0,
+    seed: Annotated[int, typer.Option(min=0, help="For a temperature above 0.")] = 0,
+    chat: Annotated[
+        bool | None,
+        typer.Option(help="Whether the prompt is a user's turn. By default, as in training."),
+    ] = None,
+    image: Annotated[
+        list[str] | None, typer.Option(help="A file to show the model. May be repeated.")
+    ] = None,
+    compare: Annotated[
+        bool, typer.Option("--compare", help="Also answer with the run's base model.")
+    ] = False,
+) -> None:
+    """Answer a prompt with a run's newest checkpoint, or chat with it."""
+    from meshloom.core.workflows.generate import Conversation
+
+    start = partial(
+        Conversation,
+        run,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        seed=seed,
+        chat=chat,
+    )
+    speakers = {"Base: ": start(base=True), "Trained: ": start()} if compare else {"": start()}
+    images = image or []
+    for question in _questions() if prompt is None else [prompt]:
+        for label, speaker in speakers.items():
+            print(label + printable(speaker.say(question, images)), flush=True)
+        images = []
+
+
+def _questions() -> Iterator[str]:
+    """Each line of the standard input that is not blank."""
+    while True:
+        if sys.stdin.isatty():
+            print("> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            return
+        if line.strip():
+            yield line.removesuffix("\n")
+
+
+class Export(api.Command):
+    """Write a run's model as a Hugging Face folder or a PEFT adapter."""
+
+    def build(self) -> typer.Typer:
+        return app_of(_export)
+
+
+def _export(
+    run: RunArgument,
+    output: Annotated[
+        str | None,
+        typer.Option("--output", "-o", help="By default RUN/export, or RUN/export-merged."),
+    ] = None,
+    dtype: DtypeOption = "auto",
+    shard_size: ShardSize = api.DEFAULT_SHARD_SIZE,
+    merge: Annotated[bool, typer.Option("--merge", help="Merge an adapter into its base.")] = False,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Load the result, and compare its logits.")
+    ] = False,
+) -> None:
+    """Export a run's newest checkpoint, and print the folder."""
+    from meshloom.core.workflows.export import export
+
+    folder = export(run, output, dtype=dtype, shard_size=shard_size, merge=merge, verify=verify)
+    print(printable(str(folder)))

@@ -1,0 +1,1 @@
+"""Ranks and their process groups, and each kind of parallelism."""

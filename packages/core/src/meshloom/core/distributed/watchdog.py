@@ -1,0 +1,128 @@
+"""A thread on each rank that ends the job when another rank has failed, or one hangs."""
+
+import collections
+import json
+import math
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from meshloom.core.api import RunError, listing
+from meshloom.core.distributed.rank_info import Seat
+
+_POLL_SECONDS = 0.25
+GRACE_SECONDS = 1.5
+"""Time for the rank that failed to print first, and for the others to say where they are."""
+
+_TORCH = Path(torch.__file__).parent
+_COLLECTIVES = tuple(str(_TORCH / name) for name in ("distributed", "autograd", "_ops.py"))
+
+
+class Watchdog(threading.Thread):
+    """It talks through the store, which still answers when the collectives are stuck."""
+
+    def __init__(self, store: dist.Store, seat: Seat, timeout: float) -> None:
+        super().__init__(name="meshloom-watchdog", daemon=True)
+        self._store, self._seat, self._timeout = store, seat, timeout
+        self._watched = threading.get_ident()
+        self._last_progress = time.monotonic()
+        self._finished = threading.Event()
+        self._failure = ""
+
+    def tick(self) -> None:
+        self._last_progress = time.monotonic()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self._last_progress = math.inf
+        try:
+            yield
+        finally:
+            self.tick()
+
+    def finish(self) -> None:
+        self._finished.set()
+        self.join()
+
+    def claim_failure(self, message: str) -> bool:
+        """Tell the other ranks to stop. False when one of them failed first."""
+        try:
+            if self._store.add("failures", 1) > 1:
+                self._note_failure()
+                return False
+            self._store.set("failure", message)
+        except dist.DistError:
+            pass  # the store's host is gone, so no other report will reach this one's user
+        return True
+
+    def _note_failure(self) -> None:
+        """Read the message at once: the store may be gone by the time that it is shown."""
+        self._failure = self._store.get("failure").decode()
+
+    def relay_failure(self) -> None:
+        """Show another rank's failure once on this host, whose user may see no other."""
+        if self._seat.local_rank == 0:
+            self._seat.report(RunError(f"Stopped, because {self._failure}"))
+
+    def run(self) -> None:
+        try:
+            while not self._finished.wait(_POLL_SECONDS):
+                self._look()
+        except dist.DistError as error:
+            if not self._finished.wait(GRACE_SECONDS):
+                self._abort(f"Lost the connection to the job's first host: {error}")
+
+    def _look(self) -> None:
+        if self._store.check(["failure"]):
+            self._note_failure()
+            if not self._finished.wait(GRACE_SECONDS):
+                self.relay_failure()
+                os._exit(1)
+        if time.monotonic() - self._last_progress > self._timeout:
+            self._store.set("stalled", "")
+        if self._store.check(["stalled"]):
+            self._store.set(f"place/{self._seat.rank}", json.dumps(self._place()))
+            time.sleep(GRACE_SECONDS)
+            if self.claim_failure(message := self._diagnosis()):
+                self._abort(message[0].upper() + message[1:])
+
+    def _place(self) -> tuple[str, bool]:
+        """Where this rank is, and whether that is a wait for the others."""
+        frame = sys._current_frames()[self._watched]
+        file = frame.f_code.co_filename
+        return f"{frame.f_code.co_name} ({file}:{frame.f_lineno})", file.startswith(_COLLECTIVES)
+
+    def _diagnosis(self) -> str:
+        keys = {rank: f"place/{rank}" for rank in range(self._seat.world_size)}
+        places = {
+            rank: json.loads(self._store.get(key)) if self._store.check([key]) else None
+            for rank, key in keys.items()
+        }
+        return (
+            f"the job made no progress for {self._timeout:g} s (parallel.timeout). "
+            f"Missing: {name_missing(places)}."
+        )
+
+    def _abort(self, message: str) -> None:
+        self._seat.report(RunError(message))
+        os._exit(1)  # the main thread is inside a collective that will never return
+
+
+def name_missing(places: dict[int, tuple[str, bool] | None]) -> str:
+    """Pick the ranks that the others wait for."""
+    if silent := [rank for rank, place in places.items() if place is None]:
+        return listing(f"rank {rank}, which does not answer" for rank in silent)
+    known = {rank: place for rank, place in places.items() if place}
+    missing = [rank for rank, (_, waiting) in known.items() if not waiting]
+    if len(missing) in (0, len(known)):
+        # Devices that queue their work wait in ordinary code: take the rarest place.
+        counts = collections.Counter(where for where, _ in known.values())
+        missing = [r for r, (where, _) in known.items() if counts[where] == min(counts.values())]
+    return listing(f"rank {rank}, which is in {known[rank][0]}" for rank in missing)

@@ -1,0 +1,1 @@
+"""Generates tokens with a model in one process or on any layout."""

@@ -1,0 +1,1 @@
+"""Kernels for the CPU. Each one in C has a reference implementation in torch."""

@@ -1,0 +1,175 @@
+"""The head and the cross-entropy in one pass, a slice of tokens at a time."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.utils.checkpoint import checkpoint
+
+from meshloom.core.api import Dimensions, refuse_double_backward
+from meshloom.core.distributed.placement import even_part
+from meshloom.core.utils.tensors import at_least_fp32, compute_dtype
+
+_FP16_LIFT = 256
+_CPU_COLUMNS = 2048
+
+
+@dataclass(frozen=True)
+class Head:
+    """The output layer. Under tensor parallelism it holds a slice of the vocabulary."""
+
+    layer: Callable[[Tensor], Tensor]
+    size: Dimensions
+    tp: DeviceMesh | None
+
+    @property
+    def held(self) -> range:
+        ranks, rank = (self.tp.size(), self.tp.get_local_rank()) if self.tp else (1, 0)
+        return even_part(self.size.vocabulary, ranks, rank)
+
+    def cross_entropy(
+        self, hidden: Tensor, targets: Tensor, logits_per_slice: int, *, each: bool = False
+    ) -> Tensor:
+        """The loss of `hidden` [n, h], summed or for `each` row, with few logits at a time."""
+        # From the whole vocabulary, so that all tensor ranks make the same number of slices.
+        logits = len(targets) * self.size.vocabulary / (self.tp.size() if self.tp else 1)
+        slices = max(math.ceil(logits / logits_per_slice), 1)
+        layer = self.layer
+        if type(layer) is nn.Linear and layer.bias is None:
+            dtype = compute_dtype(hidden)
+            weight = layer.weight if torch.is_grad_enabled() else layer.weight.detach()
+            if not (each and weight.requires_grad):
+                settings = self, slices, each, dtype
+                loss: Tensor = LinearCrossEntropy.apply(hidden, weight, targets, *settings)
+                return loss
+        # Any other head, such as one with an adapter, computes each slice's logits twice. So does
+        # a trained one whose rows are weighted later.
+        pairs = zip(hidden.tensor_split(slices), targets.tensor_split(slices), strict=True)
+        losses = [checkpoint(self._through_layer, *pair, use_reentrant=False) for pair in pairs]
+        return torch.cat(losses) if each else torch.cat(losses).sum()
+
+    def _through_layer(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        logits = self.layer(hidden).float()
+        gradient = logits.detach().clone()
+        loss = self.loss_in_place(gradient, targets)
+        # Zero in value, and with the loss's gradient.
+        linear: Tensor = ((logits - logits.detach()) * gradient).sum(1)
+        return loss + linear
+
+    def loss_in_place(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """Return each row's loss, and turn `logits` into its gradient."""
+        if self.tp:
+            return self._split_loss_in_place(logits, targets)
+        # torch's own kernel, so that the rounding is that of every other trainer. Summing the
+        # exponentials apart is closer to exact, but moves a real model's gradients by 4e-4.
+        column = targets.unsqueeze(1)
+        loss = -torch.log_softmax(logits, 1, out=logits).gather(1, column).squeeze(1)
+        logits.exp_().scatter_add_(1, column, logits.new_full(column.shape, -1))
+        return loss
+
+    def over_ranks(self, values: Tensor, op: dist.ReduceOp.RedOpType) -> Tensor:
+        if self.tp and len(values):
+            dist.all_reduce(values, op, self.tp.get_group())
+        return values
+
+    def _split_loss_in_place(self, logits: Tensor, targets: Tensor) -> Tensor:
+        held, over_ranks = self.held, self.over_ranks
+        is_here = ((targets >= held.start) & (targets < held.stop)).unsqueeze(1)
+        column = (targets - held.start).clamp(0, len(held) - 1).unsqueeze(1)
+        logits -= over_ranks(logits.amax(1, keepdim=True), dist.ReduceOp.MAX)
+        picked = logits.gather(1, column) * is_here
+        sums = torch.cat([logits.exp_().sum(1, keepdim=True), picked], dim=1)
+        total, picked = over_ranks(sums, dist.ReduceOp.SUM).split(1, dim=1)
+        logits.div_(total).scatter_add_(1, column, -is_here.to(logits.dtype))
+        loss: Tensor = (total.log() - picked).squeeze(1)
+        return loss
+
+
+@dataclass(frozen=True)
+class TaughtHead(Head):
+    """Its targets are a teacher's hidden states, and its loss the divergence from that teacher."""
+
+    teacher: Callable[[Tensor], Tensor]
+    temperature: float
+
+    def loss_in_place(self, logits: Tensor, targets: Tensor) -> Tensor:
+        with torch.no_grad():
+            wanted = self._log_softmax(self.teacher(targets).to(logits.dtype))
+        gap = wanted - self._log_softmax(logits)
+        losses = gap.mul_(wanted.exp_()).sum(1) * self.temperature**2
+        logits.exp_().sub_(wanted).mul_(self.temperature)
+        return self.over_ranks(losses, dist.ReduceOp.SUM)
+
+    def _log_softmax(self, logits: Tensor) -> Tensor:
+        logits /= self.temperature
+        logits -= self.over_ranks(logits.amax(1, keepdim=True), dist.ReduceOp.MAX)
+        return logits.sub_(
+            self.over_ranks(logits.exp().sum(1, keepdim=True), dist.ReduceOp.SUM).log()
+        )
+
+
+class LinearCrossEntropy(torch.autograd.Function):
+    """Forms the gradients in the forward pass, while each slice's logits are at hand."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        head: Head,
+        slices: int,
+        each: bool,
+        dtype: torch.dtype,
+    ) -> Tensor:
+        exact = at_least_fp32(dtype)
+        wants_hidden, wants_weight = ctx.needs_input_grad[:2]
+        to_hidden = torch.empty_like(hidden, dtype=exact) if wants_hidden else None
+        to_weight = torch.zeros_like(weight, dtype=exact) if wants_weight else None
+        matrix, loss, start = weight.to(dtype), hidden.new_zeros(len(hidden), dtype=exact), 0
+        # The loss scale comes only in the backward pass, too late to keep small probabilities.
+        lift = _FP16_LIFT if dtype == torch.float16 else 1
+        for rows in hidden.to(dtype).tensor_split(slices):
+            part = slice(start, start := start + len(rows))
+            gradient = _logits(rows, matrix).to(exact)
+            loss[part] = head.loss_in_place(gradient, targets[part])
+            gradient = (gradient if lift == 1 else gradient.mul_(lift)).to(dtype)
+            if to_hidden is not None:
+                to_hidden[part] = gradient @ matrix
+            if to_weight is not None:
+                _add_product(to_weight, gradient.T, rows)
+            del gradient  # or it would still be there beside the next slice
+        ctx.lift = lift
+        ctx.save_for_backward(to_hidden, to_weight)
+        return loss if each else loss.sum()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_double_backward()
+        factor = upstream.unsqueeze(-1) / ctx.lift
+        scaled = [None if saved is None else saved * factor for saved in ctx.saved_tensors]
+        return *scaled, None, None, None, None, None
+
+
+def _logits(rows: Tensor, matrix: Tensor) -> Tensor:
+    """A CPU is faster on pieces of the vocabulary, whose results stay in its cache."""
+    if not rows.is_cpu or len(matrix) <= _CPU_COLUMNS:
+        return rows @ matrix.T
+    logits = rows.new_empty(len(rows), len(matrix))
+    for piece, part in zip(matrix.split(_CPU_COLUMNS), logits.split(_CPU_COLUMNS, 1), strict=True):
+        torch.mm(rows, piece.T, out=part)
+    return logits
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if total.dtype == left.dtype:
+        total.addmm_(left, right)
+    else:
+        # A mean over the rows, by a power of two: their sum could overflow fp16.
+        rows = 1 << len(right).bit_length()
+        total.add_(left @ (right / rows), alpha=rows)

@@ -1,0 +1,103 @@
+"""The norm, the gate and the rotation, each keeping only its inputs for the backward pass."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+from meshloom.core import api
+from meshloom.core.kernels.cpu import gate as native
+from meshloom.core.kernels.remaking import offer
+from meshloom.core.utils.tensors import at_least_fp32, without_autocast
+
+
+def rms_norm(hidden: Tensor, weight: Tensor, eps: float, *, remade: bool) -> Tensor:
+    """With `remade`, a projection of the result computes it again and does not keep it."""
+    with without_autocast(hidden):
+        normed, inverse = RmsNorm.apply(hidden, weight, eps)  # type: ignore[no-untyped-call]
+    return offer(normed, _normed, hidden, inverse, weight) if remade else normed
+
+
+def _normed(hidden: Tensor, inverse: Tensor, weight: Tensor) -> Tensor:
+    unit = (hidden * inverse).to(hidden.dtype)
+    return unit.to(torch.promote_types(hidden.dtype, weight.dtype)).mul_(weight)
+
+
+class RmsNorm(torch.autograd.Function):
+    """Returns the result, and 1 / rms."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        exact = at_least_fp32(hidden.dtype)
+        length = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True, dtype=exact)
+        inverse = length.square_().div_(hidden.shape[-1]).add_(eps).rsqrt_()
+        ctx.save_for_backward(hidden, inverse, weight)
+        ctx.mark_non_differentiable(inverse)
+        return _normed(hidden, inverse, weight), inverse
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        api.refuse_double_backward()
+        hidden, inverse, weight = ctx.saved_tensors
+        width, gain = hidden.shape[-1], weight.to(inverse.dtype)
+        rows, inverse = hidden.reshape(-1, width), inverse.reshape(-1, 1)
+        upstream = upstream.reshape(-1, width).to(inverse.dtype)
+        products = upstream * rows
+        to_weight = (inverse.T @ products)[0] if ctx.needs_input_grad[1] else None
+        along = (products @ gain).unsqueeze(1).mul_(inverse.square()).div_(-width)
+        del products
+        to_rows = (rows * along).addcmul_(upstream, gain).mul_(inverse)
+        return to_rows.view(hidden.shape), to_weight, None
+
+
+def gated(gate: Tensor, up: Tensor) -> Tensor:
+    """`silu(gate) * up`."""
+    return offer(Gate.apply(gate, up), _gated, gate, up)  # type: ignore[no-untyped-call]
+
+
+def _gated(gate: Tensor, up: Tensor) -> Tensor:
+    return native.forward(gate, up) if native.takes(gate, up) else silu(gate).mul_(up)
+
+
+class Gate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        return _gated(gate, up)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:
+        api.refuse_double_backward()
+        gate, up = ctx.saved_tensors
+        if native.takes(gate, up, upstream):
+            return native.backward(gate, up, upstream)
+        return torch.ops.aten.silu_backward(upstream, gate).mul_(up), _gated(gate, upstream)
+
+
+def rotate(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Implements `api.Kernels.rotate`."""
+    if cos.requires_grad or sin.requires_grad:
+        raise api.RunError("The fused rotation cannot train its angles. Set train.fuse=false.")
+    turned: Tensor = Rotation.apply(states, cos, sin)  # type: ignore[no-untyped-call]
+    return turned
+
+
+def _turned(states: Tensor, cos: Tensor, sines: tuple[Tensor, ...], sign: int) -> Tensor:
+    result, half = states * cos, states.shape[-1] // 2
+    result[..., :half].addcmul_(states[..., half:], sines[0], value=-sign)
+    result[..., half:].addcmul_(states[..., :half], sines[1], value=sign)
+    return result.to(states.dtype)
+
+
+class Rotation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return _turned(states, cos, sin.chunk(2, dim=-1), 1)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        api.refuse_double_backward()
+        cos, sin = ctx.saved_tensors
+        return _turned(upstream, cos, sin.chunk(2, dim=-1)[::-1], -1), None, None

@@ -1,0 +1,113 @@
+"""Linear layers that share an input, with any low-rank updates, as one operation.
+
+The input is read once for all the updates, each update is added in place, and the input's
+gradient is summed in place. The weights are not joined: FSDP and the checkpoints keep each apart.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from meshloom.core import api
+from meshloom.core.kernels.remaking import Remake, offered
+from meshloom.core.utils.tensors import compute_dtype, without_autocast
+from meshloom.core.utils.torch_private import has_hooks
+
+_FIELDS = 4
+
+
+def project(hidden: Tensor, *layers: nn.Module) -> tuple[Tensor, ...]:
+    """Implements `api.Kernels.project`."""
+    found = [factors for layer in layers if (factors := _factors(layer))]
+    if len(found) < len(layers):
+        return tuple(layer(hidden) for layer in layers)
+    return grouped(hidden, found)
+
+
+def grouped(hidden: Tensor, found: Sequence[api.Factors]) -> tuple[Tensor, ...]:
+    dtype = compute_dtype(hidden)
+    given = (tensor for one in found for tensor in (one.weight, one.bias, one.a, one.b))
+    tensors = [None if tensor is None else tensor.to(dtype) for tensor in given]
+    rows, scales = hidden.flatten(0, -2).to(dtype), tuple(one.scale for one in found)
+    with without_autocast(hidden):
+        outputs = Projections.apply(rows, offered(hidden), scales, *tensors)  # type: ignore[no-untyped-call]
+    return tuple(output.unflatten(0, hidden.shape[:-1]) for output in outputs)
+
+
+def _factors(layer: nn.Module) -> api.Factors | None:
+    if has_hooks(layer) or "forward" in vars(layer):
+        return None
+    if type(layer) is nn.Linear:
+        return api.Factors(layer.weight, layer.bias)
+    # Asking the protocol itself takes as long as a small product.
+    factors: Callable[[], api.Factors | None] | None = getattr(layer, "factors", None)
+    return factors() if factors else None
+
+
+def _layers(tensors: Sequence[Any], scales: Sequence[float]) -> list[api.Factors]:
+    starts = range(0, len(scales) * _FIELDS, _FIELDS)
+    pairs = zip(starts, scales, strict=True)
+    return [api.Factors(*tensors[at : at + _FIELDS])._replace(scale=scale) for at, scale in pairs]
+
+
+def _stacked(layers: Sequence[api.Factors]) -> tuple[Tensor | None, list[int]]:
+    """All the A's one above the other, and each layer's rank."""
+    found = [layer.a for layer in layers if layer.a is not None]
+    ranks = [0 if layer.a is None else len(layer.a) for layer in layers]
+    return (torch.cat(found) if len(found) > 1 else next(iter(found), None)), ranks
+
+
+class Projections(torch.autograd.Function):
+    """Takes rows, how to remake them, the scales, and each layer's weight, bias, A and B."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, rows: Tensor, remake: Remake | None, scales: Sequence[float], *tensors: Any
+    ) -> tuple[Tensor, ...]:
+        layers = _layers(tensors, scales)
+        stacked, ranks = _stacked(layers)
+        low = rows.new_empty(len(rows), 0) if stacked is None else rows @ stacked.T
+        outputs = []
+        for layer, own in zip(layers, low.split(ranks, dim=1), strict=True):
+            outputs.append(nn.functional.linear(rows, layer.weight, layer.bias))
+            if layer.b is not None:
+                outputs[-1].addmm_(own, layer.b.T, alpha=layer.scale)
+        wanted = ctx.needs_input_grad[3:]
+        kept = () if not any(wanted[::2]) else remake.sources if remake else (rows,)
+        ctx.scales, ctx.remake = scales, remake.function if remake else None
+        ctx.save_for_backward(low, *tensors, *kept)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        api.refuse_double_backward()
+        low, *saved = ctx.saved_tensors
+        layers, kept = _layers(saved, ctx.scales), saved[len(ctx.scales) * _FIELDS :]
+        rows: Any = None
+        if kept:
+            whole = ctx.remake(*kept) if ctx.remake else kept[0]
+            rows = whole.reshape(len(low), layers[0].weight.shape[1]).to(low.dtype)
+        stacked, ranks = _stacked(layers)
+        pairs = list(zip(layers, upstream, strict=True))
+        parts = [(g @ layer.b).mul_(layer.scale) for layer, g in pairs if layer.b is not None]
+        to_low = torch.cat(parts, dim=1) if parts else low
+        to_a = (to_low.T @ rows).split(ranks) if parts and kept else [None] * len(layers)
+        gradients: list[Tensor | None] = []
+        for index, ((layer, g), own) in enumerate(zip(pairs, low.split(ranks, 1), strict=True)):
+            weight, bias, a, b = ctx.needs_input_grad[3 + index * _FIELDS :][:_FIELDS]
+            gradients += [
+                g.T @ rows if weight else None,
+                g.sum(0) if bias else None,
+                to_a[index] if a else None,
+                (g.T @ own).mul_(layer.scale) if b else None,
+            ]
+        del rows
+        to_rows = None
+        if ctx.needs_input_grad[0]:
+            terms = [(g, layer.weight) for layer, g in pairs]
+            to_rows = torch.mm(*terms[0])
+            for term in terms[1:] + ([] if stacked is None else [(to_low, stacked)]):
+                to_rows.addmm_(*term)
+        return to_rows, None, None, *gradients

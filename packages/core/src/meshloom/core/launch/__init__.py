@@ -1,1 +1,0 @@
-"""Start ranks, join them into a job, and end them together."""

@@ -1,0 +1,1 @@
+"""What an objective is given, and the sums of the losses over a step."""

@@ -1,0 +1,81 @@
+"""What an objective is given for one micro-batch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from meshloom.core import api
+from meshloom.core.batching.micro_batch import PackedBatch
+from meshloom.core.kernels.cross_entropy import Head, TaughtHead
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """A teacher's view of a micro-batch. Its logits are formed a slice at a time, from these."""
+
+    rows: Tensor
+    head: Callable[[Tensor], Tensor]
+
+
+Guidance = Tensor | Lesson | None
+"""What another model made of a micro-batch: its log-probabilities, or a lesson."""
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """Implements `api.Predictions`."""
+
+    hidden: Tensor
+    head: Head
+    batch: PackedBatch
+    logits_per_slice: int
+    guidance: Guidance
+    record: Callable[[str, Tensor], None]
+
+    @property
+    def label_count(self) -> int:
+        return len(self.batch.targets)
+
+    @property
+    def share(self) -> float:
+        return 1 / self.batch.meshes.layout.cp
+
+    @property
+    def rows(self) -> Tensor:
+        """The hidden states that predict a label."""
+        return self.hidden.squeeze(0).index_select(0, self.batch.labelled)
+
+    def cross_entropy(self) -> Tensor:
+        return self.head.cross_entropy(self.rows, self.batch.targets, self.logits_per_slice)
+
+    def log_probabilities(self) -> Tensor:
+        batch = self.batch
+        losses = self.head.cross_entropy(self.rows, batch.targets, self.logits_per_slice, each=True)
+        own = losses.new_zeros(batch.document_labels.shape).index_add(
+            0, batch.document_of_label, -losses
+        )
+        if not (batch.meshes.cp and len(own)):
+            return own
+        whole = own.detach().clone()
+        dist.all_reduce(whole, group=batch.meshes.cp.get_group())
+        # Every context rank uses the sum, so this rank's part of it has the gradient of them all.
+        return whole + (own - own.detach()) / self.share
+
+    def document_labels(self) -> Tensor:
+        return self.batch.document_labels
+
+    def reference_log_probabilities(self) -> Tensor:
+        if not isinstance(self.guidance, torch.Tensor):
+            raise api.RunError("The objective asks for a reference, and must set needs_reference.")
+        return self.guidance
+
+    def divergence(self, temperature: float) -> Tensor:
+        if not isinstance(lesson := self.guidance, Lesson):
+            raise api.RunError("The objective asks for a teacher, and must name a teacher_source.")
+        own = self.head
+        head = TaughtHead(own.layer, own.size, own.tp, lesson.head, temperature)
+        # The teacher's logits lie beside the student's.
+        return head.cross_entropy(self.rows, lesson.rows, self.logits_per_slice // 2)

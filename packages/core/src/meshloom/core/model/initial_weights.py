@@ -1,0 +1,92 @@
+"""The values that a model's parameters start from."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from meshloom.core import api
+from meshloom.core.model import key_mapping as keys
+from meshloom.core.model import sources
+from meshloom.core.model.meta_model import draw
+from meshloom.core.model.parameters import Weight, weights_of
+from meshloom.core.model.random_init import RandomTensor, derive_seed
+from meshloom.core.recipe import registry
+from meshloom.core.recipe.sections import ModelSection
+from meshloom.core.utils.console import log
+
+
+@dataclass(frozen=True)
+class Start:
+    weights: api.Weights
+    """Every parameter, by name."""
+    identity: str
+    """Of the pretrained weights; empty when there are none."""
+    complete: bool
+    """Whether the source alone supplies the model that the transforms started from."""
+
+
+def starting_weights(
+    blueprint: api.Blueprint, stored: api.StoredModel | None, *, strict: bool, seed: int
+) -> Start:
+    """Stored tensors where there are any, and seeded random ones for the rest."""
+    weights = weights_of(blueprint)
+    drawn = blueprint.family.own_start(blueprint.config, seed)
+    values = {w.name: drawn.get(w.name) or _fresh(blueprint, w, seed) for w in weights}
+    if stored is None:
+        return Start(values, "", complete=False)
+    opened = stored.weights()
+    own = [weight for weight in weights if weight.name not in blueprint.added]
+    match = keys.match(own, opened.tensors, blueprint.family.keys)
+    _report(match, str(blueprint.source), strict)
+    for name, tensor in match.fewer_rows.items():
+        if name.removesuffix(".weight") in _by_vocabulary(blueprint.family.anatomy):
+            values[name] = api.Computed(values[name].shape, partial(_grown, tensor, values[name]))
+            log.warning("%s keeps its %d stored rows; the rest are new.", name, tensor.shape[0])
+    return Start(values | match.found, opened.identity, len(match.found) == len(own))
+
+
+def by_parameter(stored: api.StoredModel) -> api.StoredWeights:
+    """Implements `api.by_parameter`. What does not fit is reported when a model is loaded."""
+    opened = stored.weights()
+    try:
+        family = registry.MODELS.load(sources.family_name(ModelSection(source="base"), stored))()
+        blueprint = draw(family, family.configure(stored.config, {}, None), None, [])
+    except api.UserError:
+        return opened
+    match = keys.match(weights_of(blueprint), opened.tensors, blueprint.family.keys)
+    return opened if match.faults() else api.StoredWeights(match.found, opened.identity)
+
+
+def _by_vocabulary(anatomy: api.Anatomy) -> tuple[str, ...]:
+    return anatomy.embedding, anatomy.head
+
+
+def _fresh(blueprint: api.Blueprint, weight: Weight, seed: int) -> api.LazyTensor:
+    shape = weight.rule.shape
+    start = blueprint.added.get(weight.name)
+    if isinstance(start, api.LazyTensor):
+        return start
+    init = start or blueprint.family.init(blueprint.config, weight.name, shape)
+    return RandomTensor(shape, init, derive_seed(seed, weight.name))
+
+
+def _report(match: keys.Match, source: str, strict: bool) -> None:
+    if match.unused:
+        log.warning("The model does not use, and will not export: %s", api.listing(match.unused))
+    if not (faults := match.faults()):
+        return
+    message = "\n  ".join([f"The weights of {source} do not fit the model:", *faults])
+    if strict:
+        raise api.UserError(
+            f"{message}\nCheck model.family and model.config. With model.strict=false, missing "
+            "and mis-shaped weights start from random values and unexpected ones are ignored."
+        )
+    log.warning("%s\nMissing and mis-shaped weights start from random values.", message)
+
+
+def _grown(stored: api.LazyTensor, fresh: api.LazyTensor, box: api.Box) -> torch.Tensor:
+    values = fresh.read(box)
+    if (stop := min(box[0].stop, stored.shape[0])) > box[0].start:
+        values[: stop - box[0].start] = stored.read((slice(box[0].start, stop), *box[1:]))
+    return values

@@ -1,0 +1,140 @@
+"""Refuse layouts that cannot work, and find the nearest one that can."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator
+from operator import attrgetter
+
+from meshloom.core.api import Blueprint, UserError
+from meshloom.core.distributed.parallel_dims import Layout
+from meshloom.core.model.parameters import blocks_of
+from meshloom.core.recipe.sections import ParallelSection
+
+_SIZES = ("dp_replicate", "dp_shard", "tp", "pp", "cp", "ep")
+
+
+def check_layout(sizes: ParallelSection, world_size: int, blueprint: Blueprint) -> Layout:
+    """Return the layout that `sizes` means on `world_size` ranks, or say why there is none."""
+    layout = Layout.of(sizes, world_size)
+    if reason := next(_faults(layout, world_size, blueprint, bool(sizes.stages)), None):
+        nearest = _nearest(layout, world_size, blueprint)
+        keys = " ".join(
+            f"parallel.{name}={getattr(nearest, name)}"
+            for name in _SIZES
+            if getattr(nearest, name) > 1 or getattr(layout, name) > 1
+        )
+        if nearest.vision_dp_shard != layout.vision_dp_shard:
+            keys += f" parallel.vision.dp_shard={nearest.vision_dp_shard}"
+        raise UserError(f"{reason}. The nearest layout that works on {_ranks(world_size)}: {keys}")
+    _check_stages(sizes, layout, len(blocks_of(blueprint)))
+    return layout
+
+
+def _ranks(count: int) -> str:
+    return f"{count} rank{'s' * (count != 1)}"
+
+
+def _faults(layout: Layout, world_size: int, model: Blueprint, staged: bool) -> Iterator[str]:
+    size = model.family.dimensions(model.config)
+    tp, cp, ep, layers = layout.tp, layout.cp, layout.ep, len(blocks_of(model))
+    if layout.world_size != world_size:
+        yield (
+            f"The layout {layout.describe()} takes {_ranks(layout.world_size)}, and this job has "
+            f"{world_size} (set with --nproc, or by torchrun)"
+        )
+    if model.family.anatomy.opaque and max(tp, cp, ep, layout.pp) > 1:
+        yield (
+            "No model family describes this model's parts, which parallel.tp, pp, cp and ep "
+            "need. It trains with data parallelism alone"
+        )
+    if tp > 1 and not model.family.anatomy.splits:
+        yield "This model family declares no rules for parallel.tp"
+    if size.heads % tp or size.kv_heads % tp:
+        yield (
+            f"parallel.tp={tp} must divide the model's {size.heads} attention heads "
+            f"and its {size.kv_heads} key-value heads"
+        )
+    if size.heads % (tp * cp):
+        yield f"parallel.cp={cp} times tp={tp} must divide the model's {size.heads} attention heads"
+    yield from _width_faults(tp, model)
+    yield from _tile_faults(tp, model)
+    if ep > 1 and not size.experts:
+        yield f"parallel.ep={ep} needs a model with experts"
+    if size.experts % ep:
+        yield f"parallel.ep={ep} must divide the model's {size.experts} experts"
+    if layout.data_ranks % ep:
+        yield f"parallel.ep={ep} must divide the {layout.data_ranks} data and context ranks"
+    if layout.data_ranks % layout.tower_shards:
+        yield (
+            f"parallel.vision.dp_shard={layout.tower_shards} must divide the {layout.data_ranks} "
+            "data and context ranks"
+        )
+    if layout.pp > layers and not staged:
+        yield f"parallel.pp={layout.pp} is more than the model's {layers} layers"
+
+
+def _width_faults(tp: int, model: Blueprint) -> Iterator[str]:
+    block = blocks_of(model)[0]
+    for path in model.family.anatomy.widths:
+        if (width := attrgetter(path)(block)) % tp:
+            yield f"parallel.tp={tp} must divide the model's {path}, {width}"
+
+
+def _tile_faults(tp: int, model: Blueprint) -> Iterator[str]:
+    """Encoding each rank's slice apart would make the answer depend on the layout."""
+    for name, codec in model.codecs.items():
+        if tp == 1 or not (split := model.splits.get(name)):
+            continue
+        shares = (1,) * split.fused if isinstance(split.fused, int) else split.fused
+        side = codec.tile[split.dim]
+        for size in (codec.shape[split.dim] * share // sum(shares) for share in shares):
+            if size % (tp * side):
+                yield (
+                    f"parallel.tp={tp} would cut through the blocks in which {name} is quantised: "
+                    f"{size} / {tp} is no multiple of {side}"
+                )
+
+
+def _nearest(wanted: Layout, world_size: int, model: Blueprint) -> Layout:
+    def distance(layout: Layout) -> float:
+        # The user chose the model-parallel sizes; the data-parallel ones take what is left.
+        gaps = {n: abs(math.log(getattr(layout, n) / getattr(wanted, n))) for n in _SIZES}
+        return sum(gap * (0.1 if name.startswith("dp") else 1) for name, gap in gaps.items())
+
+    candidates = sorted(_layouts(wanted, world_size), key=distance)
+    return next(c for c in candidates if not any(_faults(c, world_size, model, False)))
+
+
+def _layouts(wanted: Layout, world_size: int) -> Iterator[Layout]:
+    divisors = [n for n in range(1, world_size + 1) if world_size % n == 0]
+    options = [
+        [n for n in divisors if n < 2 * getattr(wanted, name)]
+        for name in ("dp_replicate", "tp", "pp", "cp", "ep")
+    ]
+    for replicas, tp, pp, cp, ep in itertools.product(*options):
+        shard, rest = divmod(world_size, replicas * tp * pp * cp)
+        if not rest:
+            layout = dataclasses.replace(
+                wanted, dp_replicate=replicas, dp_shard=shard, tp=tp, pp=pp, cp=cp, ep=ep
+            )
+            tower = wanted.vision_dp_shard and math.gcd(wanted.vision_dp_shard, layout.data_ranks)
+            yield dataclasses.replace(layout, vision_dp_shard=tower)
+
+
+def _check_stages(sizes: ParallelSection, layout: Layout, layers: int) -> None:
+    pipeline = f"parallel.pp={layout.pp} under {layout.schedule}"
+    if layout.pp > 1 and sizes.interleave not in (None, layout.stages_per_rank):
+        raise UserError(
+            f"{pipeline} runs {layout.stages_per_rank} stage(s) on each rank. Remove "
+            "parallel.interleave, or set parallel.schedule to interleaved or zero_bubble."
+        )
+    if sizes.stages is None:
+        return
+    if len(sizes.stages) != layout.stage_count:
+        raise UserError(
+            f"parallel.stages has {len(sizes.stages)} entries, and {pipeline} has "
+            f"{layout.stage_count} stage(s). Give one entry for each."
+        )
+    if (total := sum(stage.layers for stage in sizes.stages)) != layers:
+        raise UserError(f"parallel.stages places {total} layers, and the model has {layers}.")

@@ -1,0 +1,105 @@
+"""Look up the parts of a blueprint, and the facts about each of its parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, cast
+
+from meshloom.core.api import Anatomy, Blueprint, Codec, VisionFamily
+from meshloom.core.distributed.pipeline_stages import StagePlan
+from meshloom.core.distributed.placement import Rule
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Weight:
+    """One parameter of the whole model."""
+
+    names: tuple[str, ...]
+    """More than one when it is tied. It is stored under the first."""
+    rule: Rule
+    trainable: bool
+    added: bool = False
+    """Whether a transform added or rewrote it."""
+    codec: Codec | None = None
+
+    @property
+    def held(self) -> Rule:
+        """The rule for what the ranks hold: with a codec, its bytes."""
+        return replace(self.rule, shape=self.codec.encoded_shape) if self.codec else self.rule
+
+    @property
+    def is_own(self) -> bool:
+        """Whether every checkpoint stores it. Unless it has a codec, it is then held in fp32."""
+        return self.trainable or self.added or self.rule.buffer
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+
+def blocks_of(blueprint: Blueprint) -> nn.ModuleList:
+    return cast("nn.ModuleList", blueprint.module.get_submodule(blueprint.family.anatomy.blocks))
+
+
+def submodule(module: nn.Module, name: str) -> nn.Module | None:
+    try:
+        return module.get_submodule(name)
+    except AttributeError:
+        return None
+
+
+def assign(model: nn.Module, names: Sequence[str], value: Tensor) -> None:
+    for name in names:
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, value)
+
+
+def routed_layers(blueprint: Blueprint) -> list[int]:
+    """The positions of the blocks that have experts."""
+    experts = blueprint.family.anatomy.experts
+    blocks = enumerate(blocks_of(blueprint))
+    return [index for index, block in blocks if experts and submodule(block, experts.router)]
+
+
+def weights_of(blueprint: Blueprint) -> list[Weight]:
+    """Every parameter once, in the model's order, then the buffers that are stored."""
+    names: dict[nn.Parameter, list[str]] = {}
+    for name, parameter in blueprint.module.named_parameters(remove_duplicate=False):
+        names.setdefault(parameter, []).append(name)
+    parameters = [
+        Weight(
+            tuple(tied),
+            _rule(blueprint, tied[0], parameter),
+            parameter.requires_grad,
+            tied[0] in blueprint.added or tied[0] in blueprint.rewritten,
+            blueprint.codecs.get(tied[0]),
+        )
+        for parameter, tied in names.items()
+    ]
+    buffers = stored_buffers(blueprint.module, blueprint.family.anatomy).items()
+    return parameters + [Weight((n,), Rule(tuple(b.shape), buffer=True), False) for n, b in buffers]
+
+
+def stored_buffers(model: nn.Module, anatomy: Anatomy) -> dict[str, Tensor]:
+    endings = tuple(f".{ending}" for ending in anatomy.stored_buffers)
+    return {name: buffer for name, buffer in model.named_buffers() if f".{name}".endswith(endings)}
+
+
+def _rule(blueprint: Blueprint, name: str, parameter: nn.Parameter) -> Rule:
+    anatomy = blueprint.family.anatomy
+    within = name.removeprefix(f"{anatomy.blocks}.").partition(".")[2]
+    of_experts = anatomy.experts is not None and within.startswith(f"{anatomy.experts.module}.")
+    of_tower = isinstance(family := blueprint.family, VisionFamily) and family.tower.holds(name)
+    return Rule(tuple(parameter.shape), blueprint.splits.get(name), of_experts, of_tower)
+
+
+def on_stage(name: str, anatomy: Anatomy, stage: StagePlan) -> bool:
+    """Whether a stage runs the parameter or module `name`."""
+    if name.startswith(f"{anatomy.blocks}."):
+        return int(name.removeprefix(f"{anatomy.blocks}.").partition(".")[0]) in stage.blocks
+    at_end = f"{name}.".startswith((f"{anatomy.norm}.", f"{anatomy.head}."))
+    return stage.last if at_end else stage.first

@@ -1,1 +1,0 @@
-"""Layouts, and each kind of parallelism applied to a model."""

@@ -1,1 +1,0 @@
-"""Checkpoints: their format, where they live, and saving and restoring a run."""

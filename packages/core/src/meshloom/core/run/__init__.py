@@ -1,1 +1,0 @@
-"""Runs: training, and what is done with a run folder afterwards."""

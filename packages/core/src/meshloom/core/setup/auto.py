@@ -1,0 +1,121 @@
+"""Settle each `auto` of a recipe, once for the life of the run."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from meshloom.core import api
+from meshloom.core.checkpoint.manifest import RunState
+from meshloom.core.model.parameters import blocks_of
+from meshloom.core.recipe.sections import Recompute
+from meshloom.core.setup import planning
+from meshloom.core.setup.param_counts import summarise
+from meshloom.core.setup.run_setup import Design
+
+_FIXED = ("optimizer.lr", "lr_schedule.warmup_steps", "lr_schedule.decay_steps", "train.precision")
+_BY_HARDWARE = ("train.micro_batch_tokens", "train.recompute", "train.compile")
+_USABLE_MEMORY = 0.8
+
+
+@dataclasses.dataclass(frozen=True)
+class Hardware:
+    name: str
+    accelerator: api.Accelerator
+    local_ranks: int
+
+    def describe(self, design: Design) -> str:
+        return f"{self.name}, {design.layout.describe()}"
+
+    @property
+    def memory(self) -> int:
+        """One rank's share, in bytes."""
+        return self.accelerator.memory() // (self.local_ranks if self.accelerator.shared else 1)
+
+
+def resolve(
+    design: Design,
+    hardware: Hardware,
+    steps: int,
+    longest: int,
+    stored: RunState | None = None,
+    tuner: Callable[[Design], dict[str, Any]] | None = None,
+) -> Design:
+    """Return the design with no `auto` left, taking what a resumed run has already settled.
+
+    `tuner` measures better values than the usual ones.
+    """
+    design = _with(design, {"train.accelerator": hardware.name})
+    if stored:
+        same_hardware = stored.hardware == hardware.describe(design)
+        keys = _FIXED + (_BY_HARDWARE if same_hardware else ())
+        design = _fill(design, {key: _lookup(stored.recipe, key) for key in keys})
+    values: dict[str, Any] = {
+        "optimizer.lr": design.recipe.optimizer.auto_lr[_purpose(design)]
+        * design.recipe.objective.lr_factor,
+        "lr_schedule.warmup_steps": min(steps // 20, 2000),
+        "lr_schedule.decay_steps": steps,
+    }
+    if design.recipe.train.precision == "auto":
+        values["train.precision"] = hardware.accelerator.usual_precision()
+    design = _fill(design, values)
+    usual = {
+        "train.micro_batch_tokens": hardware.accelerator.micro_batch_tokens,
+        "train.compile": False,
+    }
+    plain = _with_recompute(_fill(design, usual), hardware, longest)
+    train = design.recipe.train
+    if not tuner or "auto" not in (train.micro_batch_tokens, train.compile):
+        return plain
+    measured = _fill(design, usual | tuner(design))
+    tokens = int(measured.recipe.train.micro_batch_tokens)
+    if tokens > int(plain.recipe.train.micro_batch_tokens):
+        larger = _with(measured, {"train.recompute": "auto"})
+        if _with_recompute(larger, hardware, longest).recipe.train.recompute != "none":
+            tokens = int(plain.recipe.train.micro_batch_tokens)  # it would not fit as it is
+    compiles = measured.recipe.train.compile
+    return _with(plain, {"train.micro_batch_tokens": tokens, "train.compile": compiles})
+
+
+def _with_recompute(design: Design, hardware: Hardware, longest: int) -> Design:
+    if design.recipe.train.recompute != "auto":
+        return design
+    least = planning.least_recompute(design, hardware, longest)
+    least = least or _least_recompute(design, hardware.memory, longest)
+    return _with(design, {"train.recompute": least})
+
+
+def _lookup(recipe: dict[str, Any], key: str) -> Any:
+    section, _, name = key.partition(".")
+    return recipe[section][name]
+
+
+def _with(design: Design, values: dict[str, Any]) -> Design:
+    return dataclasses.replace(design, recipe=design.recipe.with_values(values))
+
+
+def _fill(design: Design, values: dict[str, Any]) -> Design:
+    given = design.recipe.as_dict()
+    return _with(design, {key: v for key, v in values.items() if _lookup(given, key) == "auto"})
+
+
+def _purpose(design: Design) -> api.Purpose:
+    if design.blueprint.adapter:
+        return "adapter"
+    return "fine-tuning" if design.recipe.model.pretrained else "pretraining"
+
+
+def _least_recompute(design: Design, memory: int, longest: int) -> Recompute:
+    """Without the planner: a block keeps about a value per token for each side of each matrix."""
+    layout, train = design.layout, design.recipe.train
+    blocks = blocks_of(design.blueprint)
+    mlp = f"{design.blueprint.family.anatomy.mlp}."
+    sides = {name: sum(p.shape[-2:]) for name, p in blocks[-1].named_parameters() if p.dim() > 1}
+    tokens = max(int(train.micro_batch_tokens), longest) / (layout.tp * layout.cp)
+    # The first pipeline stage has fewer layers and as many more micro-batches in flight.
+    per_side = tokens * len(blocks) * (4 if train.precision == "fp32" else 2.5)
+    state = 0 if layout.cpu_offload else sum(map(max, summarise(design, 0).memory_bytes.values()))
+    room = memory * _USABLE_MEMORY - state
+    if per_side * sum(sides.values()) <= room:
+        return "none"
+    outside_mlp = sum(count for name, count in sides.items() if not name.startswith(mlp))
+    return "selective" if per_side * outside_mlp <= room else "full"

@@ -1,0 +1,246 @@
+"""Where the trainer consults the planner, if one is installed.
+
+Every rank asks for itself, before the ranks are connected. So the planner is told only what is
+the same on all of them, and nothing is timed here.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import os
+import statistics
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from meshloom.core import api
+from meshloom.core.distributed.rank_info import Seat, choose_accelerator
+from meshloom.core.model import sources
+from meshloom.core.recipe import registry
+from meshloom.core.recipe.changes import default_output
+from meshloom.core.recipe.loading import NO_DATA
+from meshloom.core.recipe.schema import Recipe
+from meshloom.core.recipe.sections import ParallelSection, Recompute
+from meshloom.core.utils.console import log, readable
+
+if TYPE_CHECKING:
+    from meshloom.core.checkpoint.run_folder import RunFolder
+    from meshloom.core.setup.auto import Hardware
+    from meshloom.core.setup.run_setup import Design
+
+_PLANNER = "search"
+_SAMPLE = 64
+
+
+def describe(recipe: Recipe, *, read_data: bool, config: api.Config | None = None) -> api.Workload:
+    """Describe a recipe's run, with the lengths of its data where that is wanted and there."""
+    workload = _at_length(recipe, config or _config(recipe), recipe.data.max_length)
+    if not read_data or getattr(recipe.data, "train", None) == NO_DATA:
+        return workload
+    try:
+        context = dataclasses.replace(sources.data_context(recipe), show_progress=False)
+        return _with_data(workload, recipe.data.build(context), context.images)
+    except api.UserError as error:
+        log.warning("Planning for examples of data.max_length tokens. %s", error)
+        return workload
+
+
+def with_layout(recipe: Recipe, blueprint: api.Blueprint, world_size: int) -> Recipe:
+    """Return the recipe with `parallel: auto` or `parallel.plan` turned into sizes."""
+    if recipe.parallel != "auto" and not recipe.sizes.plan:
+        return recipe
+    if recipe.parallel == "auto" and blueprint.family.anatomy.opaque:
+        return recipe.with_values({"parallel": ParallelSection()})  # there is nothing to choose
+    planning = registry.PLANNERS.load(_PLANNER)().build()
+    if path := recipe.sizes.plan:
+        workload = describe(recipe, read_data=False, config=blueprint.config)
+        plan = planning.read(Path(path).expanduser(), workload)
+        _check_plan(recipe, plan, world_size)
+        return _following(recipe, plan)
+    _, accelerator = choose_accelerator(recipe.train.accelerator, 1)
+    machine = _machine(recipe, accelerator, world_size)
+    if earlier := _earlier_choice(recipe, machine):
+        return _following(recipe, earlier)
+    settled = recipe
+    if recipe.train.precision == "auto" and not machine.cluster:
+        settled = recipe.with_values({"train.precision": accelerator.usual_precision()})
+    workload = describe(settled, read_data=True, config=blueprint.config)
+    workload = dataclasses.replace(workload, logits_per_slice=accelerator.logits_per_slice)
+    return _following(recipe, planning.choose(workload, machine))
+
+
+def least_recompute(design: Design, hardware: Hardware, longest: int) -> Recompute | None:
+    """The least recompute with which the planner expects a design to fit, if it can tell."""
+    kinds: tuple[Recompute, ...] = ("none", "selective")
+    workload = _at_length(design.recipe, design.blueprint.config, longest)
+    for kind in kinds:
+        recipe = design.recipe.with_values({"train.recompute": kind})
+        workload = dataclasses.replace(workload, recipe=recipe)
+        if not (found := _predict(workload, design, hardware, log.debug)):
+            return None
+        if found.fits:
+            return kind
+    return "full"
+
+
+def forecast(design: Design, data: api.PreparedData, hardware: Hardware) -> dict[str, Any] | None:
+    """Predict a resolved design's memory and step time, and warn if it will not fit."""
+    workload = _at_length(design.recipe, design.blueprint.config, data.longest)
+    workload = _with_data(workload, data, design.image_tokens)
+    if not (found := _predict(workload, design, hardware, log.info)):
+        return None
+    memory = f"{_size(found.peak_memory_mb)} of tensors on the fullest device"
+    start = "The planner chose" if design.is_auto else "Layout:"
+    log.info(
+        "%s %s. Predicted: %.3g s a step, %s.", start, found.summary, found.step_time_s, memory
+    )
+    if not found.fits:
+        log.warning(
+            "This layout is not expected to fit: it needs %s, which has room for %s. Set "
+            "parallel=auto, or see what fits with `meshloom plan`.",
+            memory,
+            _size(found.usable_memory_mb),
+        )
+    machine = _machine(design.recipe, hardware.accelerator, design.layout.world_size)
+    chosen_for = dataclasses.asdict(machine) if design.is_auto else None
+    return dataclasses.asdict(found) | {"chosen_for": chosen_for}
+
+
+def compare(folder: RunFolder) -> None:
+    """Log what was predicted beside what was measured, and store both with the run."""
+    steps = [line for line in folder.read_metrics() if "step_time_s" in line]
+    if not (predicted := folder.facts().get("predicted")) or not steps:
+        return
+    # The latest steps: earlier ones warm up, and may have run on another layout.
+    seconds = statistics.median(line["step_time_s"] for line in steps[len(steps) // 2 :][-20:])
+    memory = steps[-1]["peak_memory_mb"]
+    folder.note(measured={"step_time_s": seconds, "peak_memory_mb": memory})
+    log.info(
+        "Step time: predicted %.3g s, measured %.3g s. Peak memory: predicted %s of tensors, "
+        "measured %s (on a CPU, the whole process).",
+        *(predicted["step_time_s"], seconds, _size(predicted["peak_memory_mb"]), _size(memory)),
+    )
+
+
+def _predict(
+    workload: api.Workload, design: Design, hardware: Hardware, report: Callable[..., None]
+) -> api.Forecast | None:
+    """A run needs no prediction: without a planner, or one that can price it, there is none."""
+    if _PLANNER not in registry.PLANNERS.names() or design.blueprint.family.anatomy.opaque:
+        return None
+    accelerator = hardware.accelerator
+    workload = dataclasses.replace(workload, logits_per_slice=accelerator.logits_per_slice)
+    machine = _machine(design.recipe, accelerator, design.layout.world_size)
+    try:
+        return registry.PLANNERS.load(_PLANNER)().build().predict(workload, machine)
+    except api.UserError as error:
+        report("No prediction for this run. %s", error)
+        return None
+
+
+def _config(recipe: Recipe) -> api.Config:
+    """A source's config needs no family, so models that nothing here trains can be planned."""
+    model = recipe.model
+    if model.source and (stored := sources.open_model(model.source).config):
+        return {**stored, **model.config}
+    family = registry.MODELS.load(sources.family_name(model, None))()
+    return family.configure({}, model.overrides, recipe.data.tokenizer(recipe.data_context()))
+
+
+def _at_length(recipe: Recipe, config: api.Config, length: int) -> api.Workload:
+    length *= 2 if recipe.objective.pairs else 1
+    source = recipe.objective.teacher_source
+    teacher = _teacher_config(source) if source else None
+    return api.Workload(recipe, config, length, length, steps=recipe.train.steps, teacher=teacher)
+
+
+def _teacher_config(source: str) -> api.Config:
+    try:
+        return sources.open_model(source).config
+    except api.UserError as error:
+        raise api.UserError(f"For the teacher {source}: {error}") from None
+
+
+def _with_data(
+    workload: api.Workload, data: api.PreparedData, images: api.ImageTokens | None
+) -> api.Workload:
+    train, sample = workload.recipe.train, data.train.read(0, 0, min(_SAMPLE, len(data.train)))
+    lengths = [len(example.input_ids) for example in sample]
+    labels = sum(int((example.labels != api.IGNORE).sum()) for example in sample)
+    sizes = [picture.size for example in sample for picture in example.extras.get("images", ())]
+    patches = sum(map(images.count, sizes)) * images.patches_per_token if images else 0
+    return dataclasses.replace(
+        workload,
+        image_patches=math.ceil(patches / len(sample)),
+        mean_length=math.ceil(statistics.mean(lengths)),
+        longest=max(data.longest * (2 if workload.recipe.objective.pairs else 1), *lengths),
+        label_share=labels / sum(lengths),
+        steps=train.steps or math.ceil(train.epochs * len(data.train) / train.batch_size),
+    )
+
+
+def _machine(recipe: Recipe, accelerator: api.Accelerator, world_size: int) -> api.Machine:
+    seat = Seat.from_environment()
+    per_node = seat.local_ranks if seat.world_size > 1 else world_size
+    if not accelerator.shared:
+        per_node = min(per_node, accelerator.count())
+    return api.Machine(
+        device=accelerator.describe(),
+        devices=world_size,
+        devices_per_node=per_node,
+        # Hosts of one kind differ by a few pages, and must not plan differently for that.
+        memory_gib=float(f"{accelerator.memory() / 2**30:.3g}"),
+        cores=os.cpu_count() if accelerator.shared else None,
+        cluster=recipe.train.cluster,
+    )
+
+
+def _earlier_choice(recipe: Recipe, machine: api.Machine) -> api.Forecast | None:
+    """What `auto` meant when this run last started, if the machine and the pins still agree."""
+    from meshloom.core.checkpoint.run_folder import RunFolder
+
+    output = default_output(recipe) if recipe.output == "auto" else recipe.output
+    stored = dict(RunFolder(Path(output).expanduser()).facts().get("predicted") or {})
+    if stored.pop("chosen_for", None) != dataclasses.asdict(machine):
+        return None
+    earlier = api.Forecast(**stored)
+    return None if _conflicts(recipe, earlier) else earlier
+
+
+def _conflicts(recipe: Recipe, plan: api.Forecast) -> list[str]:
+    """The keys to which the recipe gives another value than the plan."""
+    given = {
+        "train": recipe.train.model_dump(),
+        "parallel": recipe.sizes.model_dump(exclude_unset=True),
+    }
+    return [
+        f"{section}.{key}"
+        for section, values in {"train": plan.train, "parallel": plan.parallel}.items()
+        for key, value in values.items()
+        if given[section].get(key, value) not in (value, "auto", -1)
+    ]
+
+
+def _check_plan(recipe: Recipe, plan: api.Forecast, world_size: int) -> None:
+    if plan.devices != world_size:
+        raise api.UserError(
+            f"The plan {recipe.sizes.plan} is for {plan.devices} devices, and this job has "
+            f"{world_size}. Start that many (with --nproc, or torchrun), or set parallel=auto."
+        )
+    if keys := _conflicts(recipe, plan):
+        raise api.UserError(
+            f"The plan {recipe.sizes.plan} and the recipe disagree on {api.listing(keys)}. "
+            "Remove that from the recipe, or plan again with it."
+        )
+
+
+def _following(recipe: Recipe, plan: api.Forecast) -> Recipe:
+    kept = {"timeout": recipe.sizes.timeout, "vision": recipe.sizes.vision}
+    parallel = ParallelSection.model_validate({**plan.parallel, **kept})
+    train = {f"train.{key}": value for key, value in plan.train.items()}
+    return recipe.with_values({"parallel": parallel, **train})
+
+
+def _size(mb: float) -> str:
+    return readable(mb * 2**20)

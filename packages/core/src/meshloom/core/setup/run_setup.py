@@ -1,0 +1,116 @@
+"""All that follows from a recipe and a number of ranks, before any data or weight is read."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from meshloom.core import api
+from meshloom.core.distributed.parallel_dims import Layout
+from meshloom.core.distributed.pipeline_stages import StagePlan, plan_stages
+from meshloom.core.model import sources
+from meshloom.core.model.layout_checks import check_layout
+from meshloom.core.model.meta_model import draw
+from meshloom.core.model.parameters import Weight, blocks_of, weights_of
+from meshloom.core.recipe import registry
+from meshloom.core.recipe.schema import Recipe
+from meshloom.core.setup import planning
+
+
+@dataclass(frozen=True)
+class Design:
+    recipe: Recipe
+    stored: api.StoredModel | None
+    blueprint: api.Blueprint
+    layout: Layout
+    is_auto: bool = False
+    """Whether the planner chose the layout."""
+
+    @cached_property
+    def weights(self) -> list[Weight]:
+        return weights_of(self.blueprint)
+
+    @property
+    def size(self) -> api.Dimensions:
+        return self.blueprint.family.dimensions(self.blueprint.config)
+
+    def frozen(self) -> "Design":
+        """With nothing to train, and so with no weight held in fp32."""
+        module = copy.deepcopy(self.blueprint.module).requires_grad_(False)
+        return replace(self, blueprint=replace(self.blueprint, module=module))
+
+    @property
+    def image_tokens(self) -> api.ImageTokens | None:
+        return sources.image_tokens(self.blueprint.family, self.blueprint.config)
+
+    @property
+    def processor_files(self) -> Mapping[str, Any]:
+        """For a vision model, the JSON files that go wherever the tokenizer goes, by name."""
+        family, config = self.blueprint.family, self.blueprint.config
+        return family.processor_files(config) if isinstance(family, api.VisionFamily) else {}
+
+    @property
+    def stages(self) -> list[StagePlan]:
+        recompute = self.recipe.train.recompute
+        layers = len(blocks_of(self.blueprint))
+        default = "none" if recompute == "auto" else recompute
+        return plan_stages(self.layout, layers, self.recipe.sizes.stages, default)
+
+
+def design(recipe: Recipe, world_size: int, config: api.Config | None = None) -> Design:
+    """Describe the model and check the layout. Given a `config`, no source is opened."""
+    model = recipe.model
+    stored = sources.open_model(model.source) if model.source and config is None else None
+    name = sources.family_name(model, stored)
+    family = registry.MODELS.load(name)()
+    _check_vision(recipe, family, name)
+    if config is None:
+        own = stored.config if stored else {}
+        tokenizer = None if own else recipe.data.tokenizer(recipe.data_context())
+        config = family.configure(own, model.overrides, tokenizer)
+    source = sources.anchored(model.source)
+    base, transforms = source if model.pretrained else None, recipe.active_transforms
+    blueprint = draw(family, config, base, transforms, freeze_encoder=model.freezes_encoder)
+    if not any(parameter.requires_grad for parameter in blueprint.module.parameters()):
+        raise api.UserError("The transforms leave no parameter to train.")
+    paths = {"model.source": source, "model.tokenizer": sources.anchored(model.tokenizer)}
+    recipe = recipe.with_values({**paths, "model.family": name, "data": recipe.data.anchored()})
+    recipe = recipe.with_values({"objective": recipe.objective.anchored()})
+    if recipe.objective.pairs and blueprint.family.anatomy.opaque:
+        raise api.UserError(
+            f"objective.type={recipe.objective.type} needs both answers in one pass, and a model "
+            "without a family of its own runs one at a time. Write a family for it."
+        )
+    planned = planning.with_layout(recipe, blueprint, world_size)
+    layout = check_layout(planned.sizes, world_size, blueprint)
+    return Design(planned, stored, blueprint, layout, recipe.parallel == "auto")
+
+
+def _check_vision(recipe: Recipe, family: api.ModelFamily, name: str) -> None:
+    vision = recipe.model.vision
+    if not isinstance(family, api.VisionFamily):
+        if vision or recipe.sizes.vision.dp_shard:
+            key = "model.vision" if vision else "parallel.vision.dp_shard"
+            raise api.UserError(f"The family {name!r} trains no vision tower. Remove {key}.")
+    elif vision and vision.lr is not None and recipe.model.freezes_encoder:
+        raise api.UserError(
+            "model.vision.lr is set, and the image encoder is frozen. Remove it, or set "
+            "model.vision.freeze=false."
+        )
+
+
+def check_data(design: Design, data: api.PreparedData) -> None:
+    """Refuse data that the model cannot take."""
+    size = design.size
+    if data.largest_id >= size.vocabulary:
+        raise api.UserError(
+            f"The data has token ids up to {data.largest_id}, and the model's vocabulary has "
+            f"{size.vocabulary} entries. Use the model's own tokenizer, or set "
+            f"model.config.vocab_size={max(data.tokenizer.vocab_size, data.largest_id + 1)}."
+        )
+    if size.positions is not None and data.longest > size.positions:
+        raise api.UserError(
+            f"The data has examples of {data.longest} tokens, and the model has only "
+            f"{size.positions} positions. Set data.max_length={size.positions}."
+        )

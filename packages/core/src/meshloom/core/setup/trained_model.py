@@ -1,0 +1,104 @@
+"""A trained model, opened from a run folder or from one checkpoint."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from meshloom.core import api
+from meshloom.core.checkpoint import manifest
+from meshloom.core.checkpoint.reader import Checkpoint, newest_whole
+from meshloom.core.checkpoint.run_folder import RunFolder
+from meshloom.core.checkpoint.storage import open_storage
+from meshloom.core.model import key_mapping as keys
+from meshloom.core.recipe.changes import flattened, is_gone
+from meshloom.core.recipe.loading import parse_recipe, with_overrides
+from meshloom.core.recipe.parsing import read_file
+from meshloom.core.recipe.schema import Recipe
+from meshloom.core.setup.model_loading import choose_weights
+from meshloom.core.setup.run_setup import Design, design
+
+
+def find_checkpoint(location: str, *, verify: bool = True) -> Checkpoint:
+    """Open the checkpoint at `location`, or the newest whole one of the run folder there."""
+    path = Path(location).expanduser()
+    if (folder := RunFolder(path)).exists():
+        if newest := newest_whole(folder.checkpoints(folder.facts().get("checkpoints"))):
+            return newest
+        raise api.UserError(f"The run {location} has no checkpoint yet.")
+    is_remote = "://" in location
+    if not (is_remote or (path / manifest.NAME).exists() or path.parent.name == "checkpoints"):
+        state = "is neither a run folder nor a checkpoint" if path.exists() else "does not exist"
+        raise api.UserError(f"{location} {state}. Give the output folder of `meshloom train`.")
+    parent, _, name = (location.rstrip("/") if is_remote else str(path.resolve())).rpartition("/")
+    checkpoint = Checkpoint.open(open_storage(parent or "/"), name)
+    if verify:
+        checkpoint.verify()
+    return checkpoint
+
+
+@dataclass(frozen=True)
+class Trained:
+    """Also an `api.StoredModel`, with any adapter merged in."""
+
+    checkpoint: Checkpoint
+    home: RunFolder | None
+    """The checkpoint's run, if that is known."""
+
+    @classmethod
+    def open(cls, location: str) -> Self:
+        return cls(find_checkpoint(location), RunFolder.around(location))
+
+    def recipe(self, overrides: Sequence[str] = ()) -> Recipe:
+        """The run's recipe, less what belongs to the machines and the code that trained it."""
+        values = dict(self.checkpoint.state.recipe)
+        automatic = ("accelerator", "micro_batch_tokens", "compile")
+        values["train"] = values["train"] | dict.fromkeys(automatic, "auto")
+        values |= {"model": self._model_section(), "parallel": {}, "callbacks": {}}
+        recipe, home = parse_recipe(with_overrides(values, overrides)), self.home
+        if is_gone(recipe.model.source) and self.checkpoint.state.base_identity:
+            remedy = f", or set model.source in {home.recipe} to where it is now" if home else ""
+            raise api.UserError(
+                f"The checkpoint {self.checkpoint.location} holds only what was trained, and its "
+                f"base {recipe.model.source} does not exist. Restore it{remedy}."
+            )
+        return recipe
+
+    def _model_section(self) -> dict[str, Any]:
+        """What has moved is where the run's recipe.yaml says: a checkpoint is never rewritten."""
+        model, home = dict(self.checkpoint.state.recipe["model"]), self.home
+        if home and is_gone(model["tokenizer"] or model["source"]):
+            model["tokenizer"] = str(home.tokenizer)
+        if home and is_gone(model["source"]) and home.recipe.is_file():
+            named = dict(flattened(read_file(home.recipe))).get("model.source")
+            model["source"] = named or model["source"]
+        return model
+
+    @cached_property
+    def design(self) -> Design:
+        return design(self.recipe(), 1, self.checkpoint.state.config)
+
+    @cached_property
+    def parameters(self) -> api.Weights:
+        """Every parameter of the model as it was trained, in the model's order."""
+        found = choose_weights(self.design, self.checkpoint)[0]
+        return {
+            w.name: w.codec.rounded(found[w.name]) if w.codec else found[w.name]
+            for w in self.design.weights
+        }
+
+    @property
+    def config(self) -> Mapping[str, Any]:
+        adapter = self.design.blueprint.adapter
+        return {**self.checkpoint.state.config, **(adapter.merged_config if adapter else {})}
+
+    @property
+    def generation_config(self) -> Mapping[str, Any]:
+        return self.checkpoint.state.generation_config
+
+    def weights(self) -> api.StoredWeights:
+        blueprint = self.design.blueprint
+        plain = blueprint.adapter.merge(self.parameters) if blueprint.adapter else self.parameters
+        identity = manifest.checksum(self.checkpoint.manifest.model_dump(include={"files"}))
+        return api.StoredWeights(keys.to_disk(plain, blueprint.family.keys), identity)

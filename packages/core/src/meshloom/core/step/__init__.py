@@ -1,1 +1,0 @@
-"""One optimizer step: micro-batches, forward, backward and the update."""

@@ -1,0 +1,1 @@
+"""The training loop. Read `trainer.py` first, and then `train_module.py`."""

@@ -1,0 +1,39 @@
+"""Read each step's examples while the step before it runs."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+
+from meshloom.core.api import Example, Examples
+from meshloom.core.checkpoint.manifest import Progress
+
+
+class Feed:
+    """A batch stays within its epoch. An error in reading is raised at the step that it is for."""
+
+    def __init__(self, examples: Examples, batch_size: int, last_step: int) -> None:
+        self._examples, self._batch_size, self._last_step = examples, batch_size, last_step
+        self._reader = ThreadPoolExecutor(1, "meshloom-feed")
+        self._next: Future[Sequence[Example]] | None = None
+
+    def take(self, progress: Progress) -> Sequence[Example]:
+        """Return the next step's examples, and move `progress` past them."""
+        batch = (self._next or self._start(progress)).result()
+        epochs, progress.position = divmod(self._stop(progress), len(self._examples))
+        progress.epoch += epochs
+        progress.step += 1
+        self._next = self._start(progress) if progress.step < self._last_step else None
+        return batch
+
+    def settle(self) -> None:
+        """Wait until nothing is being read: the evaluation set may lie in the same files."""
+        wait([self._next] if self._next else [])
+
+    def close(self) -> None:
+        self._reader.shutdown(wait=False, cancel_futures=True)
+
+    def _stop(self, progress: Progress) -> int:
+        return min(progress.position + self._batch_size, len(self._examples))
+
+    def _start(self, progress: Progress) -> Future[Sequence[Example]]:
+        span = progress.epoch, progress.position, self._stop(progress)
+        return self._reader.submit(self._examples.read, *span)

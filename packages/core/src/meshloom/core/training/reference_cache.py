@@ -1,0 +1,132 @@
+"""The log-probabilities that the model gave each answer when the run began, computed once.
+
+They are kept in the run folder, by each answer's tokens, so that they hold for any order, layout
+and number of steps. What the file lacks is computed from the starting weights again.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from meshloom.core import api
+from meshloom.core.batching.packing import documents_of
+from meshloom.core.checkpoint.manifest import Progress
+from meshloom.core.distributed import fsdp as sharding
+from meshloom.core.distributed.context import Job
+from meshloom.core.loss.predictions import Predictions
+from meshloom.core.training.forward import Forward
+from meshloom.core.training.prefetch import Feed
+from meshloom.core.training.reference import Onlooker, document_key
+from meshloom.core.utils.console import log
+from meshloom.core.utils.files import write_atomically, writing
+
+VERSION = 1
+_GROUP = 64
+
+Start = Callable[[], tuple[api.Weights, str]]
+"""Returns the weights that the run started from, and the identity of their source."""
+
+
+def coming(
+    data: api.Examples, progress: Progress, batch_size: int, last_step: int
+) -> Iterator[api.Example]:
+    """The examples of the steps that are left."""
+    feed, ahead = Feed(data, batch_size, last_step), progress.model_copy()
+    while ahead.step < last_step:
+        yield from feed.take(ahead)
+    feed.close()
+
+
+def every(data: api.Examples | None) -> Iterator[api.Example]:
+    for start in range(0, len(data or ()), _GROUP):
+        assert data
+        yield from data.read(0, start, min(start + _GROUP, len(data)))
+
+
+def read(path: Path | None) -> tuple[dict[int, float], str | None]:
+    """The stored scores, and the identity of the weights that gave them."""
+    if path is None or not path.exists():
+        return {}, None
+    try:
+        with safe_open(path, "numpy") as file:
+            facts = file.metadata()
+            # First, since a later format need not have these tensors, and is no damage.
+            if (version := int(facts["version"])) > VERSION:
+                raise api.UserError(
+                    f"{path} has format version {version}, and this release reads version "
+                    f"{VERSION}. Upgrade meshloom."
+                )
+            keys, scores = (file.get_tensor(name).tolist() for name in ("keys", "scores"))
+        return dict(zip(keys, scores, strict=True)), facts["identity"]
+    except (SafetensorError, KeyError, TypeError, ValueError, OSError) as error:
+        log.warning("%s is damaged, and is computed again: %s", path, error)
+        return {}, None
+
+
+def write(path: Path, scores: dict[int, float], identity: str) -> None:
+    tensors: dict[str, Any] = {
+        "keys": np.array(list(scores), np.uint64),
+        "scores": np.array(list(scores.values()), np.float32),
+    }
+    with writing(path):
+        write_atomically(path, save(tensors, {"version": str(VERSION), "identity": identity}))
+
+
+def complete(
+    scores: dict[int, float],
+    identity: str | None,
+    examples: Iterator[api.Example],
+    forward: Forward,
+    start: Start,
+    job: Job,
+) -> str | None:
+    """Add what `scores` lacks, which leaves the starting weights in the model.
+
+    Returns their identity, or None if nothing was lacking.
+    """
+    used = None
+    for group in _lacking(examples, scores, job):
+        if used is None:
+            weights, used = start()
+            if identity not in (None, used):
+                raise api.UserError(
+                    "The reference model is the one that this run started from, and the weights of "
+                    "model.source have changed since. Restore them."
+                )
+            log.info("Computing the reference's log-probabilities. They are kept with the run.")
+            forward.model.load(weights, job.tick)
+            onlooker = Onlooker(forward.model, forward.logits_per_slice)
+        for found in job.gather(_scored(forward, onlooker, group)):
+            scores |= found
+        sharding.release(forward.model.stages)
+    return used
+
+
+def _lacking(
+    examples: Iterator[api.Example], scores: dict[int, float], job: Job
+) -> Iterator[list[api.Example]]:
+    group: list[api.Example] = []
+    for example in examples:
+        job.tick()
+        if any(document_key(one) not in scores for one in documents_of([example])):
+            group.append(example)
+        if len(group) == _GROUP:
+            yield group
+            group = []
+    if group:
+        yield group
+
+
+def _scored(
+    forward: Forward, onlooker: Onlooker, examples: Sequence[api.Example]
+) -> dict[int, float]:
+    batches = forward.micro_batches(examples, training=False)
+    scores: dict[int, float] = {}
+    for batch, found in onlooker.look(batches, Predictions.log_probabilities).items():
+        keys = map(document_key, documents_of(batch.examples))
+        scores |= zip(keys, found.tolist(), strict=True)  # type: ignore[union-attr]
+    return scores

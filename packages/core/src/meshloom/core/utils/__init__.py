@@ -1,0 +1,1 @@
+"""Small helpers that know nothing of training: the console, files, seeds and torch."""

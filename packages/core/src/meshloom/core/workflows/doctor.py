@@ -1,0 +1,91 @@
+"""`meshloom doctor` as a function."""
+
+import platform
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib import metadata
+
+import torch
+import torch.distributed as dist
+
+from meshloom.core import api
+from meshloom.core.distributed import launcher as local
+from meshloom.core.distributed.context import join
+from meshloom.core.distributed.rank_info import Seat, choose_accelerator
+from meshloom.core.recipe import registry
+
+_LIBRARIES = ("torch", "transformers", "safetensors", "pydantic")
+_MEMBERS = "checkpoint conformance core data example hf lora planner trackers"
+_TIMEOUT_SECONDS = 120
+_VALUES = 1 << 22
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    detail: str
+    ok: bool = True
+
+
+def diagnose(nproc: int | None = None) -> list[Finding]:
+    """Report versions, load every plugin, list the devices, and test collectives on real ranks."""
+    seat = Seat.from_environment()
+    findings = [*_versions(), *_plugins()]
+    try:
+        name, accelerator = choose_accelerator("auto", nproc or seat.local_ranks)
+        memory = f"{accelerator.memory() / 2**30:.0f} GiB"
+        findings.append(
+            Finding("devices", f"{accelerator.count()} {name} ({accelerator.describe()}), {memory}")
+        )
+        if seat.world_size > 1:
+            findings.append(_collectives(seat, name))
+        else:
+            local.warm_up([__name__])
+            count = nproc or (2 if accelerator.shared else accelerator.count())
+            findings.append(local.run_ranks(count, _collectives, name)[0])
+    except (api.UserError, api.RunError) as error:
+        findings.append(Finding("collectives", str(error), ok=False))
+    return findings if seat.rank == 0 else []
+
+
+def _versions() -> Iterator[Finding]:
+    installed = {d.name.lower(): d.version for d in metadata.distributions() if d.name}
+    yield Finding("python", platform.python_version())
+    yield from (Finding(name, installed.get(name, "not installed")) for name in _LIBRARIES)
+    members = {f"meshloom-{name}" for name in _MEMBERS.split()}
+    found = {name: installed[name] for name in sorted(members & installed.keys())}
+    detail = ", ".join(f"{name} {version}" for name, version in found.items())
+    agree = len(set(found.values())) == 1
+    yield Finding("meshloom", detail if agree else f"{detail} should be one version", agree)
+
+
+def _plugins() -> Iterator[Finding]:
+    loaded = 0
+    for kind in registry.KINDS:
+        for name in kind.names():
+            try:
+                kind.load(name)
+                loaded += 1
+            except api.UserError as error:
+                yield Finding("plugins", str(error), ok=False)
+    yield Finding("plugins", f"{loaded} load")
+
+
+def _collectives(seat: Seat, name: str) -> Finding:
+    _, accelerator = choose_accelerator(name, seat.local_ranks)
+    with join(seat, accelerator, _TIMEOUT_SECONDS, needs_group=True) as job:
+        ranks = seat.world_size
+        values = torch.full((_VALUES,), seat.rank + 1.0, device=job.device)
+        traded = values.new_empty(ranks)
+        dist.all_to_all_single(traded, values[:ranks])
+        started = time.perf_counter()
+        dist.all_reduce(values)
+        is_right = bool((values == ranks * (ranks + 1) / 2).all())
+        seconds = time.perf_counter() - started
+        is_right &= traded.tolist() == list(range(1, ranks + 1))
+        all_right = all(job.gather(is_right))
+    detail = (
+        f"all-to-all, and an all-reduce of 16 MiB in {seconds * 1000:.0f} ms, on {ranks} rank(s)"
+    )
+    return Finding("collectives", detail if all_right else f"wrong values from {detail}", all_right)

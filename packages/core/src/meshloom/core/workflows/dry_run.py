@@ -1,0 +1,133 @@
+"""`meshloom train --dry-run` as a function: one rank's step, on tensors that hold no values."""
+
+import collections
+import contextlib
+import dataclasses
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from meshloom.core import api
+from meshloom.core.batching.packing import deal
+from meshloom.core.distributed.meshes import Meshes
+from meshloom.core.distributed.rank_info import choose_accelerator
+from meshloom.core.model import gradients
+from meshloom.core.model.parallelize import materialise, parallelize
+from meshloom.core.recipe.schema import Recipe
+from meshloom.core.setup import model_loading as building
+from meshloom.core.setup.auto import Hardware, resolve
+from meshloom.core.setup.param_counts import summarise
+from meshloom.core.setup.run_setup import Design, design
+from meshloom.core.setup.teacher import teacher_design
+from meshloom.core.training import reference as guides
+from meshloom.core.utils import torch_private
+from meshloom.core.utils.console import log, readable
+from meshloom.core.utils.tensor_memory import TensorMemory
+
+_MIB = 2**20
+
+
+@dataclass(frozen=True)
+class DryRun:
+    rank: int
+    world_size: int
+    layout: str
+    precision: str
+    recompute: str
+    micro_batch_tokens: int
+    """In this rank's largest micro-batch."""
+    peak_memory_mb: float
+    """Tensors alone: add the allocator's and the libraries' own memory."""
+    state_memory_mb: dict[str, float]
+    """The weights, gradients and optimizer state within the peak."""
+
+    def describe(self) -> str:
+        state = ", ".join(f"{k} {readable(mb * _MIB)}" for k, mb in self.state_memory_mb.items())
+        return (
+            f"Rank {self.rank} of {self.world_size} ({self.layout}, {self.precision}, recompute "
+            f"{self.recompute}, {self.micro_batch_tokens:,} tokens in a micro-batch)\n"
+            f"Peak memory: {readable(self.peak_memory_mb * _MIB)} of tensors ({state})"
+        )
+
+
+def dry_run(recipe: Recipe, world_size: int = 1, rank: int = 0) -> DryRun:
+    """Run a step as `rank` would, and report its peak memory. No data or weight is read.
+
+    It plays the worst case: every example has `data.max_length` tokens, all with labels.
+    """
+    if rank >= world_size:
+        raise api.UserError(f"--rank {rank} is not one of the {world_size} ranks.")
+    hardware = Hardware(*choose_accelerator(recipe.train.accelerator, 0), local_ranks=1)
+    if not hardware.accelerator.count():  # there is no such device here to ask
+        guesses = {"precision": "bf16-mixed", "recompute": "none"}
+        unset = {
+            key: value for key, value in guesses.items() if getattr(recipe.train, key) == "auto"
+        }
+        recipe = recipe.with_values({f"train.{key}": value for key, value in unset.items()})
+    plan = design(recipe.with_values({"train.compile": False}), world_size)
+    if plan.image_tokens:
+        log.warning("A dry run has no images. `meshloom plan` counts the tower's activations too.")
+    length = min(recipe.data.max_length, plan.size.positions or recipe.data.max_length)
+    plan = resolve(plan, hardware, steps=1, longest=length)
+    train = plan.recipe.train
+    documents = (length, length) if recipe.objective.pairs else (length,)
+    length = sum(documents)
+    zeros = np.zeros(length, dtype=np.int64)
+    examples = [api.Example(zeros, zeros, documents)] * train.batch_size
+    layout = plan.layout
+    dealt = deal(examples, layout, int(train.micro_batch_tokens), plan.size)
+    with torch_private.fake_process_group(rank, world_size):
+        peak = peak_of_a_step(plan, rank, examples, hardware.accelerator, fake=True)
+    state = summarise(plan, 1).memory_bytes
+    return DryRun(
+        rank,
+        world_size,
+        layout.describe(),
+        train.precision,
+        train.recompute,
+        max(map(len, dealt[layout.coordinates(rank).dp])) * length,
+        peak / _MIB,
+        {kind: by_rank[rank] / _MIB for kind, by_rank in state.items()},
+    )
+
+
+def peak_of_a_step(
+    plan: Design,
+    rank: int,
+    examples: list[api.Example],
+    accelerator: api.Accelerator,
+    *,
+    fake: bool,
+) -> int:
+    """The most tensor bytes on this rank in a step that finds the optimizer's state in place."""
+    # Offloading would only move what is counted, since both places are the CPU here.
+    layout = dataclasses.replace(plan.layout, cpu_offload=False)
+    plan = dataclasses.replace(
+        plan, recipe=plan.recipe.with_values({"train.share_prefixes": False})
+    )
+    meshes = Meshes(layout, rank, "cpu")
+    options = building.model_options(plan, torch.device("cpu"))
+    stages = parallelize(plan.blueprint, plan.stages, meshes, options)
+    source = plan.recipe.objective.teacher_source
+    if teacher := teacher_design(plan, source) if source else None:
+        its_meshes = Meshes(dataclasses.replace(teacher.layout, cpu_offload=False), rank, "cpu")
+        its_stages = parallelize(teacher.blueprint, teacher.stages, its_meshes, options)
+        its_parts = its_stages, its_meshes, options
+    memory = TensorMemory()
+    with torch_private.fake_tensors() if fake else contextlib.nullcontext(), memory.counting():
+        model = materialise(plan.blueprint, stages, meshes, options)
+        stepper = building.make_stepper(plan, model, accelerator)
+        if teacher:
+            taught = materialise(teacher.blueprint, *its_parts)
+            stepper.forward.guide = guides.Teacher(taught, accelerator.logits_per_slice)
+        elif plan.recipe.objective.needs_reference:  # its pass keeps nothing
+            stepper.forward.guide = guides.Recorded(collections.defaultdict(float))
+        for shard in model.trainable:
+            with torch.no_grad():
+                shard.parameter.grad = torch.zeros_like(shard.parameter)
+        stepper.update(0.0)
+        gradients.clear(model)
+        stepper.forward.backward(examples, 1.0)
+        stepper.update(0.0)
+    return memory.peak

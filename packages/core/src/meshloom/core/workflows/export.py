@@ -1,0 +1,201 @@
+"""`meshloom export` as a function: a checkpoint in a form that other tools load."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from meshloom.core import api
+from meshloom.core.checkpoint.reader import Checkpoint, checkpoint_name
+from meshloom.core.checkpoint.run_folder import RunFolder
+from meshloom.core.generation.inference_model import Standalone
+from meshloom.core.model import key_mapping as keys
+from meshloom.core.model import sources
+from meshloom.core.recipe import registry
+from meshloom.core.setup.run_setup import Design
+from meshloom.core.setup.trained_model import Trained
+from meshloom.core.utils.console import log
+from meshloom.core.utils.files import replacing
+
+_TOLERANCE = 1e-4
+
+
+@dataclass(frozen=True)
+class PlainModel:
+    """An `api.StoredModel` of tensors that are at hand."""
+
+    config: api.Config
+    generation_config: api.Config
+    tensors: api.Weights
+
+    def weights(self) -> api.StoredWeights:
+        return api.StoredWeights(self.tensors, "")
+
+
+def export(
+    run: str | Path,
+    output: str | Path | None = None,
+    *,
+    dtype: api.ExportDtype = "auto",
+    shard_size: str = api.DEFAULT_SHARD_SIZE,
+    merge: bool = False,
+    verify: bool = False,
+) -> Path:
+    """Export a run folder's newest checkpoint, or the checkpoint `run`, in one process.
+
+    The default `output` is the run's export/, or export-merged/ with `merge`. `dtype="auto"` is
+    the source's dtype if that loses nothing, else float32. `verify` loads the result and
+    compares its logits before it is published.
+    """
+    limit = parse_size(shard_size)
+    trained, folder = Trained.open(str(run)), RunFolder(Path(run).expanduser())
+    if output is None and not folder.exists():
+        raise api.UserError(f"{run} is a single checkpoint: say where it goes with --output.")
+    is_merged = merge and trained.design.blueprint.adapter is not None
+    default = folder.path / "export-merged" if is_merged else folder.export
+    target = default if output is None else new_folder(output)
+    with replacing(target) as partial:
+        written = _write(trained, partial, target, dtype, limit, merge)
+        if verify:
+            _verify(trained, partial, written)
+    return target
+
+
+def export_run(folder: RunFolder, step: int) -> None:
+    """Write export/ at the end of training, unless it holds this step already."""
+    facts = folder.facts()
+    if facts.get("exported_step") == step and folder.export.is_dir():
+        return
+    checkpoint = Checkpoint.open(folder.checkpoints(facts["checkpoints"]), checkpoint_name(step))
+    with replacing(folder.export) as partial:
+        limit = parse_size(api.DEFAULT_SHARD_SIZE)
+        _write(Trained(checkpoint, folder), partial, folder.export, "auto", limit, merge=False)
+    folder.note(exported_step=step)
+    log.info("Exported to %s", folder.export)
+
+
+def parse_size(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *([kmg]?)(i?)b?", text.strip().lower())
+    if not match or not float(match[1]):
+        raise api.UserError(f"{text!r} is not a size. Write it like 500MB or 2GiB.")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmg".index(match[2] or " "))
+
+
+def new_folder(output: str | Path) -> Path:
+    """`output`, if nothing would be lost by putting a folder there."""
+    path = Path(output).expanduser().resolve()
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise api.UserError(f"{output} exists and is not empty. Remove it, or choose another.")
+    return path
+
+
+def _write(
+    trained: Trained,
+    folder: Path,
+    target: Path,
+    dtype: api.ExportDtype,
+    shard_bytes: int,
+    merge: bool,
+) -> torch.dtype | None:
+    """Fill `folder`, which will become `target`. Return a whole model's dtype, else None."""
+    for name, content in trained.checkpoint.other_files().items():
+        (folder / name).write_bytes(content)
+    blueprint = trained.design.blueprint
+    adapter = None if merge else blueprint.adapter
+    card = _model_card(trained, "peft" if adapter else "transformers")
+    (folder / "README.md").write_text(card, "utf-8")
+    exact = exact_keys(trained.design)
+    if not adapter:
+        return write_model(trained, folder, dtype, shard_bytes, exact)
+    if dtype not in ("auto", "float32"):
+        log.warning("An adapter is always float32. For a whole model in %s, add --merge.", dtype)
+    base = str(blueprint.source)
+    is_whole = trained.checkpoint.state.base_identity is None
+    is_changed = is_whole or blueprint.rewritten or trained.design.recipe.model.config
+    if is_changed or not _loads_as_trained(base, blueprint.config):
+        log.info("PEFT cannot load the adapter's base model from model.source: exporting it too.")
+        own = {n: tensor for n, tensor in trained.parameters.items() if n not in blueprint.added}
+        tensors = keys.to_disk(own, blueprint.family.keys)
+        (folder / "base").mkdir()
+        plain = PlainModel(blueprint.config, trained.generation_config, tensors)
+        write_model(plain, folder / "base", "auto", shard_bytes, exact)
+        base = str(target.absolute() / "base")
+    adapter.save(trained.parameters, folder, base)
+    return None
+
+
+def exact_keys(design: Design) -> frozenset[str]:
+    """A router's bias decides between near ties, and 16 bits would change its choices."""
+    buffers = (weight.name for weight in design.weights if weight.rule.buffer)
+    return frozenset(keys.renamed(name, design.blueprint.family.keys) for name in buffers)
+
+
+def _loads_as_trained(source: str, config: api.Config) -> bool:
+    """Not so where the model that was trained is one part of the source's."""
+    if not sources.is_hugging_face(source):
+        return False
+    return sources.open_model(source).config.get("model_type") == config.get("model_type")
+
+
+def write_model(
+    model: api.StoredModel,
+    folder: Path,
+    dtype: api.ExportDtype,
+    shard_bytes: int,
+    exact: frozenset[str] = frozenset(),
+) -> torch.dtype:
+    """Write any stored model as a Hugging Face folder. Return the dtype used."""
+    tensors = model.weights().tensors
+    rounded = {key: tensor for key, tensor in tensors.items() if key not in exact}
+    chosen = _lossless_dtype(model.config, rounded) if dtype == "auto" else getattr(torch, dtype)
+    content = api.ModelExport(
+        tensors, model.config, model.generation_config, chosen, shard_bytes, exact
+    )
+    registry.FORMATS.load("huggingface")().write(content, folder)
+    return chosen
+
+
+def _lossless_dtype(config: api.Config, tensors: api.Weights) -> torch.dtype:
+    advertised = config.get("dtype") or config.get("torch_dtype")
+    if advertised not in ("bfloat16", "float16"):
+        return torch.float32
+    dtype: torch.dtype = getattr(torch, advertised)
+    parts = (tensor.read(box) for tensor in tensors.values() for box in tensor.row_boxes())
+    fits = all(torch.equal(values.to(dtype).to(values.dtype), values) for values in parts)
+    return dtype if fits else torch.float32
+
+
+def _model_card(trained: Trained, library: str) -> str:
+    recipe, progress = trained.design.recipe, trained.checkpoint.state.progress
+    source = recipe.model.source if recipe.model.pretrained else None
+    is_public = source is not None and not Path(source).is_absolute()
+    base = [f"base_model: {json.dumps(source)}"] if is_public else []
+    head = [f"library_name: {library}", "pipeline_tag: text-generation", *base, "tags: [meshloom]"]
+    settings = {
+        "Family": recipe.model.family,
+        "Steps": progress.step,
+        "Examples per step": recipe.train.batch_size,
+        "Optimizer": f"{recipe.optimizer.type}, peak learning rate {recipe.optimizer.lr}",
+        "Precision": recipe.train.precision,
+    }
+    table = ["| Setting | Value |", "|---|---|", *(f"| {k} | {v} |" for k, v in settings.items())]
+    return "\n".join(["---", *head, "---", "", "# A model trained with meshloom", "", *table, ""])
+
+
+def _verify(trained: Trained, folder: Path, dtype: torch.dtype | None) -> None:
+    size, family = trained.design.size, trained.design.blueprint.family
+    tokens = min(size.positions or 32, 32)
+    ids = torch.randint(size.vocabulary, (1, tokens), generator=torch.Generator().manual_seed(0))
+    expected = Standalone.of_trained(trained, rounded_to=dtype).logits(ids)
+    found = family.reference_logits(folder, ids) if dtype else None
+    if found is None:
+        found = Standalone.of_source(str(folder), exact=True).logits(ids)
+    error = float((found - expected).norm() / expected.norm())
+    if not error <= _TOLERANCE:
+        raise api.RunError(
+            f"The export's logits differ from the checkpoint's by {error:.1e} (relative), which is "
+            f"above {_TOLERANCE:.0e}. It was not published."
+        )
+    log.info("Verified: the export's logits differ from the checkpoint's by %.1e.", error)
