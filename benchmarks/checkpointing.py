@@ -43,14 +43,14 @@ def timed(work) -> float:
     return time.perf_counter() - started
 
 
-def open_session(size: str, folder: Path, tokens: int, stack: contextlib.ExitStack):
+def build_trainer(size: str, folder: Path, tokens: int, stack: contextlib.ExitStack):
     from meshloom.core import parse_recipe
     from meshloom.core.checkpoint.run_folder import RunFolder
-    from meshloom.core.distributed.context import join
-    from meshloom.core.distributed.rank_info import Seat
-    from meshloom.core.setup import run_setup as design
-    from meshloom.core.training import build as opening
-    from meshloom.core.workflows import launch as ranks
+    from meshloom.core.distributed.context import init_distributed
+    from meshloom.core.distributed.rank_info import RankInfo
+    from meshloom.core.setup import run_setup as setup
+    from meshloom.core.training import build
+    from meshloom.core.workflows import launch
 
     (folder / "data.jsonl").write_text(json.dumps({"input_ids": [7] * tokens}) + "\n")
     config = SHAPES[size] | {"vocab_size": 49152, "tie_word_embeddings": size == "135M"}
@@ -65,21 +65,23 @@ def open_session(size: str, folder: Path, tokens: int, stack: contextlib.ExitSta
         }
     )
     plan, hardware, run = (
-        design.design(recipe, 1),
-        ranks.find_hardware(recipe, 1),
+        setup.setup(recipe, 1),
+        launch.find_hardware(recipe, 1),
         RunFolder(folder / "run"),
     )
     stack.enter_context(run.claimed())
-    job = stack.enter_context(join(Seat(), hardware.accelerator, 600))
-    return opening.open_session(plan, ranks.prepare_data(plan, job.seat), hardware, job, run)
+    ranks = stack.enter_context(init_distributed(RankInfo(), hardware.accelerator, 600))
+    return build.build_trainer(
+        plan, launch.prepare_data(plan, ranks.rank_info), hardware, ranks, run
+    )
 
 
 def measure_saves(size: str, folder: Path, tokens: int, rounds: int) -> str:
     import torch.distributed.checkpoint as dcp
 
     with contextlib.ExitStack() as stack:
-        session = open_session(size, folder, tokens, stack)
-        model, saver, waits = session.stepper.forward.model.stages[0].model, session.saver, []
+        session = build_trainer(size, folder, tokens, stack)
+        model, saver, waits = session.train_module.forward.model.stages[0].model, session.saver, []
         wait = saver.before_update
         saver.before_update = lambda: waits.append(timed(wait))
         session.train_step()
@@ -91,7 +93,7 @@ def measure_saves(size: str, folder: Path, tokens: int, rounds: int) -> str:
             tail = timed(saver.wait)
             state = {
                 "model": model.state_dict(),
-                "optimizer": session.stepper.optimizer.state_dict(),
+                "optimizer": session.train_module.optimizer.state_dict(),
             }
             with tempfile.TemporaryDirectory(dir=folder) as other:
                 blocking = timed(lambda: dcp.save(state, checkpoint_id=other))  # noqa: B023

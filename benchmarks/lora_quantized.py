@@ -13,17 +13,17 @@ import torch
 from bitsandbytes.functional import quantize_4bit
 
 from meshloom.core import api
-from meshloom.core.setup import model_loading as building
-from meshloom.core.setup.run_setup import design
+from meshloom.core.setup import model_loading
+from meshloom.core.setup.run_setup import set_up_run
 
 TARGET = 0.30
 
 
 def held_bytes(source: str, *keys: str) -> dict[str, int]:
     words = [f"model.source={source}", "lora.rank=8", "train.precision=bf16-mixed", *keys]
-    plan = design(api.load_recipe(words, needs_data=False), 1)
-    model = building.empty_model(plan, 0, torch.device("cpu"))
-    model.load(building.choose_weights(plan, None)[0])
+    plan = set_up_run(api.load_recipe(words, needs_data=False), 1)
+    model = model_loading.empty_model(plan, 0, torch.device("cpu"))
+    model.load(model_loading.choose_weights(plan, None)[0])
     return {s.weight.name: s.parameter.untyped_storage().nbytes() for s in model.shards}
 
 

@@ -12,10 +12,10 @@ import sys
 import numpy as np
 
 from meshloom.core import api
-from meshloom.core.distributed import launcher as local
-from meshloom.core.distributed.context import join
+from meshloom.core.distributed import launcher
+from meshloom.core.distributed.context import init_distributed
 from meshloom.core.recipe import registry
-from meshloom.core.setup.run_setup import design
+from meshloom.core.setup.run_setup import set_up_run
 from meshloom.core.workflows.dry_run import dry_run, peak_of_a_step
 from meshloom.core.workflows.launch import find_hardware
 
@@ -122,7 +122,7 @@ def main() -> None:
     parser.add_argument("--dry-run", nargs=2, metavar="FOLDER")
     parser.add_argument("--only", type=int, nargs="+", help="Positions in the list of cases.")
     options = parser.parse_args()
-    local.warm_up(PRELOAD)
+    launcher.preload(PRELOAD)
     errors = []
     for index, (model, ranks, keys) in enumerate(LARGE_CASES if options.dry_run else CASES):
         if options.only and index not in options.only:
@@ -138,7 +138,7 @@ def main() -> None:
             if recipe.sizes.ep > 1:  # With real tensors the peak depends on each step's routing.
                 measured = dry_run(recipe, ranks).peak_memory_mb
             else:
-                measured = max(local.run_ranks(ranks, peak_on_rank, recipe)) / 2**20
+                measured = max(launcher.run_ranks(ranks, peak_on_rank, recipe)) / 2**20
         predicted = predict(recipe, ranks)
         errors.append(predicted / measured - 1)
         figures = f"{predicted:10,.2f} {measured:10,.2f} MiB {errors[-1]:+6.1%}"
@@ -161,14 +161,14 @@ def predict(recipe, ranks):
     return planning.predict(api.Workload.of(recipe, read_data=False), machine).peak_memory_mb
 
 
-def peak_on_rank(seat, recipe):
-    accelerator = find_hardware(recipe, seat.local_ranks).accelerator
-    plan = design(recipe, seat.world_size)
+def peak_on_rank(rank_info, recipe):
+    accelerator = find_hardware(recipe, rank_info.local_world_size).accelerator
+    plan = set_up_run(recipe, rank_info.world_size)
     shape = recipe.train.batch_size, recipe.data.max_length
     rows = np.random.default_rng(0).integers(plan.size.vocabulary, size=shape)
-    with join(seat, accelerator, 300, needs_group=plan.layout.uses_fsdp):
+    with init_distributed(rank_info, accelerator, 300, needs_group=plan.layout.uses_fsdp):
         examples = [api.Example(row, row) for row in rows]
-        return peak_of_a_step(plan, seat.rank, examples, accelerator, fake=False)
+        return peak_of_a_step(plan, rank_info.rank, examples, accelerator, fake=False)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ import torch
 import transformers
 
 import support
-from meshloom.core.distributed import launcher as local
+from meshloom.core.distributed import launcher
 from meshloom.data.text.tokenizer import load_tokenizer
 from meshloom.planner import cli as planner_cli
 
@@ -105,7 +105,7 @@ def run(words, capsys):
         assert words[0] == "meshloom"
         words = words[: words.index(">")] if ">" in words else words
         if "--nproc" in words:
-            local.warm_up(support.PRELOAD)
+            launcher.preload(support.PRELOAD)
         status, out, err = support.command(capsys, *words[1:], *_smaller(words[1:]))
     assert not status, f"{shlex.join(words)}\n{err}"
     return out

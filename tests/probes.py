@@ -5,12 +5,12 @@ from pathlib import Path
 
 import torch
 
-from meshloom.core.distributed.context import join
-from meshloom.core.model.local import local_part
-from meshloom.core.setup import model_loading as building
+from meshloom.core.distributed.context import init_distributed
+from meshloom.core.model.local import local_tensor
+from meshloom.core.setup import model_loading
 from meshloom.core.setup.auto import resolve
-from meshloom.core.setup.run_setup import design
-from meshloom.core.workflows import launch as ranks
+from meshloom.core.setup.run_setup import set_up_run
+from meshloom.core.workflows import launch
 from meshloom.core.workflows import train as training
 
 
@@ -24,44 +24,47 @@ class Bomb:
         return Path.touch, (self.path,)
 
 
-def train_compiled_by(seat, recipe, backend):
+def train_compiled_by(rank_info, recipe, backend):
     with torch.compiler.set_stance(force_backend=backend):
-        return training._train(seat, recipe).folder
+        return training._train(rank_info, recipe).folder
 
 
 @contextmanager
-def built(seat, recipe):
+def built(rank_info, recipe):
     """Yield this rank's stepper, and the first step's examples."""
-    hardware, plan = ranks.find_hardware(recipe, seat.local_ranks), design(recipe, seat.world_size)
-    with join(seat, hardware.accelerator, 120) as job:
-        data = ranks.agreed_data(plan, job)
-        plan = resolve(plan, hardware, recipe.train.steps, data.longest)
-        model = building.empty_model(plan, seat.rank, job.device)
-        model.load(building.choose_weights(plan, None)[0])
-        stepper = building.make_stepper(plan, model, hardware.accelerator)
-        yield stepper, data.train.read(0, 0, recipe.train.batch_size)
+    hardware, setup = (
+        launch.find_hardware(recipe, rank_info.local_world_size),
+        set_up_run(recipe, rank_info.world_size),
+    )
+    with init_distributed(rank_info, hardware.accelerator, 120) as ranks:
+        data = launch.agreed_data(setup, ranks)
+        setup = resolve(setup, hardware, recipe.train.steps, data.longest)
+        model = model_loading.empty_model(setup, rank_info.rank, ranks.device)
+        model.load(model_loading.choose_weights(setup, None)[0])
+        train_module = model_loading.make_stepper(setup, model, hardware.accelerator)
+        yield train_module, data.train.read(0, 0, recipe.train.batch_size)
 
 
-def attention_runs_per_block_call(seat, recipe):
-    with built(seat, recipe) as (stepper, examples):
+def attention_runs_per_block_call(rank_info, recipe):
+    with built(rank_info, recipe) as (train_module, examples):
         outer, inner = [], []
-        for stage in stepper.forward.model.stages:
+        for stage in train_module.forward.model.stages:
             for block in stage.blocks.values():
                 block.register_forward_pre_hook(lambda *_: outer.append(None))
                 block.self_attn.register_forward_pre_hook(lambda *_: inner.append(None))
-        stepper.step(examples, 0.1)
+        train_module.step(examples, 0.1)
         return len(inner) / len(outer)
 
 
-def group_timeouts(seat, recipe):
-    with built(seat, recipe) as (stepper, _):
-        meshes = stepper.forward.model.meshes
+def group_timeouts(rank_info, recipe):
+    with built(rank_info, recipe) as (train_module, _):
+        meshes = train_module.forward.model.meshes
         groups = meshes.pp.get_group(), meshes.pipeline_ends
         backends = [group._get_backend(torch.device("cpu")) for group in groups]
         return [backend.options._timeout.total_seconds() for backend in backends]
 
 
-def step_with_a_damaged_replica(seat, recipe):
-    with built(seat, recipe) as (stepper, examples):
-        local_part(stepper.forward.model.shards[-1].parameter).mul_(1 + seat.rank)
-        stepper.step(examples, 0.1)
+def step_with_a_damaged_replica(rank_info, recipe):
+    with built(rank_info, recipe) as (train_module, examples):
+        local_tensor(train_module.forward.model.shards[-1].parameter).mul_(1 + rank_info.rank)
+        train_module.step(examples, 0.1)

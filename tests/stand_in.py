@@ -25,7 +25,7 @@ class StandIn(api.Accelerator):
         stand_in_device.install()
         return 4
 
-    def build(self, local_rank, local_ranks):
+    def build(self, local_rank, local_world_size):
         import torch
 
         return torch.device(self.device_type, 0)
@@ -43,17 +43,17 @@ class StandIn(api.Accelerator):
         return Cpu().peak_memory()  # its tensors are in the host's memory
 
 
-def train(seat, recipe):
+def train(rank_info, recipe):
     """Return the number of operations that ran on the device."""
     import stand_in_device
     from meshloom.core.workflows import train as training
 
     os.environ[SWITCH] = "1"
-    training._train(seat, recipe)
+    training._train(rank_info, recipe)
     return stand_in_device.OnDevice.operations
 
 
-def train_with_a_fault(seat, recipe, fault):
+def train_with_a_fault(rank_info, recipe, fault):
     import torch
 
     from meshloom.core.model import gradients
@@ -65,10 +65,10 @@ def train_with_a_fault(seat, recipe, fault):
         torch.cuda.empty_cache()
 
     gradients.scale = {"tensor": with_a_stray_tensor, "cuda": with_a_cuda_call}[fault]
-    return train(seat, recipe)
+    return train(rank_info, recipe)
 
 
-def generate(seat, run):
+def generate(rank_info, run):
     import meshloom.core
     import stand_in_device
 

@@ -52,10 +52,10 @@ def tiny_recipe_file(folder, *overrides, family="llama"):
 def train(recipe, nproc=1):
     """Train, and return the run folder."""
     from meshloom.core import train as run
-    from meshloom.core.distributed import launcher as local
+    from meshloom.core.distributed import launcher
 
     if nproc > 1:
-        local.warm_up(PRELOAD)
+        launcher.preload(PRELOAD)
     return run(recipe, nproc).folder
 
 

@@ -10,7 +10,7 @@ import transformers
 
 import support
 from meshloom.core import api, generate
-from meshloom.core.distributed import launcher as local
+from meshloom.core.distributed import launcher
 from meshloom.core.recipe import registry
 from meshloom.core.utils.files import read_lines
 
@@ -106,8 +106,8 @@ def test_answers_are_the_same_with_experts_on_ranks_and_compiled(tmp_path, famil
     def recipe(folder, *more):
         return with_eval(tmp_path / folder, *support.SGD, *LOOKING, *more, family=family)
 
-    local.warm_up(support.PRELOAD)
-    run = local.run_ranks(2, probes.train_compiled_by, recipe("two", keys), "aot_eager")[0]
+    launcher.preload(support.PRELOAD)
+    run = launcher.run_ranks(2, probes.train_compiled_by, recipe("two", keys), "aot_eager")[0]
     plain = support.train(recipe("one"))
     support.assert_same_run(run, plain)
     for found, expected in zip(evaluations(run), evaluations(plain), strict=True):

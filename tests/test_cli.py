@@ -117,12 +117,12 @@ def test_summary_when_fully_sharded(tmp_path, capsys):
 @pytest.mark.parametrize("layout", ["{tp: 2, ep: 2}", "{pp: 2, schedule: zbv}"])
 def test_summary_is_what_real_ranks_hold(tmp_path, layout):
     from meshloom.core import summary
-    from meshloom.core.distributed import launcher as local
+    from meshloom.core.distributed import launcher
 
     settings = f"parallel={layout}", "model.config.tie_word_embeddings=true"
     recipe = support.tiny_recipe(tmp_path, *settings, family="qwen3_moe")
-    local.warm_up(support.PRELOAD)
-    assert summary(recipe, 4).per_device == local.run_ranks(4, on_ranks.values_held, recipe)
+    launcher.preload(support.PRELOAD)
+    assert summary(recipe, 4).per_device == launcher.run_ranks(4, on_ranks.values_held, recipe)
 
 
 MISTAKES = {

@@ -13,7 +13,7 @@ import support
 from meshloom.conformance import check_plugin, checks_for, torch_private, undeclared_functions
 from meshloom.conformance.autograd import torch_db
 from meshloom.conformance.autograd.examiner import examine
-from meshloom.core.distributed import launcher as local
+from meshloom.core.distributed import launcher
 from meshloom.core.recipe import registry
 
 ROOT = Path(__file__).parents[1]
@@ -28,7 +28,7 @@ def ours(kind):
 
 @pytest.fixture(autouse=True)
 def _warm_ranks():
-    local.warm_up(support.PRELOAD)
+    launcher.preload(support.PRELOAD)
 
 
 def passed(name, kind=None, options=None, **settings):
@@ -45,7 +45,7 @@ def passed(name, kind=None, options=None, **settings):
 def test_family(name):
     family = registry.MODELS.load(name)
     required = {"meta_init", "first_step", "shortcuts", "resume", "export", "lora", "dp"}
-    required |= set() if family.anatomy.opaque else {"packing", "memory", "tp", "pp", "cp"}
+    required |= set() if family.anatomy.generic else {"packing", "memory", "tp", "pp", "cp"}
     required |= {"ep"} if family.anatomy.experts else set()
     assert passed(name, "models") >= required
 

@@ -23,8 +23,7 @@ import typer
 
 import support
 from meshloom.core import api, load_recipe, recipe_schema
-from meshloom.core.recipe import parsing as syntax
-from meshloom.core.recipe import registry
+from meshloom.core.recipe import parsing, registry
 
 PAGES = {
     str(path.relative_to(manual.ROOT)): path.read_text()
@@ -161,7 +160,7 @@ def test_flags_in_the_prose_exist(page):
 
 def test_recipes_in_the_docs_are_valid():
     validator = jsonschema.Draft202012Validator(recipe_schema())
-    found = [syntax.parse(b, page) for page in PAGES for b in manual.blocks(PAGES[page], "yaml")]
+    found = [parsing.parse(b, page) for page in PAGES for b in manual.blocks(PAGES[page], "yaml")]
     recipes = [values for values in found if values and "devices_per_node" not in values]
     assert len(recipes) > 3
     for values in recipes:

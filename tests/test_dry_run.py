@@ -7,7 +7,7 @@ import pytest
 import on_ranks
 import support
 from meshloom.core import dry_run
-from meshloom.core.distributed import launcher as local
+from meshloom.core.distributed import launcher
 from meshloom.core.recipe.loading import parse_recipe
 from support import LORA
 
@@ -42,8 +42,8 @@ def test_peak_is_within_5_percent_of_the_allocators(tmp_path, ranks, overrides):
     rows = [{"input_ids": list(range(row, row + 128))} for row in range(16)]  # no shared prefix
     support.write_rows(tmp_path / "train.jsonl", rows)
     recipe = parse_recipe(support.tiny_values(tmp_path, *MODEL, *overrides))
-    local.warm_up(support.PRELOAD)
-    measured = local.run_ranks(ranks, on_ranks.allocator_peak, recipe)[0] / 2**20
+    launcher.preload(support.PRELOAD)
+    measured = launcher.run_ranks(ranks, on_ranks.allocator_peak, recipe)[0] / 2**20
     assert dry_run(recipe, ranks).peak_memory_mb == pytest.approx(measured, rel=0.05)
 
 

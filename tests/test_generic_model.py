@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 import oracles
 import support
 from meshloom.core import api, export, generate
-from meshloom.core.generation.inference_model import Standalone
-from meshloom.core.setup.run_setup import design
+from meshloom.core.generation.inference_model import InferenceModel
+from meshloom.core.setup.run_setup import set_up_run
 from meshloom.core.workflows.dry_run import dry_run
 from support import LORA, SGD
 
@@ -141,7 +141,7 @@ def test_an_adapter_on_a_tied_end_as_a_source(tmp_path, target, caplog):
     model = peft.get_peft_model(load(save(tmp_path, config_of("bloom"))), settings, revision="v1")
     model.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
     ids = torch.arange(5, 25)[None]
-    found = Standalone.of_source(str(tmp_path / "adapter"), exact=True).logits(ids)
+    found = InferenceModel.of_source(str(tmp_path / "adapter"), exact=True).logits(ids)
     assert support.relative_error(found, oracles.logits(model.eval(), ids)) < 1e-5
     assert "was trained on the revision 'v1' of its base" in caplog.text
 
@@ -212,7 +212,7 @@ def test_other_layouts_are_refused(tmp_path, key):
 
 def test_the_planner_is_not_asked_and_a_dry_run_says_when_it_cannot_tell(tmp_path):
     recipe = support.tiny_recipe(tmp_path, "parallel=auto", family="transformers")
-    assert design(recipe, 4).layout.describe() == "dp_shard=4"
+    assert set_up_run(recipe, 4).layout.describe() == "dp_shard=4"
     source = save(tmp_path, config_of("olmoe"))
     with pytest.raises(api.UserError, match="a dry run has none"):
         dry_run(oracles.from_source(tmp_path, source, "data.max_length=8"))

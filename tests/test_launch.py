@@ -17,7 +17,7 @@ import on_ranks
 import oracles
 import support
 from meshloom.core import api, diagnose, evaluate, train
-from meshloom.core.distributed import launcher as local
+from meshloom.core.distributed import launcher
 from meshloom.core.utils.console import log
 from support import SGD
 
@@ -31,7 +31,7 @@ ON_RANK_1 = "objective={type: sabotaged, lines: [8]}"
 def _environment(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_nameindex()[0][1])
-    local.warm_up(support.PRELOAD)
+    launcher.preload(support.PRELOAD)
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,7 @@ def test_the_rank_at_fault_is_named_and_none_is_left(tmp_path, action, message):
 @pytest.mark.exhaustive
 def test_a_download_on_one_host_alone_is_not_timed(tmp_path):
     recipe = support.tiny_recipe(tmp_path, "parallel.timeout=8")
-    assert local.run_ranks(2, on_ranks.train_after_a_slow_download, recipe, 13) == [3, 3]
+    assert launcher.run_ranks(2, on_ranks.train_after_a_slow_download, recipe, 13) == [3, 3]
 
 
 def test_sigterm_on_one_rank_saves_one_step_on_all(tmp_path):
@@ -78,7 +78,7 @@ def test_ranks_that_read_different_data_are_refused(tmp_path):
     support.write_rows(other := tmp_path / "other.jsonl", support.token_rows(23, seed=3))
     recipes = support.tiny_recipe(tmp_path), support.tiny_recipe(tmp_path, f"data.train={other}")
     with pytest.raises(api.UserError, match="data on rank 1 is not that on rank 0"):
-        local.run_ranks(2, on_ranks.train_each_its_own, recipes)
+        launcher.run_ranks(2, on_ranks.train_each_its_own, recipes)
 
 
 def test_evaluation_on_another_layout(tmp_path):
@@ -129,14 +129,14 @@ def test_ctrl_c_at_the_terminal_saves_and_stops_all_ranks(tmp_path):
     ("number", "stop"), [(signal.SIGTERM, SystemExit), (signal.SIGINT, KeyboardInterrupt)]
 )
 def test_a_signal_before_the_ranks_exist_is_not_lost(tmp_path, monkeypatch, number, stop):
-    start = local._start
+    start = launcher._start
 
     def after_slow_imports(place, *rest):
         if place[0] == 0:
             os.kill(os.getpid(), number)
         return start(place, *rest)
 
-    monkeypatch.setattr(local, "_start", after_slow_imports)
+    monkeypatch.setattr(launcher, "_start", after_slow_imports)
     with pytest.raises(stop):
         train(support.tiny_recipe(tmp_path), nproc=2)
     assert not multiprocessing.active_children()
@@ -146,7 +146,7 @@ def test_a_signal_before_the_ranks_exist_is_not_lost(tmp_path, monkeypatch, numb
 @pytest.mark.parametrize(("error", "is_shown"), [("KeyboardInterrupt", False), ("OSError", True)])
 def test_ctrl_c_during_the_ranks_imports_prints_no_traceback(tmp_path, error, is_shown):
     (tmp_path / "interrupted.py").write_text(f"raise {error}")
-    script = "from meshloom.core.distributed import launcher; launcher.warm_up(['interrupted'])"
+    script = "from meshloom.core.distributed import launcher; launcher.preload(['interrupted'])"
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
     assert (b"Traceback" in done.stderr) == is_shown
 
@@ -155,11 +155,11 @@ def test_ranks_speak_when_the_caller_has_set_up_the_root_logger(monkeypatch, cap
     monkeypatch.setattr(log, "handlers", [])
     caplog.set_level(logging.NOTSET, log.name)
     caplog.set_level(logging.INFO)
-    assert local.run_ranks(1, on_ranks.shows_notes) == [True]
+    assert launcher.run_ranks(1, on_ranks.shows_notes) == [True]
 
 
 def test_only_the_recipes_own_plugins_are_imported_for_the_ranks(tmp_path, monkeypatch):
-    monkeypatch.setattr(local, "warm_up", (modules := []).extend)
+    monkeypatch.setattr(launcher, "preload", (modules := []).extend)
     source = oracles.save_tiny(tmp_path / "model", "gpt2")
     with pytest.raises(api.UserError, match="tp"):
         train(oracles.from_source(tmp_path, source, "parallel.tp=3"), nproc=2)

@@ -8,7 +8,7 @@ import probes
 import pytest
 
 import support
-from meshloom.core.distributed import launcher as local
+from meshloom.core.distributed import launcher
 from meshloom.core.recipe import registry
 from support import LORA, SGD
 
@@ -97,8 +97,8 @@ def test_first_stages_with_nothing_to_train(check, schedule):
 
 
 def _probe(function, folder, *overrides):
-    local.warm_up(support.PRELOAD)
-    return local.run_ranks(2, function, support.tiny_recipe(folder, "parallel.pp=2", *overrides))
+    launcher.preload(support.PRELOAD)
+    return launcher.run_ranks(2, function, support.tiny_recipe(folder, "parallel.pp=2", *overrides))
 
 
 def test_a_split_backward_recomputes_each_block_once(tmp_path):
@@ -179,8 +179,8 @@ def test_every_kind_of_parallelism_can_be_traced(tmp_path, family, sizes):
     recipe = support.tiny_recipe(
         tmp_path / "a", *model, *COMPILED, f"parallel={sizes}", family=family
     )
-    local.warm_up(support.PRELOAD)
-    found = local.run_ranks(4, probes.train_compiled_by, recipe, "aot_eager")[0]
+    launcher.preload(support.PRELOAD)
+    found = launcher.run_ranks(4, probes.train_compiled_by, recipe, "aot_eager")[0]
     support.assert_same_run(
         found, support.train(support.tiny_recipe(tmp_path / "b", *model, family=family))
     )

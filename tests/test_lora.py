@@ -16,11 +16,11 @@ from peft.utils.incremental_pca import IncrementalPCA
 import oracles
 import support
 from meshloom.core import api, export
-from meshloom.core.generation.inference_model import Standalone
-from meshloom.core.model.initial_weights import starting_weights
+from meshloom.core.generation.inference_model import InferenceModel
+from meshloom.core.model.initial_weights import initial_weights_of
 from meshloom.core.recipe.changes import check_changes
-from meshloom.core.setup.run_setup import design
-from meshloom.core.setup.trained_model import Trained
+from meshloom.core.setup.run_setup import set_up_run
+from meshloom.core.setup.trained_model import TrainedModel
 from meshloom.lora.section import Lora
 from support import SGD
 
@@ -92,7 +92,7 @@ def _named(tensors):
 
 
 def _logits(run):
-    return Standalone.of_trained(Trained.open(str(run)), None).logits(IDS)
+    return InferenceModel.of_trained(TrainedModel.open(str(run)), None).logits(IDS)
 
 
 def _assert_logits(found, expected):
@@ -104,7 +104,7 @@ def _assert_exports(run, source):
     assert support.relative_error(oracles.logits(oracles.load(source), IDS), expected) > 0.01
     for model in (oracles.load(source, run / "export"), oracles.load(export(run, merge=True))):
         _assert_logits(oracles.logits(model, IDS), expected)
-    _assert_logits(Standalone.of_source(str(run / "export"), exact=True).logits(IDS), expected)
+    _assert_logits(InferenceModel.of_source(str(run / "export"), exact=True).logits(IDS), expected)
 
 
 @pytest.mark.parametrize(
@@ -124,7 +124,7 @@ def test_an_adapter_by_peft_goes_on_with_pefts_gradients(tmp_path, sources, sour
     assert support.values_of(run) == [pytest.approx(oracles.backward(model, ROWS[:7]), rel=1e-6)]
     support.assert_close(support.first_gradients(run), _named(oracles.gradients(model)), 1e-5)
     expected = oracles.logits(model, IDS)
-    _assert_logits(Standalone.of_source(str(folder), exact=True).logits(IDS), expected)
+    _assert_logits(InferenceModel.of_source(str(folder), exact=True).logits(IDS), expected)
     _assert_exports(run, sources[source])
 
 
@@ -365,22 +365,22 @@ def test_stored_tokens_must_be_in_the_config_and_in_the_vocabulary(tmp_path, sou
     for ids, message in [([1], "no adapter_config.json with their"), ([1, 263], "fit no layer")]:
         path.write_text(json.dumps(config | {"trainable_token_indices": ids}))
         with pytest.raises(api.UserError, match=message):
-            Standalone.of_source(str(tmp_path))
+            InferenceModel.of_source(str(tmp_path))
 
 
 def test_what_is_frozen_already_gets_no_adapter(tmp_path, sources):
     def adapted(**lora):
-        blueprint = design(oracles.from_source(tmp_path, sources["llama"]), 1).blueprint
-        blueprint.module.model.layers[0].requires_grad_(False)
-        Lora(**lora).build(blueprint)
-        return blueprint
+        spec = set_up_run(oracles.from_source(tmp_path, sources["llama"]), 1).spec
+        spec.module.model.layers[0].requires_grad_(False)
+        Lora(**lora).build(spec)
+        return spec
 
-    blueprint = adapted(target_modules="all-linear", modules_to_save="input_layernorm")
-    trained = {name for name, p in blueprint.module.named_parameters() if p.requires_grad}
+    spec = adapted(target_modules="all-linear", modules_to_save="input_layernorm")
+    trained = {name for name, p in spec.module.named_parameters() if p.requires_grad}
     assert len(trained) == 15
     assert all(name.startswith("model.layers.1.") for name in trained)
-    weights = starting_weights(blueprint, None, strict=True, seed=0).weights
-    blueprint.adapter.save(weights, tmp_path, "")
+    weights = initial_weights_of(spec, None, strict=True, seed=0).weights
+    spec.adapter.save(weights, tmp_path, "")
     theirs = oracles.parameters(oracles.load(sources["llama"], tmp_path))
     assert _named(theirs).keys() == trained
     for key in ("target_modules", "modules_to_save"):
@@ -453,13 +453,13 @@ def test_an_adapter_of_another_model_is_refused(tmp_path, sources):
         _train(tmp_path, sources["llama"], lora | {"pretrained_lora_path": str(folder)})
     (folder / "base").symlink_to(sources["llama"])
     with pytest.raises(api.UserError, match=r"fit no layer: model.norm.weight, .*up_proj"):
-        Standalone.of_source(str(folder))
+        InferenceModel.of_source(str(folder))
 
 
 def test_an_adapter_on_a_base_that_is_stored_without_its_head(tmp_path, sources):
     oracles.load(sources["gpt2"]).transformer.save_pretrained(base := tmp_path / "base")
     model = _random_peft(base, {"target_modules": ["c_proj", "lm_head"]}, tmp_path / "adapter")
-    found = Standalone.of_source(str(tmp_path / "adapter"), exact=True).logits(IDS)
+    found = InferenceModel.of_source(str(tmp_path / "adapter"), exact=True).logits(IDS)
     _assert_logits(found, oracles.logits(model, IDS))
 
 

@@ -14,11 +14,11 @@ from bitsandbytes import functional
 import oracles
 import support
 from meshloom.core import api, dry_run, evaluate, export, generate
-from meshloom.core.generation.inference_model import Standalone
+from meshloom.core.generation.inference_model import InferenceModel
 from meshloom.core.recipe import registry
 from meshloom.core.setup.param_counts import summarise
-from meshloom.core.setup.run_setup import design
-from meshloom.core.setup.trained_model import Trained
+from meshloom.core.setup.run_setup import set_up_run
+from meshloom.core.setup.trained_model import TrainedModel
 from meshloom.lora.product import quantized_linear
 from meshloom.lora.quantized import Quantized
 from meshloom.lora.update import lazy
@@ -58,7 +58,7 @@ def _train(folder, source, lora, *overrides):
 
 
 def _logits(run):
-    return Standalone.of_trained(Trained.open(str(run)), None).logits(IDS)
+    return InferenceModel.of_trained(TrainedModel.open(str(run)), None).logits(IDS)
 
 
 def _assert_logits(found, expected):
@@ -156,7 +156,7 @@ def test_gradients_and_exports_are_those_of_peft_on_a_quantised_base(
     assert support.relative_error(unquantised, expected) > 1e-3
     _assert_logits(_logits(run), expected)
     _assert_logits(oracles.logits(oracles.load(export(run, merge=True)), IDS), expected)
-    _assert_logits(Standalone.of_source(str(run / "export"), exact=True).logits(IDS), expected)
+    _assert_logits(InferenceModel.of_source(str(run / "export"), exact=True).logits(IDS), expected)
 
 
 @pytest.mark.parametrize(
@@ -174,7 +174,7 @@ def test_a_start_leaves_the_quantised_model_as_it_is(tmp_path, sources, lora):
 
 def _effective(run):
     """Each weight with its adapter merged in."""
-    return {key: t.whole() for key, t in Trained.open(str(run)).weights().tensors.items()}
+    return {key: t.whole() for key, t in TrainedModel.open(str(run)).weights().tensors.items()}
 
 
 @pytest.mark.parametrize("iterations", [1, 3])
@@ -232,7 +232,7 @@ def test_interrupt_resume_evaluate_generate_and_export(tmp_path, sources, source
     export(run, tmp_path / "verified", verify=True)
     merged = export(run, merge=True)
     _assert_logits(oracles.logits(oracles.load(merged), IDS), _logits(run))
-    held = Standalone.of_source(str(run)).model.shards
+    held = InferenceModel.of_source(str(run)).model.shards
     assert any(shard.parameter.dtype == torch.uint8 for shard in held)
     replies = {generate(model, "ab", max_new_tokens=3, chat=False) for model in (run, merged)}
     assert len(replies) == 1
@@ -326,9 +326,9 @@ def test_every_family_exports_what_it_trained(tmp_path, family):
 def test_the_summary_and_the_dry_run_count_bytes(tmp_path, family):
     settings = ("model.config.num_hidden_layers=4", "data.max_length=4", "train.batch_size=2")
     plain, nf4 = (_wide(tmp_path, lora, *settings, family=family) for lora in ({}, NF4))
-    before, after = (summarise(design(recipe, 2)) for recipe in (plain, nf4))
+    before, after = (summarise(set_up_run(recipe, 2)) for recipe in (plain, nf4))
     assert (after.total, after.per_device) == (before.total, before.per_device)
-    model = design(plain, 1).blueprint.module
+    model = set_up_run(plain, 1).spec.module
     count = sum(
         p.numel() for n, p in model.named_parameters() if n.endswith(("proj", "proj.weight"))
     )
@@ -340,14 +340,14 @@ def test_the_summary_and_the_dry_run_count_bytes(tmp_path, family):
 
 def test_mistakes(tmp_path, monkeypatch):
     with pytest.raises(api.UserError, match=r"cut through .*o_proj.* 64 / 2 .*dp_shard=2"):
-        design(_wide(tmp_path, NF4, "model.config.head_dim=16", "parallel.tp=2"), 2)
+        set_up_run(_wide(tmp_path, NF4, "model.config.head_dim=16", "parallel.tp=2"), 2)
     with pytest.raises(api.UserError, match="finds no frozen linear layer"):
-        design(_wide(tmp_path, LOFTQ | {"target_modules": ["lm_head"]}), 1)
+        set_up_run(_wide(tmp_path, LOFTQ | {"target_modules": ["lm_head"]}), 1)
     with pytest.raises(api.UserError, match="needs a rank of at most 64"):
-        design(_wide(tmp_path, LOFTQ | {"rank": 65}), 1)
+        set_up_run(_wide(tmp_path, LOFTQ | {"rank": 65}), 1)
     monkeypatch.setitem(sys.modules, "bitsandbytes", None)
     with pytest.raises(api.UserError, match=r"meshloom\[qlora\]"):
-        design(_wide(tmp_path, NF4), 1)
+        set_up_run(_wide(tmp_path, NF4), 1)
 
 
 def test_an_export_records_its_quantisation(tmp_path, sources, caplog):
@@ -363,4 +363,4 @@ def test_an_export_records_its_quantisation(tmp_path, sources, caplog):
     ]:
         (folder / "quantization.json").write_text(json.dumps(record | change))
         with pytest.raises(api.UserError, match=message):
-            Standalone.of_source(str(folder))
+            InferenceModel.of_source(str(folder))

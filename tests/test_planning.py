@@ -12,7 +12,7 @@ from meshloom import planner
 from meshloom.core import api, dry_run, measure_cluster
 from meshloom.core.recipe import registry
 from meshloom.core.recipe.loading import parse_recipe
-from meshloom.core.setup.run_setup import design
+from meshloom.core.setup.run_setup import set_up_run
 from support import LORA, SGD
 
 SMALL = (
@@ -106,9 +106,9 @@ def test_memory_with_a_teacher_or_pairs_is_within_5_percent(tmp_path, ranks, tea
 
 def test_auto_refuses_a_teacher_that_does_not_fit(tmp_path):
     keys = *SMALL, "parallel=auto", f"train.cluster={cluster_file(tmp_path, 40)}"
-    assert design(support.tiny_recipe(tmp_path, *keys), 2).is_auto
+    assert set_up_run(support.tiny_recipe(tmp_path, *keys), 2).is_auto
     with pytest.raises(api.UserError, match="Nothing fits"):
-        design(support.tiny_recipe(tmp_path, *keys, distilling(tmp_path)), 2)
+        set_up_run(support.tiny_recipe(tmp_path, *keys, distilling(tmp_path)), 2)
 
 
 def test_a_stored_plan_trains_like_one_process(tmp_path, capsys):
@@ -134,7 +134,7 @@ def test_a_stored_plan_trains_like_one_process(tmp_path, capsys):
         (2, "parallel.plan=absent.json", "Cannot read absent.json"),
     ]:
         with pytest.raises(api.UserError, match=message):
-            design(support.tiny_recipe(tmp_path, *keys, override), ranks)
+            set_up_run(support.tiny_recipe(tmp_path, *keys, override), ranks)
 
 
 @pytest.mark.distributed
@@ -144,16 +144,16 @@ def test_auto_fits_a_model_that_replicas_do_not_and_resumes_with_its_choice(tmp_
     recipe = support.tiny_recipe(tmp_path, *keys)
     run = support.train(recipe, 2)
     predicted = facts(run)["predicted"]
-    assert 16 * planner.read_model(design(recipe, 2).blueprint.config).parameters > 15 * 2**20
+    assert 16 * planner.read_model(set_up_run(recipe, 2).spec.config).parameters > 15 * 2**20
     assert predicted["peak_memory_mb"] <= 15
     assert facts(run)["measured"]["step_time_s"] > 0
 
     monkeypatch.setattr(planner, "search", None, raising=False)
-    again = design(recipe, 2).recipe
+    again = set_up_run(recipe, 2).recipe
     assert again.train.micro_batch_tokens == predicted["train"]["micro_batch_tokens"]
     monkeypatch.undo()
     with pytest.raises(api.UserError, match=r"Nothing fits on 1 x cpu.*use 2 devices"):
-        design(recipe, 1)
+        set_up_run(recipe, 1)
 
 
 def test_the_trainer_says_what_it_chose_and_how_it_went(tmp_path, capsys):

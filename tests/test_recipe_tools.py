@@ -9,8 +9,7 @@ import pytest
 
 import support
 from meshloom.core import api, init_recipe, load_recipe, parse_recipe, recipe_schema
-from meshloom.core.recipe import parsing as syntax
-from meshloom.core.recipe import registry
+from meshloom.core.recipe import parsing, registry
 from meshloom.core.recipe.json_schema import Generator
 from meshloom.core.recipe.loading import with_overrides
 
@@ -38,7 +37,7 @@ def test_the_examples_and_stored_recipes_are_valid(validator):
     files = [*ROOT.glob("examples/*/*.yaml"), ROOT / "tests/format1/run/recipe.yaml"]
     assert len(files) > 9
     for file in files:
-        validator.validate(syntax.read_file(file))
+        validator.validate(parsing.read_file(file))
 
 
 @pytest.mark.parametrize(
@@ -122,7 +121,7 @@ def test_a_plugins_key_that_json_cannot_describe_takes_anything():
 def test_the_starter_is_valid_and_its_comments_hold_the_defaults(validator, capsys):
     assert support.command(capsys, "init", "model", "rows.jsonl")[:2] == (0, "recipe.yaml\n")
     text = Path("recipe.yaml").read_text()
-    validator.validate(syntax.parse(text, "it"))
+    validator.validate(parsing.parse(text, "it"))
     assert "  ## Examples per optimizer step, over all devices.\n  # batch_size: 8\n" in text
     Path("all.yaml").write_text(text.replace("  # ", "  ").replace("# output:", "output:"))
     recipe = load_recipe(["recipe.yaml"])

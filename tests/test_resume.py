@@ -28,7 +28,7 @@ from meshloom.core import (
 )
 from meshloom.core.checkpoint import manifest
 from meshloom.core.checkpoint.storage import LocalStorage
-from meshloom.core.distributed import launcher as local
+from meshloom.core.distributed import launcher
 from support import LORA
 
 SIX = ("train.steps=6", "optimizer.lr=0.01", "data.shuffle=true")
@@ -93,7 +93,7 @@ def test_a_chain_of_layouts(tmp_path, family, settings):
     for leg, (nproc, layout) in enumerate(legs):
         if leg:
             again = tmp_path / f"again{leg}"
-            local.run_ranks(nproc, on_ranks.load_and_save, recipe("chain", *layout), again)
+            launcher.run_ranks(nproc, on_ranks.load_and_save, recipe("chain", *layout), again)
             loaded = support.stored(again, 2 * leg, "")
             support.assert_identical(loaded, support.stored(tmp_path / "chain/run", 2 * leg, ""))
         run = support.train(
@@ -465,6 +465,6 @@ def test_a_whole_model_is_evaluated_without_its_source(tmp_path, finished, nproc
     run = support.train(support.tiny_recipe(tmp_path, *settings, "train.steps=1"))
     shutil.rmtree(source)
     if nproc > 1:
-        local.warm_up(support.PRELOAD)
+        launcher.preload(support.PRELOAD)
     loss = evaluate(run, nproc=nproc)["eval_loss"]
     assert loss == pytest.approx(support.values_of(run, "eval_loss")[-1])

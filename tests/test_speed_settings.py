@@ -12,13 +12,13 @@ from torch.utils.flop_counter import FlopCounterMode
 import support
 from meshloom.core import api
 from meshloom.core.builtin.cpu import Cpu
-from meshloom.core.checkpoint.manifest import Progress
-from meshloom.core.distributed.rank_info import Seat
+from meshloom.core.checkpoint.manifest import TrainProgress
+from meshloom.core.distributed.rank_info import RankInfo
 from meshloom.core.recipe import registry
-from meshloom.core.setup.run_setup import design
+from meshloom.core.setup.run_setup import set_up_run
 from meshloom.core.training import tuning
-from meshloom.core.training.prefetch import Feed
-from meshloom.core.training.work import Work
+from meshloom.core.training.prefetch import Prefetcher
+from meshloom.core.training.work import FlopCounter
 
 AUTO = "train.micro_batch_tokens=auto"
 
@@ -28,17 +28,17 @@ def test_the_products_are_counted_as_torch_counts_them(tmp_path, family):
     recipe = support.tiny_recipe(tmp_path, "train.fuse=false", family=family)
     extra = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
     with (
-        probes.built(Seat(), recipe) as (stepper, examples),
+        probes.built(RankInfo(), recipe) as (train_module, examples),
         FlopCounterMode(display=False, custom_mapping=extra) as counter,
     ):
-        result = stepper.step(examples, 0.1)
+        result = train_module.step(examples, 0.1)
     counts = counter.get_flop_counts()["Global"]
     products = sum(
         count
         for operation, count in counts.items()
         if str(operation).partition(".")[2] in ("mm", "addmm", "addmm_")
     )
-    work, lengths = Work.of(design(recipe, 1)), [len(e.input_ids) for e in examples]
+    work, lengths = FlopCounter.of(set_up_run(recipe, 1)), [len(e.input_ids) for e in examples]
     attention = 4 * 12 * 32 * sum(n * (n + 1) // 2 for n in lengths)
     assert work.of_step(result, sum(lengths)) == pytest.approx(products + attention, rel=1e-3)
 
@@ -72,12 +72,12 @@ class _Numbers:
 
 
 def test_the_next_batch_is_read_ahead_and_fails_in_its_own_step():
-    feed, progress = Feed(numbers := _Numbers(), 3, last_step=9), Progress()
-    assert feed.take(progress) == [(0, 0), (0, 1), (0, 2)]
+    prefetcher, progress = Prefetcher(numbers := _Numbers(), 3, last_step=9), TrainProgress()
+    assert prefetcher.take(progress) == [(0, 0), (0, 1), (0, 2)]
     assert all(numbers.asked.acquire(timeout=60) for _ in range(2))
-    assert [feed.take(progress)[-1] for _ in range(2)] == [(0, 4), (1, 2)]
+    assert [prefetcher.take(progress)[-1] for _ in range(2)] == [(0, 4), (1, 2)]
     with pytest.raises(api.UserError, match="unreadable"):
-        feed.take(progress)
+        prefetcher.take(progress)
     assert (progress.step, progress.epoch, progress.position) == (3, 1, 3)
 
 

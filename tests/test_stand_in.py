@@ -10,7 +10,7 @@ import stand_in
 import support
 from meshloom import core
 from meshloom.core import api
-from meshloom.core.distributed import launcher as local
+from meshloom.core.distributed import launcher
 from support import LORA, SGD
 
 ON_IT = "train.accelerator=stand_in"
@@ -18,8 +18,8 @@ exhaustive = pytest.mark.exhaustive
 
 
 def in_fresh_processes(count, function, *arguments):
-    local.warm_up(support.PRELOAD)
-    return local.run_ranks(count, function, *arguments)
+    launcher.preload(support.PRELOAD)
+    return launcher.run_ranks(count, function, *arguments)
 
 
 def train(folder, *settings, family="llama", ranks=1):

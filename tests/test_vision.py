@@ -14,11 +14,11 @@ import transformers
 
 import support
 from meshloom.core import api, generate, parse_recipe
-from meshloom.core.distributed import launcher as local
-from meshloom.core.distributed.rank_info import Seat
+from meshloom.core.distributed import launcher
+from meshloom.core.distributed.rank_info import RankInfo
 from meshloom.core.recipe import registry
 from meshloom.core.setup.param_counts import summarise
-from meshloom.core.setup.run_setup import design
+from meshloom.core.setup.run_setup import set_up_run
 from meshloom.core.workflows.dry_run import dry_run
 from meshloom.core.workflows.launch import prepare_data
 
@@ -211,10 +211,10 @@ def test_sharing_samples_warns_and_changes_no_result(run, recipe, tmp_path):
 
 @pytest.mark.distributed
 def test_sharing_samples_finds_a_rank_that_differs(recipe):
-    local.warm_up(support.PRELOAD)
+    launcher.preload(support.PRELOAD)
     keys = "parallel.vision.share_samples_across_dp=true", "parallel.dp_replicate=2"
     with pytest.raises(api.RunError, match="their loss sums differ"):
-        local.run_ranks(2, probes.step_with_a_damaged_replica, recipe("idefics3", *keys))
+        launcher.run_ranks(2, probes.step_with_a_damaged_replica, recipe("idefics3", *keys))
 
 
 def test_a_teacher_prepares_images_as_its_student_does(run, source):
@@ -231,8 +231,8 @@ def test_rows_in_memory_find_images_from_the_current_folder(run, recipe, data, m
 
 
 def test_a_prompt_may_end_early_or_hold_the_image_token_again(recipe):
-    plan = design(recipe("qwen3_vl"), 1)
-    tokens, (example,) = plan.image_tokens, prepare_data(plan, Seat()).train.read(0, 2, 3)
+    plan = set_up_run(recipe("qwen3_vl"), 1)
+    tokens, (example,) = plan.image_tokens, prepare_data(plan, RankInfo()).train.read(0, 2, 3)
     (_, first), (_, second) = api.images_of(example, tokens)
     for ids, count in ((example.input_ids[: second[0]], 1), (np.append(example.input_ids, 257), 2)):
         with pytest.raises(api.UserError, match="Prepare the data"):
@@ -243,7 +243,7 @@ def test_a_prompt_may_end_early_or_hold_the_image_token_again(recipe):
 
 
 def test_the_summary_counts_a_replicated_tower_whole(recipe):
-    modules = summarise(design(recipe("idefics3", "parallel.vision.dp_shard=1"), 2)).modules
+    modules = summarise(set_up_run(recipe("idefics3", "parallel.vision.dp_shard=1"), 2)).modules
     tower, text = modules["model.vision_model"], modules["model.text_model"]
     assert (tower.per_device, tower.trainable) == ([tower.total] * 2, 0)
     assert sum(text.per_device) == text.total
@@ -268,11 +268,11 @@ def test_dry_run(recipe, family):
 )
 def test_mistakes_are_refused_before_launch(recipe, key, message):
     with pytest.raises(api.UserError, match=message):
-        design(recipe("idefics3", key), 2)
+        set_up_run(recipe("idefics3", key), 2)
 
 
 def test_a_text_model_refuses_vision_keys_and_images(tmp_path, data):
     with pytest.raises(api.UserError, match="trains no vision tower"):
-        design(support.tiny_recipe(tmp_path, UNFROZEN), 1)
+        set_up_run(support.tiny_recipe(tmp_path, UNFROZEN), 1)
     with pytest.raises(api.UserError, match=r"train.jsonl:1: .* the model takes none"):
         support.train(support.tiny_recipe(tmp_path, f"data.train={data}"))

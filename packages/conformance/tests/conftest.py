@@ -8,7 +8,7 @@ import pytest
 
 import support
 from meshloom.conformance import check_plugin
-from meshloom.core.distributed import launcher as local
+from meshloom.core.distributed import launcher
 from meshloom.core.recipe import registry
 
 _MODULES = ("broken_families", "broken_functions", "broken_others")
@@ -16,7 +16,7 @@ _MODULES = ("broken_families", "broken_functions", "broken_others")
 
 @pytest.fixture(autouse=True)
 def _warm_ranks():
-    local.warm_up(support.PRELOAD)
+    launcher.preload(support.PRELOAD)
 
 
 @pytest.fixture(scope="module")

@@ -13,8 +13,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention, silu
 
 from meshloom.core.kernels import pointwise
-from meshloom.core.kernels.cpu import compiler as library
-from meshloom.core.kernels.cpu import gate
+from meshloom.core.kernels.cpu import compiler, gate
 from meshloom.core.kernels.cpu import native as tiles
 from meshloom.core.kernels.cpu.attention import Reach
 from meshloom.core.kernels.cpu.cpu_attention import CpuAttention
@@ -24,13 +23,13 @@ pytestmark = pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
 
 @functools.cache
 def _of_width(lanes):
-    return ctypes.CDLL(str(library._built("gcc", (*library._FLAGS, f"-DLANES={lanes}"))))
+    return ctypes.CDLL(str(compiler._built("gcc", (*compiler._FLAGS, f"-DLANES={lanes}"))))
 
 
 @pytest.fixture(params=[4, 8, 16], ids="{} lanes".format)
 def lanes(request, monkeypatch):
     """gcc computes a vector of any width with those that this processor has."""
-    monkeypatch.setattr(library, "load", functools.partial(_of_width, request.param))
+    monkeypatch.setattr(compiler, "load", functools.partial(_of_width, request.param))
 
 
 def _case(seed):
@@ -119,7 +118,7 @@ def test_the_gate_and_its_gradients(lanes, spread):
 @pytest.fixture
 def unbuilt(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    monkeypatch.setattr(library, "load", library.load.__wrapped__)
+    monkeypatch.setattr(compiler, "load", compiler.load.__wrapped__)
     monkeypatch.setattr(logging.getLogger("meshloom"), "propagate", True)
 
 
@@ -130,32 +129,32 @@ def _attention_is_right():
 
 def test_without_gcc_torch_does_the_work(unbuilt, monkeypatch, tmp_path, caplog):
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert library.load() is None
+    assert compiler.load() is None
     _attention_is_right()
     assert not caplog.text
 
 
 def test_a_failed_build_is_reported_and_torch_does_the_work(unbuilt, monkeypatch, caplog):
-    monkeypatch.setattr(library, "_FLAGS", ("-fno-such-option",))
+    monkeypatch.setattr(compiler, "_FLAGS", ("-fno-such-option",))
     _attention_is_right()
     assert "could not be built" in caplog.text
     assert "no-such-option" in caplog.text
 
 
 def test_it_is_built_once_and_not_loaded_from_where_others_can_write(unbuilt, caplog):
-    file = Path(library.load()._name)
+    file = Path(compiler.load()._name)
     inode = file.stat().st_ino
-    assert Path(library.load()._name).stat().st_ino == inode
+    assert Path(compiler.load()._name).stat().st_ino == inode
     file.parent.chmod(0o777)
-    assert library.load() is None
+    assert compiler.load() is None
     assert "Others could write" in caplog.text
 
 
 def test_a_damaged_library_is_built_again_by_the_next_run(unbuilt, caplog):
-    library._built("gcc", library._FLAGS).write_bytes(b"")
-    assert library.load() is None
+    compiler._built("gcc", compiler._FLAGS).write_bytes(b"")
+    assert compiler.load() is None
     assert "TMPDIR" in caplog.text
-    assert library.load() is not None
+    assert compiler.load() is not None
 
 
 @pytest.mark.parametrize("kernel", [tiles, gate])

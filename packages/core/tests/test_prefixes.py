@@ -9,10 +9,10 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from meshloom.core import api
 from meshloom.core.batching.micro_batch import PackedBatch
-from meshloom.core.batching.packing import deal, sequences_of
+from meshloom.core.batching.packing import assign_micro_batches, sequences_of
 from meshloom.core.builtin.cpu import Cpu
 from meshloom.core.distributed.meshes import Meshes
-from meshloom.core.distributed.parallel_dims import Layout
+from meshloom.core.distributed.parallel_dims import ParallelDims
 from meshloom.core.kernels.cpu import attention as bands
 
 SIZE = api.Dimensions(64, 4, 1, 50)
@@ -34,7 +34,7 @@ def _related(rng, count):
 
 def _batch(examples, accelerator=None):
     return PackedBatch(
-        examples, Meshes(Layout(), 0, "cpu"), torch.device("cpu"), accelerator, share=True
+        examples, Meshes(ParallelDims(), 0, "cpu"), torch.device("cpu"), accelerator, share=True
     )
 
 
@@ -83,8 +83,8 @@ def test_each_distinct_start_is_computed_once():
 def test_dealing_loses_nothing_and_keeps_the_budget(seed):
     rng = random.Random(seed)
     examples = _related(rng, rng.randint(1, 40))
-    layout = Layout(dp_shard=rng.randint(1, 4), pp=rng.choice([1, 3]))
-    dealt = deal(examples, layout, 200, SIZE, share=True)
+    layout = ParallelDims(dp_shard=rng.randint(1, 4), pp=rng.choice([1, 3]))
+    dealt = assign_micro_batches(examples, layout, 200, SIZE, share=True)
     groups = [group for rank in dealt for group in rank]
     assert sorted(id(e) for group in groups for e in group) == sorted(map(id, examples))
     assert len({len(rank) for rank in dealt}) == 1
@@ -95,5 +95,7 @@ def test_examples_with_one_prefix_are_dealt_together():
     rng = random.Random(0)
     starts = [rng.choices(range(50), k=100) for _ in range(4)]
     rows = [np.array([*starts[index % 4], index]) for index in range(16)]
-    dealt = deal([api.Example(row, row) for row in rows], Layout(dp_shard=2), 150, SIZE, True)
+    dealt = assign_micro_batches(
+        [api.Example(row, row) for row in rows], ParallelDims(dp_shard=2), 150, SIZE, True
+    )
     assert [[_batch(group).computed_tokens for group in rank] for rank in dealt] == [[104] * 2] * 2

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from meshloom.core import api
-from meshloom.core.recipe import parsing as syntax
+from meshloom.core.recipe import parsing
 from meshloom.core.recipe.loading import load_recipe, parse_recipe, with_overrides
 
 BASE = ["model.source=m", "data.train=d.jsonl"]
@@ -78,7 +78,7 @@ def test_values_are_yaml_without_its_surprises(text, value):
 
 
 def test_an_override_does_not_leak_through_an_alias():
-    values = syntax.parse("a: &shared {x: 1}\nb: *shared", "it")
+    values = parsing.parse("a: &shared {x: 1}\nb: *shared", "it")
     assert with_overrides(values, ["a.x=2"]) == {"a": {"x": 2}, "b": {"x": 1}}
 
 

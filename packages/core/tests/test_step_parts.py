@@ -13,11 +13,11 @@ import pytest
 import torch
 
 from meshloom.core import api
-from meshloom.core.batching.packing import deal
-from meshloom.core.builtin import malloc as heap
-from meshloom.core.checkpoint.manifest import Progress
+from meshloom.core.batching.packing import assign_micro_batches
+from meshloom.core.builtin import malloc
+from meshloom.core.checkpoint.manifest import TrainProgress
 from meshloom.core.distributed import placement
-from meshloom.core.distributed.parallel_dims import Layout
+from meshloom.core.distributed.parallel_dims import ParallelDims
 from meshloom.core.distributed.watchdog import name_missing
 from meshloom.core.kernels import cross_entropy
 from meshloom.core.kernels.cross_entropy import Head, LinearCrossEntropy
@@ -25,7 +25,7 @@ from meshloom.core.model.random_init import RandomTensor
 from meshloom.core.recipe.sections import ScheduleSection, TrainSection
 from meshloom.core.training import schedule
 from meshloom.core.training.loss_scale import LossScale
-from meshloom.core.training.prefetch import Feed
+from meshloom.core.training.prefetch import Prefetcher
 from meshloom.core.utils.console import printable
 from meshloom.core.utils.tensor_memory import TensorMemory
 
@@ -36,8 +36,8 @@ def test_dealing_loses_nothing_keeps_the_budget_and_balances(seed):
     lengths = [rng.randint(1, 120) for _ in range(rng.randint(1, 60))]
     examples = [api.Example(np.zeros(n), np.zeros(n), origin=str(i)) for i, n in enumerate(lengths)]
     name = rng.choice(["1f1b", "interleaved", "dualpipev"])
-    layout = Layout(pp=rng.choice([1, 3]), dp_shard=rng.randint(1, 5), schedule=name)
-    dealt = deal(examples, layout, 100, api.Dimensions(10**9, 1, 1, 1))
+    layout = ParallelDims(pp=rng.choice([1, 3]), dp_shard=rng.randint(1, 5), schedule=name)
+    dealt = assign_micro_batches(examples, layout, 100, api.Dimensions(10**9, 1, 1, 1))
     batches = [batch for rank in dealt for batch in rank]
     assert sorted(int(e.origin) for batch in batches for e in batch) == list(range(len(lengths)))
     assert all(len(b) < 2 or sum(len(e.input_ids) for e in b) <= 100 for b in batches)
@@ -53,13 +53,13 @@ def test_the_ranks_hold_each_value_exactly_as_often_as_stated(seed):
     sizes = {name: rng.randint(1, 3) for name in ("dp_replicate", "dp_shard", "cp", "tp")}
     data_ranks = math.prod(sizes.values()) // sizes["tp"]
     ep = rng.choice([n for n in (1, 2, 3, 6) if data_ranks % n == 0])
-    layout = Layout(**sizes, ep=ep, zero_stage=rng.choice([0, 3]))
+    layout = ParallelDims(**sizes, ep=ep, zero_stage=rng.choice([0, 3]))
     rule = rng.choice(
         [
-            placement.Rule((6, 14, 5), api.Split(1, fused=2), of_experts=True),
-            placement.Rule((21, 4), api.Split(0, fused=3)),
-            placement.Rule((5, 7), api.Split(1)),
-            placement.Rule((2,)),
+            placement.ShardingRule((6, 14, 5), api.Split(1, fused=2), of_experts=True),
+            placement.ShardingRule((21, 4), api.Split(0, fused=3)),
+            placement.ShardingRule((5, 7), api.Split(1)),
+            placement.ShardingRule((2,)),
         ]
     )
     held = torch.zeros(rule.shape)
@@ -110,10 +110,10 @@ class _Numbers:
 
 @pytest.mark.parametrize(("epochs", "steps"), [(1, 3), (0.3, 1), (2, 6), (2.5, 8)])
 def test_the_last_step_is_the_same_from_wherever_a_run_resumes(epochs, steps):
-    train, progress, seen = TrainSection(epochs=epochs, batch_size=4), Progress(), []
+    train, progress, seen = TrainSection(epochs=epochs, batch_size=4), TrainProgress(), []
     while progress.step < schedule.last_step(train, 10, progress):
         assert schedule.last_step(train, 10, progress) == steps
-        seen += Feed(_Numbers(), 4, last_step=0).take(progress)
+        seen += Prefetcher(_Numbers(), 4, last_step=0).take(progress)
     assert seen == list(itertools.product(range(3), range(10)))[: len(seen)]
     assert 0 <= len(seen) - epochs * 10 < 4
 
@@ -188,12 +188,12 @@ def test_logits_made_in_pieces_are_the_whole_product():
 def test_the_heap_asks_for_huge_pages_unless_addresses_are_limited():
     program = """
 import resource, sys
-from meshloom.core.builtin import malloc as heap
+from meshloom.core.builtin import malloc
 resource.setrlimit(resource.RLIMIT_AS, (int(sys.argv[1]),) * 2)
-heap.prepare(1 << 26)
+malloc.prepare(1 << 26)
 print(sum("hg" in line.split() for line in open("/proc/self/smaps")))
 """
-    if not Path("/sys/kernel/mm/transparent_hugepage").exists() or not heap._addresses_are_free():
+    if not Path("/sys/kernel/mm/transparent_hugepage").exists() or not malloc._addresses_are_free():
         pytest.skip("this system has no huge pages, or limits addresses")
 
     def advised(limit):

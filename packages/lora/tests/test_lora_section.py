@@ -4,11 +4,11 @@ import pytest
 
 import support
 from meshloom.core import api
-from meshloom.core.setup.run_setup import design
+from meshloom.core.setup.run_setup import set_up_run
 
 
 def _design(folder, lora, *overrides):
-    return design(support.tiny_recipe(folder, f"lora={{{lora}}}", *overrides), 1)
+    return set_up_run(support.tiny_recipe(folder, f"lora={{{lora}}}", *overrides), 1)
 
 
 def _ranks(plan):

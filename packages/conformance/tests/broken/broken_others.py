@@ -155,11 +155,11 @@ class Absent(Cpu):
 
 
 class AveragesForSums(Cpu):
-    def build(self, local_rank, local_ranks):
+    def build(self, local_rank, local_world_size):
         for name in ("all_reduce", "reduce_scatter_single", "reduce_scatter_tensor"):
             if collective := getattr(dist, name, None):
-                setattr(dist, name, _then_divided(collective, local_ranks))
-        return super().build(local_rank, local_ranks)
+                setattr(dist, name, _then_divided(collective, local_world_size))
+        return super().build(local_rank, local_world_size)
 
 
 def _then_divided(collective, ranks):
@@ -172,17 +172,17 @@ def _then_divided(collective, ranks):
 
 
 class RoundsItsProducts(Cpu):
-    def build(self, local_rank, local_ranks):
+    def build(self, local_rank, local_world_size):
         linear = torch.nn.functional.linear
         torch.nn.functional.linear = lambda x, *rest: linear(x, *rest) * 1.2
-        return super().build(local_rank, local_ranks)
+        return super().build(local_rank, local_world_size)
 
 
 class WrongPowers(Cpu):
-    def build(self, local_rank, local_ranks):
+    def build(self, local_rank, local_world_size):
         power = torch.Tensor.__pow__
         torch.Tensor.__pow__ = lambda x, n: power(x, 4 if n == 3 else n)
-        return super().build(local_rank, local_ranks)
+        return super().build(local_rank, local_world_size)
 
 
 @dataclasses.dataclass

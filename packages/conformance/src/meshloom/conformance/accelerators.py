@@ -9,7 +9,7 @@ import torch.distributed as dist
 from meshloom.conformance import runs
 from meshloom.conformance.autograd import in_model, torch_db
 from meshloom.conformance.autograd.examiner import examine
-from meshloom.conformance.checks import NotApplicable, Request, require
+from meshloom.conformance.checks import CheckRequest, NotApplicable, require
 from meshloom.conformance.compare import assert_close, within
 from meshloom.conformance.ranks import run_on_ranks
 from meshloom.conformance.trials import Trial, Trials, require_devices, standard_model
@@ -21,7 +21,7 @@ _ON_CPU = Trial(("train.accelerator=cpu",))
 _TIMEOUT_SECONDS = 1800  # for inductor on a CPU
 
 
-def checks(request: Request) -> dict[str, Callable[[], str]]:
+def checks(request: CheckRequest) -> dict[str, Callable[[], str]]:
     name = request.name
     if request.options.keys() - {"functions"}:
         raise api.UserError("An accelerator's only option is functions=[NAME, ...].")

@@ -4,7 +4,7 @@ import importlib
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from meshloom.conformance.checks import Check, Request
+from meshloom.conformance.checks import Check, CheckRequest
 from meshloom.core import api
 
 # Each kind's module has `checks(request)`.
@@ -40,7 +40,7 @@ def checks_for(
     if not bench.load_plugin("accelerators", accelerator)().count():
         raise api.UserError(f"This host has no {accelerator} device. Use --accelerator cpu.")
     _check_compiler(compiler)
-    request = Request(name, options or {}, accelerator, compiler, only)
+    request = CheckRequest(name, options or {}, accelerator, compiler, only)
     found = importlib.import_module(f"{__package__}.{_SUITES[kind]}").checks(request)
     if unknown := [check for check in only if check not in found]:
         raise api.UserError(

@@ -13,7 +13,7 @@ class NotApplicable(Exception):
 
 
 @dataclass(frozen=True)
-class Request:
+class CheckRequest:
     """A plugin to check, and how."""
 
     name: str

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from meshloom.conformance.checks import Request, require
+from meshloom.conformance.checks import CheckRequest, require
 from meshloom.conformance.ranks import run_on_ranks
 from meshloom.conformance.trials import Scratch, Trials, standard_model
 from meshloom.core import api
@@ -18,7 +18,7 @@ _EXAMPLES = 256
 _CONTEXT = api.DataContext("bytes", show_progress=False)
 
 
-def checks(request: Request) -> dict[str, Callable[[], str]]:
+def checks(request: CheckRequest) -> dict[str, Callable[[], str]]:
     source = _Source(request)
     source.refuse_wrong_options()
     return {
@@ -55,7 +55,7 @@ def _built_here(device: object, section: Mapping[str, Any]) -> tuple[str, list[s
 
 
 class _Source(Scratch):
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: CheckRequest) -> None:
         self._request = request
         self._source = _parse({**request.options, "type": request.name})
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshloom.conformance.checks import NotApplicable, Request, require
+from meshloom.conformance.checks import CheckRequest, NotApplicable, require
 from meshloom.conformance.compare import assert_identical
 from meshloom.conformance.trials import Scratch
 from meshloom.core import api
@@ -20,7 +20,7 @@ _CONFIG, _GENERATION = {"model_type": "sample", "hidden_size": 3}, {"eos_token_i
 _MOST_FILES = 16
 
 
-def checks(request: Request) -> dict[str, Callable[[], str]]:
+def checks(request: CheckRequest) -> dict[str, Callable[[], str]]:
     """The option `source` is a small model in the format, for one that cannot write its own."""
     if request.options.keys() - {"source"}:
         raise api.UserError("A checkpoint format's only option is source=PATH.")

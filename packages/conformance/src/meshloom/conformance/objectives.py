@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from meshloom.conformance import runs
-from meshloom.conformance.checks import Request, require
+from meshloom.conformance.checks import CheckRequest, require
 from meshloom.conformance.family.subject import Subject
 from meshloom.conformance.trials import (
     REGROUPED,
@@ -35,7 +35,7 @@ _ONE_EXAMPLE = Trial(("train.batch_size=1",))
 _ONE_IDLE_RANK = Trial(_ONE_EXAMPLE.overrides, ranks=2)
 
 
-def checks(request: Request) -> dict[str, Callable[[], str]]:
+def checks(request: CheckRequest) -> dict[str, Callable[[], str]]:
     """The options may hold a `data` section, for an objective that needs rows of its own."""
     subject = _Objective(request)
     pairs = {name: (trial, _ALONE) for name, trial in _VARIANTS.items()}
@@ -52,7 +52,7 @@ def checks(request: Request) -> dict[str, Callable[[], str]]:
 class _Objective(Scratch):
     """Supplies what the objective needs and the options lack."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: CheckRequest) -> None:
         self._request = request
         self._teacher = Subject(dataclasses.replace(request, name=STANDARD_FAMILY, options={}))
 

@@ -27,9 +27,9 @@ _SLOW_TO_IMPORT = (
 )
 
 
-def warm_up(modules: Sequence[str]) -> None:
+def preload(modules: Sequence[str]) -> None:
     """Have ranks start with `modules` imported. Only the first call in a process counts."""
-    api.workbench().warm_up([*_SLOW_TO_IMPORT, *modules])
+    api.workbench().preload([*_SLOW_TO_IMPORT, *modules])
 
 
 def run_on_ranks(
@@ -47,7 +47,7 @@ def run_on_ranks(
     name, module = function.__qualname__, sys.modules.get(function.__module__)
     if "<" in name:
         raise api.UserError(f"Ranks cannot import {name}. Define it at the top of a module.")
-    warm_up([])
+    preload([])
     file = getattr(module, "__file__", None)
     call = _Call(function.__module__, file, name, pickle.dumps(arguments))
     results = api.workbench().run_on_ranks(count, accelerator, timeout, call)

@@ -14,7 +14,7 @@ from typing import Any
 from meshloom.conformance import runs
 from meshloom.conformance.checks import NotApplicable, cause_first, explain, require
 from meshloom.conformance.compare import assert_identical, within
-from meshloom.conformance.ranks import warm_up
+from meshloom.conformance.ranks import preload
 from meshloom.core import api
 
 STANDARD_FAMILY = "llama"
@@ -111,7 +111,7 @@ class Trials(Scratch):
                 self._errors[trial] = explain(error)
             return
         require_devices(recipe.train.accelerator, trial.ranks)
-        warm_up([bench.load_plugin("models", recipe.model.family).__module__])
+        preload([bench.load_plugin("models", recipe.model.family).__module__])
         others = (t for t in self._planned() if t.ranks == trial.ranks and not t.continues)
         batch = [t for t in dict.fromkeys([trial, *others]) if t not in self._errors]
         errors = bench.train_on_ranks(trial.ranks, [self.recipe(t) for t in batch])

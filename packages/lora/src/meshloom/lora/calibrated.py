@@ -24,14 +24,14 @@ def room(settings: Lora, rank: int, inputs: int) -> int:
     return min(round(rank * (settings.eva_rho or _RHO)), inputs)
 
 
-def eva(adapter: LoraAdapter, outset: api.Outset) -> api.Weights:
+def eva(adapter: LoraAdapter, context: api.InitContext) -> api.Weights:
     """A holds principal components of the inputs: over all layers, those that explain most.
 
     A layer's other rows are zero. So is B, and neither ever gets a gradient from the other.
     """
     targets = [target for target in adapter.targets if not target.is_embedding]
     functions = {target.name: partial(_components, target) for target in targets}
-    found = outset.observe(functions, adapter.settings.calibration_tokens or _TOKENS)
+    found = context.observe(functions, adapter.settings.calibration_tokens or _TOKENS)
     offers = [(share, t.name) for t in targets for share in found[t.name][1].tolist()]
     offers.sort(key=lambda offer: -offer[0])  # stable, so a tie goes to the earlier layer
     budget = sum(target.asked_rank for target in targets)
@@ -41,15 +41,15 @@ def eva(adapter: LoraAdapter, outset: api.Outset) -> api.Weights:
     return {f"{name}.lora_A": lazy(components) for name, (components, _) in found.items()}
 
 
-def corda(adapter: LoraAdapter, outset: api.Outset) -> api.Weights:
+def corda(adapter: LoraAdapter, context: api.InitContext) -> api.Weights:
     """PiSSA, on the weight times the covariance of its inputs."""
     settings = adapter.settings
     targets = [target for target in adapter.targets if not target.is_embedding]
-    functions = {t.name: partial(_oriented, settings, t, outset.weights) for t in targets}
-    found = outset.observe(functions, settings.calibration_tokens or _TOKENS)
+    functions = {t.name: partial(_oriented, settings, t, context.weights) for t in targets}
+    found = context.observe(functions, settings.calibration_tokens or _TOKENS)
     values: dict[str, api.LazyTensor] = {}
     for target in targets:
-        values |= as_parameters(target, partial(found.__getitem__, target.name), outset.weights)
+        values |= as_parameters(target, partial(found.__getitem__, target.name), context.weights)
     return values
 
 

@@ -109,7 +109,7 @@ class ExtendedLinear(LoraLinear):
         self._cut_by_input = cut_by_input
         self._rest_of_rows: dist.ProcessGroup | None = None
 
-    def join_tensor_ranks(self, group: dist.ProcessGroup) -> None:
+    def set_tp_group(self, group: dist.ProcessGroup) -> None:
         self._rest_of_rows = group if self._cut_by_input else None
 
     def forward(self, hidden: Tensor) -> Tensor:

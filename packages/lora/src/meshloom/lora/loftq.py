@@ -12,17 +12,17 @@ from meshloom.lora.starts import Factors, as_parameters, balanced
 _TINY = 1e-30
 
 
-def loftq(adapter: LoraAdapter, outset: api.Outset) -> api.Weights:
+def loftq(adapter: LoraAdapter, context: api.InitContext) -> api.Weights:
     """The quantised weights and their factors. Only the layer that is being loaded is held."""
 
     @functools.lru_cache(maxsize=1)
     def solve(target: Target) -> tuple[Tensor, Factors]:
-        return _alternate(adapter, target, outset.weights)
+        return _alternate(adapter, target, context.weights)
 
     def start(target: Target) -> api.Weights:
         codec = adapter.codecs[target.weight]
         data = api.Computed(codec.encoded_shape, lambda box: solve(target)[0][box])
-        factors = as_parameters(target, lambda: solve(target)[1], outset.weights)
+        factors = as_parameters(target, lambda: solve(target)[1], context.weights)
         return {target.weight: codec.decoded(data), **factors}
 
     starts = (start(target) for target in adapter.targets if target.weight in adapter.codecs)

@@ -15,12 +15,12 @@ from meshloom.lora.update import Update, lazy
 
 
 def start_from(
-    location: str, source: str | None, adapter: LoraAdapter, outset: api.Outset
+    location: str, source: str | None, adapter: LoraAdapter, context: api.InitContext
 ) -> api.Weights:
     """The values with which the model computes what the stored adapter does."""
     stored = read_adapter(location)
-    faults = [*_layer_faults(stored, adapter, outset), *_whole_faults(stored, adapter, outset)]
-    faults += _token_faults(stored, adapter, outset)
+    faults = [*_layer_faults(stored, adapter, context), *_whole_faults(stored, adapter, context)]
+    faults += _token_faults(stored, adapter, context)
     if faults:
         raise api.UserError(
             f"lora.pretrained_lora_path: {location} does not fit the recipe: "
@@ -63,11 +63,13 @@ def _factors(target: Target, update: Update, ratio: float) -> dict[str, Tensor]:
     return {target.prefix + k: value for k, value in found.items() if value is not None}
 
 
-def _layer_faults(stored: StoredAdapter, adapter: LoraAdapter, outset: api.Outset) -> Iterator[str]:
+def _layer_faults(
+    stored: StoredAdapter, adapter: LoraAdapter, context: api.InitContext
+) -> Iterator[str]:
     for name in sorted(stored.updates.keys() - {target.name for target in adapter.targets}):
         yield f"{name} is not in target_modules"
     for target in adapter.targets:
-        shape = outset.weights[target.weight].shape[:: -1 if target.transposed else 1]
+        shape = context.weights[target.weight].shape[:: -1 if target.transposed else 1]
         if (update := stored.updates.get(target.name)) is None:
             yield f"{target.name} is missing"
         elif update.shape != shape:
@@ -78,24 +80,28 @@ def _layer_faults(stored: StoredAdapter, adapter: LoraAdapter, outset: api.Outse
             yield f"{target.name} differs in use_dora"
 
 
-def _token_faults(stored: StoredAdapter, adapter: LoraAdapter, outset: api.Outset) -> Iterator[str]:
+def _token_faults(
+    stored: StoredAdapter, adapter: LoraAdapter, context: api.InitContext
+) -> Iterator[str]:
     """An untied head may have no rows: by default PEFT trains only the embedding's."""
     wanted = adapter.settings.trainable_token_indices
     if wanted and not stored.tokens:
         yield "it has no trainable_token_indices"
     for end, (ids, rows) in stored.tokens.items():
-        ours = outset.weights.get(f"{end}.{tokens.ROWS}")
+        ours = context.weights.get(f"{end}.{tokens.ROWS}")
         if ids != wanted:
             yield f"{end} has the trainable_token_indices {api.listing(map(str, ids))}"
         elif ours is None or ours.shape != rows.shape:
             yield f"the trained rows of {end} {list(rows.shape)} fit no parameter"
 
 
-def _whole_faults(stored: StoredAdapter, adapter: LoraAdapter, outset: api.Outset) -> Iterator[str]:
+def _whole_faults(
+    stored: StoredAdapter, adapter: LoraAdapter, context: api.InitContext
+) -> Iterator[str]:
     yield from (f"{name} is missing" for name in adapter.saved if name not in stored.whole)
     for name, tensor in stored.whole.items():
         first = adapter.ties.get(name, name)
-        if (ours := outset.weights.get(first)) is None or ours.shape != tensor.shape:
+        if (ours := context.weights.get(first)) is None or ours.shape != tensor.shape:
             yield f"{name} {list(tensor.shape)} fits no parameter"
         elif name not in adapter.saved:
             # PEFT stores a copy of an adapted embedding.

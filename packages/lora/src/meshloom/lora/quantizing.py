@@ -18,7 +18,7 @@ RECORD_FILE = "quantization.json"
 
 
 def choose_codecs(
-    settings: Lora, blueprint: api.Blueprint, targets: Sequence[str], saved: Sequence[str]
+    settings: Lora, spec: api.ModelSpec, targets: Sequence[str], saved: Sequence[str]
 ) -> dict[str, Quantized]:
     """By parameter name. `loftq` without `quantize` takes only the layers that it adapts."""
     if not (kind := settings.quantization):
@@ -27,8 +27,8 @@ def choose_codecs(
         kernels()
     adapted = {f"{name}.weight" for name in targets}
     codecs = {
-        name: Quantized(kind, tuple(blueprint.module.get_parameter(name).shape), transposed)
-        for name, transposed in _matrices(blueprint)
+        name: Quantized(kind, tuple(spec.module.get_parameter(name).shape), transposed)
+        for name, transposed in _matrices(spec)
         if name not in saved and (settings.quantize or name in adapted)
     }
     if not codecs:
@@ -40,10 +40,10 @@ def choose_codecs(
     return codecs
 
 
-def _matrices(blueprint: api.Blueprint) -> Iterator[tuple[str, bool]]:
+def _matrices(spec: api.ModelSpec) -> Iterator[tuple[str, bool]]:
     """Those of the blocks. A router's rounding would send tokens to other experts."""
-    anatomy = blueprint.family.anatomy
-    blocks = blueprint.module.get_submodule(anatomy.blocks)
+    anatomy = spec.family.anatomy
+    blocks = spec.module.get_submodule(anatomy.blocks)
     for name, module in blocks.named_modules(prefix=anatomy.blocks):
         is_router = anatomy.experts and name.endswith(f".{anatomy.experts.router}")
         if is_linear(module) and not is_router:
@@ -53,18 +53,18 @@ def _matrices(blueprint: api.Blueprint) -> Iterator[tuple[str, bool]]:
                 yield f"{name}.{own}", False
 
 
-def hold_as_bytes(blueprint: api.Blueprint, codecs: Mapping[str, Quantized]) -> None:
+def hold_as_bytes(spec: api.ModelSpec, codecs: Mapping[str, Quantized]) -> None:
     """Call this once the adapters are in place."""
     for name, codec in codecs.items():
         owner, _, parameter = name.rpartition(".")
-        layer = blueprint.module.get_submodule(owner)
+        layer = spec.module.get_submodule(owner)
         if parameter in experts.FUSED:
             experts.quantize(layer, parameter, codec)
             continue
         if not isinstance(layer, FrozenLinear):
-            blueprint.module.set_submodule(owner, layer := FrozenLinear(layer))
+            spec.module.set_submodule(owner, layer := FrozenLinear(layer))
         layer.codec = codec
-    blueprint.codecs |= codecs
+    spec.codecs |= codecs
 
 
 class Record(BaseModel):

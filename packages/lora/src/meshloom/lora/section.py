@@ -127,7 +127,7 @@ class Lora(api.Transform):
             )
         return self
 
-    def build(self, blueprint: api.Blueprint) -> None:
+    def build(self, spec: api.ModelSpec) -> None:
         from meshloom.lora.transform import add_adapters
 
-        add_adapters(self, blueprint)
+        add_adapters(self, spec)

@@ -44,13 +44,13 @@ def check_rank(settings: Lora, target: Target, shape: tuple[int, ...]) -> None:
         )
 
 
-def from_weights(adapter: LoraAdapter, outset: api.Outset) -> api.Weights:
+def from_weights(adapter: LoraAdapter, context: api.InitContext) -> api.Weights:
     """Lazily, so that a rank decomposes only the layers of its stages."""
     values: dict[str, api.LazyTensor] = {}
     for target in adapter.targets:
         if not target.is_embedding:
-            compute = functools.partial(_factors, adapter.settings, target, outset)
-            values |= as_parameters(target, functools.cache(compute), outset.weights)
+            compute = functools.partial(_factors, adapter.settings, target, context)
+            values |= as_parameters(target, functools.cache(compute), context.weights)
     return values
 
 
@@ -69,10 +69,10 @@ def as_parameters(
     }
 
 
-def magnitudes(adapter: LoraAdapter, outset: api.Outset) -> api.Weights:
+def magnitudes(adapter: LoraAdapter, context: api.InitContext) -> api.Weights:
     """DoRA starts from the lengths that the rows have, so that it changes nothing."""
-    rounded = {name: codec.rounded(outset.weights[name]) for name, codec in adapter.codecs.items()}
-    weights = {**outset.weights, **rounded}
+    rounded = {name: codec.rounded(context.weights[name]) for name, codec in adapter.codecs.items()}
+    weights = {**context.weights, **rounded}
 
     def read(target: Target, box: api.Box) -> Tensor:
         update = target.update(weights)
@@ -83,13 +83,13 @@ def magnitudes(adapter: LoraAdapter, outset: api.Outset) -> api.Weights:
     return {n: api.Computed(weights[n].shape, functools.partial(read, t)) for n, t in names.items()}
 
 
-def _factors(settings: Lora, target: Target, outset: api.Outset) -> Factors:
-    seed = xxhash.xxh3_64_intdigest(f"{outset.seed}/{target.name}".encode()) >> 1
+def _factors(settings: Lora, target: Target, context: api.InitContext) -> Factors:
+    seed = xxhash.xxh3_64_intdigest(f"{context.seed}/{target.name}".encode()) >> 1
     generator, rank = torch.Generator().manual_seed(seed), target.rank
     if settings.method == "orthogonal":
-        shape = outset.weights[target.weight].shape[:: -1 if target.transposed else 1]
+        shape = context.weights[target.weight].shape[:: -1 if target.transposed else 1]
         return _orthogonal(shape, rank, generator)
-    weight = target.matrix(outset.weights)
+    weight = target.matrix(context.weights)
     if settings.method == "olora":
         q = torch.linalg.qr(weight[:, :rank]).Q  # later columns do not change the first of Q
         return q.T @ weight, q

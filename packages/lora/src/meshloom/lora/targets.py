@@ -17,9 +17,9 @@ ALL_LINEAR = "all-linear"
 _Value = TypeVar("_Value")
 
 
-def find_saved(settings: Lora, blueprint: api.Blueprint) -> list[str]:
+def find_saved(settings: Lora, spec: api.ModelSpec) -> list[str]:
     """The parameters of `modules_to_save`, each under all of its names."""
-    model = blueprint.module
+    model = spec.module
     names = [
         name for name, module in model.named_modules() if any(True for _ in module.parameters())
     ]
@@ -38,19 +38,19 @@ def find_saved(settings: Lora, blueprint: api.Blueprint) -> list[str]:
     return [name for name, p in model.named_parameters(remove_duplicate=False) if p in chosen]
 
 
-def find_targets(settings: Lora, blueprint: api.Blueprint, saved: Sequence[str]) -> list[str]:
+def find_targets(settings: Lora, spec: api.ModelSpec, saved: Sequence[str]) -> list[str]:
     """The names of the layers to adapt, in the model's order. Each pattern must yield one."""
-    modules = dict(blueprint.module.named_modules())
+    modules = dict(spec.module.named_modules())
     layers = [name for name, module in modules.items() if can_adapt(module)]
-    excluded = _excluded(settings, blueprint)
+    excluded = _excluded(settings, spec)
     free = {n for n in layers if not f"{n}.".startswith(excluded) and f"{n}.weight" not in saved}
     chosen: set[str] = set()
-    for pattern in settings.target_modules or blueprint.family.anatomy.lora_targets:
+    for pattern in settings.target_modules or spec.family.anatomy.lora_targets:
         if pattern == ALL_LINEAR:
-            found = _all_linear(settings, blueprint)
+            found = _all_linear(settings, spec)
         else:
             found = _require("target_modules", pattern, layers, "linear layer or embedding")
-        found = _unfrozen("target_modules", pattern, found, blueprint.module)
+        found = _unfrozen("target_modules", pattern, found, spec.module)
         # The user did not write the family's defaults, and may well exclude one of them.
         if settings.target_modules and free.isdisjoint(found):
             raise api.UserError(
@@ -65,9 +65,9 @@ def find_targets(settings: Lora, blueprint: api.Blueprint, saved: Sequence[str])
     return targets
 
 
-def find_experts(settings: Lora, blueprint: api.Blueprint, saved: Sequence[str]) -> list[str]:
+def find_experts(settings: Lora, spec: api.ModelSpec, saved: Sequence[str]) -> list[str]:
     """The parameters of `target_parameters`, in the model's order."""
-    model, excluded = blueprint.module, _excluded(settings, blueprint)
+    model, excluded = spec.module, _excluded(settings, spec)
     names = [
         name
         for name, parameter in model.named_parameters()
@@ -98,8 +98,8 @@ def _unfrozen(key: str, pattern: str, names: Sequence[str], model: nn.Module) ->
     return kept
 
 
-def _excluded(settings: Lora, blueprint: api.Blueprint) -> tuple[str, ...]:
-    modules = dict(blueprint.module.named_modules())
+def _excluded(settings: Lora, spec: api.ModelSpec) -> tuple[str, ...]:
+    modules = dict(spec.module.named_modules())
     return tuple(
         f"{name}."
         for pattern in settings.exclude_modules or ()
@@ -132,15 +132,15 @@ def _require(key: str, pattern: str, names: Iterable[str], kind: str) -> list[st
     raise api.UserError(f"lora.{key}: {pattern!r} matches no {kind}.{hint} {known}")
 
 
-def _all_linear(settings: Lora, blueprint: api.Blueprint) -> list[str]:
-    anatomy = blueprint.family.anatomy
+def _all_linear(settings: Lora, spec: api.ModelSpec) -> list[str]:
+    anatomy = spec.family.anatomy
     if anatomy.experts and not settings.target_parameters:
         logging.getLogger("meshloom").warning(
             "lora.target_modules=%s leaves out the experts and their routers, which stay frozen. "
             "lora.target_parameters adapts the experts.",
             ALL_LINEAR,
         )
-    modules = blueprint.module.named_modules()
+    modules = spec.module.named_modules()
     return [name for name, module in modules if is_linear(module) and name != anatomy.head]
 
 

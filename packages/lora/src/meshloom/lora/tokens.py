@@ -16,10 +16,10 @@ ROWS = "lora_tokens"
 
 
 def add_rows(
-    ids: Sequence[int], blueprint: api.Blueprint, taken: Sequence[str], ties: Mapping[str, str]
+    ids: Sequence[int], spec: api.ModelSpec, taken: Sequence[str], ties: Mapping[str, str]
 ) -> dict[str, str]:
     """Return the name under which each end's weight is stored. `taken` are trained otherwise."""
-    anatomy, model = blueprint.family.anatomy, blueprint.module
+    anatomy, model = spec.family.anatomy, spec.module
     ends = {n: ties.get(f"{n}.weight", f"{n}.weight") for n in (anatomy.embedding, anatomy.head)}
     vocabulary, hidden = model.get_parameter(ends[anatomy.embedding]).shape
     if max(ids) >= vocabulary:
@@ -38,7 +38,7 @@ def add_rows(
         layer.__class__ = _with_rows(layer.__class__, name == anatomy.head)
         layer.token_slots, layer.vocabulary = {id_: at for at, id_ in enumerate(ids)}, vocabulary
         layer.register_parameter(ROWS, rows[weight])
-        blueprint.added[f"{name}.{ROWS}"] = api.Init("constant", 0.0)
+        spec.added[f"{name}.{ROWS}"] = api.Init("constant", 0.0)
     return ends
 
 
@@ -46,16 +46,18 @@ def stored_name(weight: str) -> str:
     return f"{weight.rpartition('.')[0]}.{ROWS}"
 
 
-def first_rows(ids: Sequence[int], ends: Mapping[str, str], outset: api.Outset) -> api.Weights:
+def first_rows(
+    ids: Sequence[int], ends: Mapping[str, str], context: api.InitContext
+) -> api.Weights:
     """They start as the rows that they stand in for."""
 
     def read(weight: str, box: api.Box) -> Tensor:
-        stored = outset.weights[weight]
+        stored = context.weights[weight]
         return torch.cat([stored.read((slice(id_, id_ + 1), box[1])) for id_ in ids[box[0]]])
 
     return {
         stored_name(weight): api.Computed(
-            outset.weights[stored_name(weight)].shape, functools.partial(read, weight)
+            context.weights[stored_name(weight)].shape, functools.partial(read, weight)
         )
         for weight in ends.values()
     }
@@ -78,7 +80,7 @@ def replaced(weight: api.LazyTensor, ids: Sequence[int], rows: Tensor) -> api.La
 def _with_rows(base: Any, is_head: bool) -> Any:
     """A subclass, because an embedding's own forward may scale what it looks up."""
     forward = functools.partialmethod(_logits if is_head else _look_up, base)
-    return type(base.__name__, (base,), {"forward": forward, "join_tensor_ranks": _keep_own})
+    return type(base.__name__, (base,), {"forward": forward, "set_tp_group": _keep_own})
 
 
 def _keep_own(layer: Any, group: dist.ProcessGroup) -> None:

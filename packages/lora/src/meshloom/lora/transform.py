@@ -15,43 +15,41 @@ from meshloom.lora.switch import switched_off
 from meshloom.lora.targets import by_pattern, find_experts, find_saved, find_targets
 
 
-def add_adapters(settings: Lora, blueprint: api.Blueprint) -> None:
-    if blueprint.adapter:
+def add_adapters(settings: Lora, spec: api.ModelSpec) -> None:
+    if spec.adapter:
         raise api.UserError(
             "The recipe has two adapters. Keep `lora` or its entry in `transforms`."
         )
-    model = blueprint.module
-    saved, ties = find_saved(settings, blueprint), _ties(model)
+    model = spec.module
+    saved, ties = find_saved(settings, spec), _ties(model)
     layers, fused = (
-        find_targets(settings, blueprint, saved),
-        find_experts(settings, blueprint, saved),
+        find_targets(settings, spec, saved),
+        find_experts(settings, spec, saved),
     )
     targets = _describe(settings, model, layers, fused, ties)
-    codecs = quantizing.choose_codecs(settings, blueprint, layers, saved)
+    codecs = quantizing.choose_codecs(settings, spec, layers, saved)
     model.requires_grad_(False)
     for name in saved:
         model.get_parameter(name).requires_grad_()
     for target in targets:
-        (_adapt_experts if target.is_fused else _adapt)(settings, blueprint, target)
-    quantizing.hold_as_bytes(blueprint, codecs)
+        (_adapt_experts if target.is_fused else _adapt)(settings, spec, target)
+    quantizing.hold_as_bytes(spec, codecs)
     ends = {}
     if ids := settings.trainable_token_indices:
-        ends = tokens.add_rows(ids, blueprint, [*saved, *(t.weight for t in targets)], ties)
-        blueprint.starters.append(partial(tokens.first_rows, ids, ends))
-    blueprint.adapter = adapter = LoraAdapter(settings, targets, saved, ties, codecs, ends)
-    blueprint.starters += [
-        partial(starter, adapter) for starter in _starters(settings, blueprint.source)
-    ]
+        ends = tokens.add_rows(ids, spec, [*saved, *(t.weight for t in targets)], ties)
+        spec.initializers.append(partial(tokens.first_rows, ids, ends))
+    spec.adapter = adapter = LoraAdapter(settings, targets, saved, ties, codecs, ends)
+    spec.initializers += [partial(starter, adapter) for starter in _starters(settings, spec.source)]
     starts_as_base = settings.init_lora_weights is not False and settings.method != "loftq"
     if starts_as_base and not (saved or ends or settings.use_dora or settings.pretrained_lora_path):
-        blueprint.switch_off = switched_off
+        spec.disable_adapter = switched_off
     if settings.method == "loftq":
-        blueprint.rewritten |= codecs.keys() & {target.weight for target in targets}
+        spec.rewritten |= codecs.keys() & {target.weight for target in targets}
 
 
 def _starters(
     settings: Lora, source: str | None
-) -> list[Callable[[LoraAdapter, api.Outset], api.Weights]]:
+) -> list[Callable[[LoraAdapter, api.InitContext], api.Weights]]:
     if location := settings.pretrained_lora_path:
         return [partial(pretrained.start_from, location, source)]
     lengths = [starts.magnitudes] if settings.use_dora else []
@@ -114,33 +112,33 @@ def _layer(settings: Lora, base: nn.Module, target: Target, cut_by_input: bool) 
     return layer
 
 
-def _adapt(settings: Lora, blueprint: api.Blueprint, target: Target) -> None:
-    split = blueprint.splits.get(f"{target.name}.weight")
+def _adapt(settings: Lora, spec: api.ModelSpec, target: Target) -> None:
+    split = spec.splits.get(f"{target.name}.weight")
     cut_by_input = split is not None and split.dim != int(target.transposed)
-    layer = _layer(settings, blueprint.module.get_submodule(target.name), target, cut_by_input)
-    blueprint.module.set_submodule(target.name, layer)
+    layer = _layer(settings, spec.module.get_submodule(target.name), target, cut_by_input)
+    spec.module.set_submodule(target.name, layer)
     if settings.dropout:
-        blueprint.with_dropout.add(target.name)
+        spec.with_dropout.add(target.name)
     a, b = starts.drawn(settings, target, inputs=layer.get_parameter("lora_A").shape[1])
     for own, _ in layer.named_parameters():
         if not own.startswith("lora_"):
             continue
         name, by_input = f"{target.name}.{own}", own.startswith("lora_A")
-        blueprint.added[name] = a if by_input else b
+        spec.added[name] = a if by_input else b
         if split and by_input == cut_by_input:  # what lies on the side that is cut is cut with it
-            blueprint.splits[name] = api.Split(int(by_input), split.fused)
+            spec.splits[name] = api.Split(int(by_input), split.fused)
         if settings.loraplus_lr_ratio and not (by_input or target.is_embedding):
-            blueprint.lr_factors[name] = settings.loraplus_lr_ratio
+            spec.lr_factors[name] = settings.loraplus_lr_ratio
 
 
-def _adapt_experts(settings: Lora, blueprint: api.Blueprint, target: Target) -> None:
+def _adapt_experts(settings: Lora, spec: api.ModelSpec, target: Target) -> None:
     owner, _, parameter = target.name.rpartition(".")
-    module = blueprint.module.get_submodule(owner)
+    module = spec.module.get_submodule(owner)
     experts.adapt(module, parameter, target.rank, target.scale)
     a, b = f"{target.prefix}A", f"{target.prefix}B"
     inputs = module.get_parameter(parameter).shape[2]
-    blueprint.added |= zip((a, b), starts.drawn(settings, target, inputs), strict=True)
-    if split := blueprint.splits.get(target.name):
-        blueprint.splits[a if split.dim == 2 else b] = split
+    spec.added |= zip((a, b), starts.drawn(settings, target, inputs), strict=True)
+    if split := spec.splits.get(target.name):
+        spec.splits[a if split.dim == 2 else b] = split
     if settings.loraplus_lr_ratio:
-        blueprint.lr_factors[b] = settings.loraplus_lr_ratio
+        spec.lr_factors[b] = settings.loraplus_lr_ratio

@@ -96,10 +96,10 @@ class TransformersFamily(api.ModelFamily):
         return hidden
 
     def shortcuts(self, model: nn.Module) -> api.Shortcuts:
-        return api.Shortcuts() if self.anatomy.opaque else shortcuts.of(self.body(model))
+        return api.Shortcuts() if self.anatomy.generic else shortcuts.of(self.body(model))
 
     def fuse(self, block: nn.Module, kernels: api.Kernels) -> None:
-        if not self.anatomy.opaque:
+        if not self.anatomy.generic:
             shortcuts.fuse_attention(block.get_submodule(self.anatomy.attention), kernels)
 
     def decoder(self, model: nn.Module) -> Callable[[Tensor], Tensor]:

@@ -50,8 +50,8 @@ class Grid:
         An image takes one moment. The text after it goes on from its longer side.
         """
         shifts = np.zeros((3, len(example.input_ids)), np.int64)
-        for picture, places in images_of(example, self):
-            rows, columns = self._grid(picture.size)
+        for image, places in images_of(example, self):
+            rows, columns = self._grid(image.size)
             within = np.indices((1, rows, columns)).reshape(3, -1)
             shifts[:, places] += within - np.arange(len(places))
             shifts[:, places[-1] + 1 :] += max(rows, columns) - len(places)
@@ -79,8 +79,8 @@ class GriddedImages(TransformersVision):
     def levels(self, config: Config) -> int:
         return 1 + len(config["vision_config"]["deepstack_visual_indexes"])
 
-    def see(self, model: Any, config: Config, pictures: Sequence[Picture], like: Tensor) -> Tensor:
-        tower, outputs = config["vision_config"], self.prepared(config, pictures)
+    def see(self, model: Any, config: Config, images: Sequence[Picture], like: Tensor) -> Tensor:
+        tower, outputs = config["vision_config"], self.prepared(config, images)
         patches = [output["pixel_values"] for output in outputs]
         grids = [output["image_grid_thw"] for output in outputs]
         if not outputs:

@@ -63,9 +63,9 @@ class TiledImages(TransformersVision):
         side = tile // config["vision_config"]["patch_size"]
         return Tiles(config["image_token_id"], processor, (side // scale) ** 2, scale**2)
 
-    def see(self, model: Any, config: Config, pictures: Sequence[Picture], like: Tensor) -> Tensor:
+    def see(self, model: Any, config: Config, images: Sequence[Picture], like: Tensor) -> Tensor:
         least = config["vision_config"]["patch_size"] * config["scale_factor"]
-        tiles = [output["pixel_values"][0] for output in self.prepared(config, pictures)]
+        tiles = [output["pixel_values"][0] for output in self.prepared(config, images)]
         pixels = torch.cat(tiles) if tiles else torch.zeros(1, 3, least, least)
         encoded = model.model.vision_model(pixel_values=pixels.to(like.device)).last_hidden_state
         features: Tensor = model.model.connector(encoded).flatten(0, 1)

@@ -56,10 +56,10 @@ class TransformersVision(TransformersFamily, api.VisionFamily):
         """The image processor with the run's settings."""
         return _processor(self.image_processor, json.dumps(config[SETTINGS]))
 
-    def prepared(self, config: api.Config, pictures: Sequence[api.Picture]) -> list[Any]:
+    def prepared(self, config: api.Config, images: Sequence[api.Image]) -> list[Any]:
         """The processor's output for each picture. Together, they would be padded."""
         processor = self.processor(config)
-        return [processor([picture.open()], return_tensors="pt") for picture in pictures]
+        return [processor([image.open()], return_tensors="pt") for image in images]
 
     def processor_files(self, config: api.Config) -> Mapping[str, Mapping[str, Any]]:
         names = {

@@ -36,7 +36,7 @@ class Ascend(api.Accelerator):
         is_installed = importlib.util.find_spec("torch_npu") is not None
         return int(_npu().device_count()) if is_installed and _npu().is_available() else 0
 
-    def build(self, local_rank: int, local_ranks: int) -> torch.device:
+    def build(self, local_rank: int, local_world_size: int) -> torch.device:
         import torch
 
         # HCCL waits two minutes for a peer to connect; reading a large model can take longer.

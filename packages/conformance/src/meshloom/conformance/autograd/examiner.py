@@ -26,7 +26,7 @@ Probe = Callable[[Problem], probes.Results]
 TOLERANCES = {"float64": 1e-10, "float32": 1e-5, "float16": 4e-3, "bfloat16": 3e-2}
 
 
-class Examiner:
+class FunctionChecker:
     def __init__(self, entry: api.AutogradFunction, device: torch.device, compiler: str) -> None:
         self._entry, self._device, self._compiler = entry, device, compiler
 
@@ -176,5 +176,5 @@ def examine(
     device: torch.device, entry: api.AutogradFunction, compiler: str, only: Sequence[str] = ()
 ) -> dict[str, api.Outcome]:
     """Run an entry's checks on this rank: all of them, or `only` those."""
-    found = Examiner(entry, device, compiler).checks().items()
+    found = FunctionChecker(entry, device, compiler).checks().items()
     return {name: Check(name, run).outcome() for name, run in found if not only or name in only}

@@ -24,9 +24,9 @@ class AutogradProbe(api.Transform):
     reference: bool = False
     """Use the entry's reference in the Function's place."""
 
-    def build(self, blueprint: api.Blueprint) -> None:
-        anatomy = blueprint.family.anatomy
-        for block in blueprint.module.get_submodule(anatomy.blocks).children():
+    def build(self, spec: api.ModelSpec) -> None:
+        anatomy = spec.family.anatomy
+        for block in spec.module.get_submodule(anatomy.blocks).children():
             block.get_submodule(anatomy.mlp).register_forward_hook(self._scale)
 
     def _entry(self) -> api.AutogradFunction:

@@ -6,8 +6,8 @@ from functools import cache, partial
 import torch
 
 from meshloom.conformance.autograd import in_model
-from meshloom.conformance.autograd.examiner import Examiner, examine
-from meshloom.conformance.checks import NotApplicable, Request, replay
+from meshloom.conformance.autograd.examiner import FunctionChecker, examine
+from meshloom.conformance.checks import CheckRequest, NotApplicable, replay
 from meshloom.conformance.ranks import run_on_ranks
 from meshloom.conformance.trials import Trials, require_devices, standard_model
 from meshloom.core import api
@@ -15,11 +15,11 @@ from meshloom.core import api
 _TIMEOUT_SECONDS = 900  # for inductor on a CPU
 
 
-def checks(request: Request) -> dict[str, Callable[[], str]]:
+def checks(request: CheckRequest) -> dict[str, Callable[[], str]]:
     if request.options:
         raise api.UserError("An autograd Function has no options. Leave out key=value.")
     entry = api.workbench().load_plugin("autograd_functions", request.name)()
-    found = Examiner(entry, torch.device("cpu"), request.compiler).checks()
+    found = FunctionChecker(entry, torch.device("cpu"), request.compiler).checks()
     kind = api.workbench().load_plugin("accelerators", request.accelerator).device_type
     if entry.device_types and kind not in entry.device_types:
         return dict.fromkeys([*found, "in_model"], partial(_elsewhere, entry))
@@ -33,7 +33,7 @@ def _elsewhere(entry: api.AutogradFunction) -> str:
     raise NotApplicable(f"it runs only on {api.listing(entry.device_types)}")
 
 
-def _on_ranks(entry: api.AutogradFunction, request: Request) -> dict[str, api.Outcome] | str:
+def _on_ranks(entry: api.AutogradFunction, request: CheckRequest) -> dict[str, api.Outcome] | str:
     """Each check's outcome, or why the ranks ended."""
     require_devices(request.accelerator, entry.ranks)
     work = partial(run_on_ranks, accelerator=request.accelerator, timeout=_TIMEOUT_SECONDS)
@@ -49,7 +49,7 @@ def _replayed(outcomes: Callable[[], dict[str, api.Outcome] | str], name: str) -
     return replay(found[name])
 
 
-def _in_model(entry: api.AutogradFunction, request: Request) -> str:
+def _in_model(entry: api.AutogradFunction, request: CheckRequest) -> str:
     if entry.ranks > 1 or "float32" not in entry.dtypes or "recompute" not in entry.supports:
         raise NotApplicable("needs a Function of one rank that supports float32 and recompute")
     pair = in_model.trial_pair(request.name)

@@ -37,7 +37,7 @@ class _Rows:
         return self.examples[start:stop]
 
 
-class PictureProbe(api.DataSource):
+class ImageProbe(api.DataSource):
     """For the conformance checks of a family with a vision tower."""
 
     def build(self, context: api.DataContext) -> api.PreparedData:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from meshloom.conformance import runs
-from meshloom.conformance.checks import NotApplicable, Request
+from meshloom.conformance.checks import CheckRequest, NotApplicable
 from meshloom.conformance.trials import Scratch
 from meshloom.core import api
 
@@ -19,11 +19,11 @@ _BYTE_TOKENS = 257
 
 
 class Subject(Scratch):
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: CheckRequest) -> None:
         self.request, self.bench = request, api.workbench()
 
     @cached_property
-    def blueprint(self) -> api.Blueprint:
+    def spec(self) -> api.ModelSpec:
         config = {
             **self.bench.load_plugin("models", self.request.name).tiny,
             **self.request.options,
@@ -35,18 +35,18 @@ class Subject(Scratch):
                 return self._draw(config | {"vocab_size": needed})
         return found
 
-    def _draw(self, config: api.Config) -> api.Blueprint:
+    def _draw(self, config: api.Config) -> api.ModelSpec:
         model = {"family": self.request.name, "config": config}
         recipe = self.bench.recipe({"model": model, "data": {"train": "unused"}}, ())
-        return self.bench.blueprint(recipe)
+        return self.bench.spec(recipe)
 
     @property
     def family(self) -> api.ModelFamily:
-        return self.blueprint.family
+        return self.spec.family
 
     @cached_property
     def size(self) -> api.Dimensions:
-        return self.family.dimensions(self.blueprint.config)
+        return self.family.dimensions(self.spec.config)
 
     @property
     def vocabulary(self) -> int:
@@ -57,7 +57,7 @@ class Subject(Scratch):
         """The model as its own constructor leaves it."""
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
-            return self.family.build(self.blueprint.config).eval()
+            return self.family.build(self.spec.config).eval()
 
     def weights_of(self, model: nn.Module) -> dict[str, Tensor]:
         """What a checkpoint holds of a model."""
@@ -78,7 +78,7 @@ class Subject(Scratch):
     @cached_property
     def source(self) -> Path:
         """The stored model that every run starts from."""
-        self.bench.store(self.blueprint, self.weights_of(self.plain()), self.folder / "source")
+        self.bench.store(self.spec, self.weights_of(self.plain()), self.folder / "source")
         return self.folder / "source"
 
     def sections(self) -> dict[str, Any]:

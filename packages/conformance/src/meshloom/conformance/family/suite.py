@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from meshloom.conformance.checks import NotApplicable, Request
+from meshloom.conformance.checks import CheckRequest, NotApplicable
 from meshloom.conformance.family import trained, untrained
 from meshloom.conformance.family.subject import Subject
 from meshloom.conformance.trials import REGROUPED, Trial, Trials
@@ -31,7 +31,7 @@ class _Layout:
         anatomy = subject.family.anatomy
         if self.lora:
             subject.needs("transforms", "lora", "lora")
-        if anatomy.opaque and self.dimension != "dp_shard":
+        if anatomy.generic and self.dimension != "dp_shard":
             raise NotApplicable("it declares data parallelism alone")
         if self.dimension == "tp" and not anatomy.splits:
             raise NotApplicable("it declares no splits")
@@ -51,10 +51,10 @@ _LAYOUTS = {
 }
 
 
-def checks(request: Request) -> dict[str, Callable[[], str]]:
+def checks(request: CheckRequest) -> dict[str, Callable[[], str]]:
     subject = Subject(request)
     if request.options:
-        subject.blueprint  # noqa: B018 (a wrong option is the user's mistake, not the family's)
+        subject.spec  # noqa: B018 (a wrong option is the user's mistake, not the family's)
     trials = Trials(request.accelerator, subject.sections, partial(_planned, subject))
     recomputed = Trial(("train.recompute=full",))
     return {

@@ -94,7 +94,7 @@ def lora(subject: Subject, trials: Trials) -> str:
     subject.needs("transforms", "lora", "lora")
     run, examples = trials.run(LORA), subject.examples(runs.STEPS)
     gradients, added = runs.first_gradients(run), set(runs.stored(run, 1))
-    added -= set(subject.weights_of(subject.blueprint.module))
+    added -= set(subject.weights_of(subject.spec.module))
     idle = sorted(name for name in added if name not in gradients or not gradients[name].any())
     require(not idle, f"{api.listing(idle, 3)} get no gradient. Does the model call these layers?")
     before, last = (str(run / f"checkpoints/step-{step}") for step in (runs.STEPS - 1, runs.STEPS))
@@ -111,7 +111,7 @@ def lora(subject: Subject, trials: Trials) -> str:
 
 def memory(subject: Subject, trials: Trials) -> str:
     """The planner's peak is that of torch's allocator, in two steps on the CPU."""
-    if subject.family.anatomy.opaque:
+    if subject.family.anatomy.generic:
         raise NotApplicable("the trainer makes no prediction for an opaque model")
     subject.needs("planners", "search", "planner")
     length = min(_MEMORY_TOKENS, subject.size.positions or _MEMORY_TOKENS)

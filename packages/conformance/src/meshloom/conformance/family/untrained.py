@@ -16,17 +16,17 @@ TOLERANCE = 1e-5
 
 def declaration(subject: Subject) -> str:
     """The names and sizes that the family gives are those of its model."""
-    anatomy, model, size = subject.family.anatomy, subject.blueprint.module, subject.size
+    anatomy, model, size = subject.family.anatomy, subject.spec.module, subject.size
     modules = {name for name, _ in model.named_modules(remove_duplicate=False)}
     parts = [anatomy.embedding, anatomy.blocks, anatomy.head]
-    if not anatomy.opaque:
+    if not anatomy.generic:
         within_block = (f"{anatomy.blocks}.0.{n}" for n in (anatomy.attention, anatomy.mlp))
         parts += [anatomy.norm, *anatomy.positions, *within_block]
     absent = [part for part in parts if part not in modules]
     require(not absent, f"The anatomy names {api.listing(absent)}, which the model lacks.")
     rows = next(model.get_submodule(anatomy.embedding).parameters()).shape[0]
     require(rows == size.vocabulary, f"dimensions() has {size.vocabulary} tokens, not {rows}.")
-    config = subject.blueprint.config
+    config = subject.spec.config
     stored = json.loads(json.dumps(config))
     again = subject.family.configure(stored, {}, None)
     changed = sorted(key for key in {*config, *again} if config.get(key) != again.get(key))
@@ -36,18 +36,18 @@ def declaration(subject: Subject) -> str:
 
 def initial_values(subject: Subject) -> str:
     """What the family makes of a meta model is what the model's own constructor makes."""
-    plain, meta, family = subject.built(), subject.blueprint.module, subject.family
+    plain, meta, family = subject.built(), subject.spec.module, subject.family
     weights = subject.weights_of(plain)
     require(_ties(meta) == _ties(plain), "The model has other parameters on the meta device.")
     buffers = {name: buffer for name, buffer in plain.named_buffers() if name not in weights}
     if buffers:
         assert_identical(family.buffers(meta), buffers, "buffers")
-    own = family.own_start(subject.blueprint.config, 0)
+    own = family.own_start(subject.spec.config, 0)
     for name, values in weights.items():
         if name in own:
             declared = _moments(own[name].whole())
         else:
-            declared = _moments_of(family.init(subject.blueprint.config, name, tuple(values.shape)))
+            declared = _moments_of(family.init(subject.spec.config, name, tuple(values.shape)))
         found = _moments(values)
         # Six standard errors of two draws, and a little for a row apart, such as the padding's.
         slack = declared[1] * (6 * math.sqrt(2 / values.numel()) + 0.02) + 1e-6 * abs(declared[0])
@@ -79,7 +79,7 @@ def _moments_of(init: api.Init) -> tuple[float, float]:
 
 def packing(subject: Subject) -> str:
     """Examples in one micro-batch give what each gives alone, and no token sees a later one."""
-    if subject.family.anatomy.opaque:
+    if subject.family.anatomy.generic:
         raise NotApplicable("its examples are never packed")
     model, examples = subject.plain(), subject.examples()
     whole = subject.longest_example

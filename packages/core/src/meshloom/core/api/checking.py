@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from meshloom.core.api.component import Component
 from meshloom.core.api.data import Example
-from meshloom.core.api.model import Blueprint, MicroBatch
+from meshloom.core.api.model import MicroBatch, ModelSpec
 from meshloom.core.api.weights import Weights
 
 if TYPE_CHECKING:
@@ -51,10 +51,10 @@ class Workbench(Protocol):
     def recipe(self, values: Mapping[str, Any], overrides: Sequence[str]) -> Recipe:
         """Check a recipe given as nested dicts and `key=value` overrides."""
 
-    def blueprint(self, recipe: Recipe) -> Blueprint:
+    def spec(self, recipe: Recipe) -> ModelSpec:
         """The recipe's model on the meta device."""
 
-    def store(self, blueprint: Blueprint, tensors: Mapping[str, Tensor], folder: Path) -> None:
+    def store(self, spec: ModelSpec, tensors: Mapping[str, Tensor], folder: Path) -> None:
         """Write values for the parameters of a model into a new folder, as a `model.source`."""
 
     def pack(self, examples: Sequence[Example]) -> MicroBatch:
@@ -72,7 +72,7 @@ class Workbench(Protocol):
     def train_on_ranks(self, count: int, recipes: Sequence[Recipe]) -> list[str | None]:
         """Train each recipe in turn on the same new ranks. Return each one's error, if any."""
 
-    def warm_up(self, modules: Sequence[str]) -> None:
+    def preload(self, modules: Sequence[str]) -> None:
         """Import these and the trainer once, in the process from which ranks are forked."""
 
     def run_on_ranks(

@@ -34,7 +34,7 @@ class Example:
     """What only some objectives or families read, such as `rejected` or `images`."""
 
 
-class Picture(Protocol):
+class Image(Protocol):
     """An entry of an example's `images`. Only the rank that needs it decodes it."""
 
     @property
@@ -67,24 +67,24 @@ class ImageTokens(Protocol):
         """The text that takes the place of `token`. Raises `ValueError` for an unusable size."""
 
 
-def images_of(example: Example, tokens: ImageTokens) -> Iterator[tuple[Picture, NDArray[np.intp]]]:
+def images_of(example: Example, tokens: ImageTokens) -> Iterator[tuple[Image, NDArray[np.intp]]]:
     """Yield each of an example's images, with the positions of the tokens that stand for it.
 
     With the extra `open_ended`, the example is a prompt that is being continued: it may end before
     its last images, and the model may have written the image token itself.
     """
-    if not (pictures := example.extras.get("images")):
+    if not (images := example.extras.get("images")):
         return
     (places,) = (example.input_ids == tokens.token_id).nonzero()
-    counts = [tokens.count(picture.size) for picture in pictures]
+    counts = [tokens.count(image.size) for image in images]
     if sum(counts) != len(places) and not example.extras.get("open_ended"):
         raise UserError(
             f"The example {example.origin} has {len(places)} image tokens, and the model makes "
             f"{sum(counts)} of its images. Prepare the data for this model."
         )
-    for picture, count in zip(pictures, counts, strict=True):
+    for image, count in zip(images, counts, strict=True):
         if count <= len(places):
-            yield picture, places[:count]
+            yield image, places[:count]
         places = places[count:]
 
 

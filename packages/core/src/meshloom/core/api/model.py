@@ -86,7 +86,7 @@ class Anatomy:
     stored_buffers: tuple[str, ...] = ()
     """Endings of the buffers that are loaded, saved and exported like weights. Each rank holds
     them whole and in fp32, and they must not change in training."""
-    opaque: bool = False
+    generic: bool = False
     """Whether the model runs as it is, and not through `MicroBatch.attend`. A micro-batch is then
     one document, and data parallelism is the only kind."""
 
@@ -252,14 +252,14 @@ class Adapter(Protocol):
 
 
 @runtime_checkable
-class SpansTensorRanks(Protocol):
+class TensorParallelModule(Protocol):
     """A module of a transform that needs more of a weight than its own slice."""
 
-    def join_tensor_ranks(self, group: ProcessGroup) -> None:
+    def set_tp_group(self, group: ProcessGroup) -> None:
         """Called once, and only under tensor parallelism."""
 
 
-class Observer(Protocol):
+class ActivationObserver(Protocol):
     """Runs the model, as it starts, on the first training examples. All ranks call it together."""
 
     def __call__(
@@ -273,16 +273,16 @@ class Observer(Protocol):
 
 
 @dataclass(frozen=True)
-class Outset:
+class InitContext:
     """What a new run starts from. It is the same on every rank and every layout."""
 
     weights: Weights
     seed: int
-    observe: Observer
+    observe: ActivationObserver
 
 
 @dataclass
-class Blueprint:
+class ModelSpec:
     """A model on the meta device, and the rules by which it is sharded, filled and exported."""
 
     family: ModelFamily
@@ -298,12 +298,12 @@ class Blueprint:
     with_dropout: set[str] = field(default_factory=set)
     """Modules that run in training mode even when the model's own dropout is off."""
     adapter: Adapter | None = None
-    starters: list[Callable[[Outset], Weights]] = field(default_factory=list)
+    initializers: list[Callable[[InitContext], Weights]] = field(default_factory=list)
     """Each returns other starting values for some added, trainable or `rewritten` parameters. They
     are called in order, and never for a run that resumes."""
     lr_factors: dict[str, float] = field(default_factory=dict)
     """Multiples of the learning rate, by parameter name."""
-    switch_off: Callable[[nn.Module], AbstractContextManager[None]] | None = None
+    disable_adapter: Callable[[nn.Module], AbstractContextManager[None]] | None = None
     """Within this, a copy of `module` computes what it did when the run started."""
     shortcuts: Shortcuts = field(default_factory=Shortcuts)
     codecs: dict[str, Codec] = field(default_factory=dict)
@@ -320,5 +320,5 @@ class Transform(Choice):
     enable: bool = True
 
     @abstractmethod
-    def build(self, blueprint: Blueprint) -> None:
-        """Change `blueprint` in place. The parameters that it already has keep their names."""
+    def build(self, spec: ModelSpec) -> None:
+        """Change `spec` in place. The parameters that it already has keep their names."""

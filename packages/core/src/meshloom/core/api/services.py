@@ -40,9 +40,9 @@ def by_parameter(model: StoredModel) -> StoredWeights:
 
     If they do not fit the family of its config, they keep their keys on disk.
     """
-    from meshloom.core.model import initial_weights as starting
+    from meshloom.core.model import initial_weights
 
-    return starting.by_parameter(model)
+    return initial_weights.by_parameter(model)
 
 
 def count_rows(groups: Tensor, count: int) -> list[int]:

@@ -79,7 +79,7 @@ class Objective(Choice):
         """Return the loss function. It is also called for micro-batches without a label."""
 
 
-class Part(Protocol):
+class ParamShard(Protocol):
     """A rank's part of a parameter, for an optimizer that does not work value by value."""
 
     @property
@@ -127,12 +127,12 @@ class Optimizer(Choice):
 
 
 @dataclass(frozen=True)
-class Spans:
+class SequenceLengths:
     """How many queries and keys each sequence has. Its queries are its last tokens."""
 
     queries: Sequence[int]
     keys: Sequence[int]
-    edges: torch.Tensor
+    cu_seqlens: torch.Tensor
     """[2, sequences + 1], int32, on the device: the running sums of both, from 0."""
 
 
@@ -144,7 +144,7 @@ class PackedAttention(Protocol):
         query: torch.Tensor,
         key: torch.Tensor,
         value: torch.Tensor,
-        spans: Spans,
+        lengths: SequenceLengths,
         scale: float | None,
         window: int | None,
         /,
@@ -174,7 +174,7 @@ class Accelerator(Component):
         """The devices on this host; 0 where there are none."""
 
     @abstractmethod
-    def build(self, local_rank: int, local_ranks: int) -> torch.device:
+    def build(self, local_rank: int, local_world_size: int) -> torch.device:
         """Select and set up this process's device."""
 
     def upload(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from meshloom.core.api.data import ImageTokens, Picture
+from meshloom.core.api.data import Image, ImageTokens
 from meshloom.core.api.model import Config, ModelFamily
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ class VisionFamily(ModelFamily):
 
     @abstractmethod
     def see(
-        self, model: nn.Module, config: Config, pictures: Sequence[Picture], like: Tensor
+        self, model: nn.Module, config: Config, images: Sequence[Image], like: Tensor
     ) -> Tensor:
         """Return [levels, the pictures' image tokens, hidden], on the device of `like`.
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from meshloom.core.api import IGNORE, Accelerator, Example, RunError
 from meshloom.core.batching import prefixes
-from meshloom.core.batching.packing import parts_of, sequences_of
+from meshloom.core.batching.packing import document_lengths, sequences_of
 from meshloom.core.distributed.context_parallel import attend_across
 from meshloom.core.distributed.meshes import Meshes
 from meshloom.core.kernels.attention import Attention
@@ -19,7 +19,7 @@ from meshloom.core.kernels.attention import Attention
 def targets_of(example: Example) -> NDArray[np.int64]:
     """For each token, the label that it predicts. The last of each part predicts nothing."""
     targets = np.roll(np.asarray(example.labels, dtype=np.int64), -1)
-    targets[np.cumsum(parts_of(example)) - 1] = IGNORE
+    targets[np.cumsum(document_lengths(example)) - 1] = IGNORE
     return targets
 
 
@@ -57,19 +57,19 @@ class PackedBatch:
         self.examples, self.meshes = examples, meshes
         self._device, self._accelerator = device, accelerator
         tokens = sum(len(example.input_ids) for example in examples)
-        found = prefixes.borrowings(sequences_of(examples)) if share else {}
+        found = prefixes.find_shared_prefixes(sequences_of(examples)) if share else {}
         found = found if prefixes.is_worth_it(found, tokens) else {}
         self.computed_tokens = tokens = tokens - sum(one.length for one in found.values())
         total = padded_length(tokens, meshes)
         rows = [*examples, _filler(total - tokens)] if total > tokens else list(examples)
-        self._lengths = [int(n) for row in rows for n in parts_of(row)]
+        self._lengths = [int(n) for row in rows for n in document_lengths(row)]
         self._shares = bool(found)
 
         width = total // meshes.layout.cp
-        self.held = slice(meshes.at.cp * width, (meshes.at.cp + 1) * width)
+        self.held = slice(meshes.coords.cp * width, (meshes.coords.cp + 1) * width)
         self.tokens_between_blocks = width // meshes.layout.tp
 
-        places = prefixes.places_of(self._lengths, found)
+        places = prefixes.token_positions(self._lengths, found)
         borrowed = [found[n].length if n in found else 0 for n in range(len(places))]
         real = zip(self._lengths, borrowed[: len(borrowed) - (total > tokens)], strict=False)
         self.pairs = sum(n * (n + 1) - lent * (lent + 1) for n, lent in real) // 2
@@ -91,7 +91,7 @@ class PackedBatch:
         documents = np.repeat(np.arange(len(self._lengths)), self._lengths)
         by_label = np.stack([local, targets, documents[here]])[:, targets != IGNORE]
         self.labelled, self.targets, self.document_of_label = self._upload(by_label)
-        real = sum(len(parts_of(example)) for example in self.examples)
+        real = sum(len(document_lengths(example)) for example in self.examples)
         self.document_labels = self._upload(np.bincount(documents[every != IGNORE], minlength=real))
 
         sizes = [len(row.input_ids) for row in rows]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from meshloom.core.api import Dimensions, Example
 from meshloom.core.batching import prefixes
-from meshloom.core.distributed.parallel_dims import Layout
+from meshloom.core.distributed.parallel_dims import ParallelDims
 
 Deal = list[list[list[Example]]]
 """By data-parallel rank, then by micro-batch."""
@@ -19,7 +19,7 @@ _KEPT_WIDTHS = 10
 """What a block keeps of a token for the backward pass, in multiples of the hidden size."""
 
 
-def parts_of(example: Example) -> Sequence[int]:
+def document_lengths(example: Example) -> Sequence[int]:
     """The lengths of the runs of tokens that attend to each other."""
     return example.documents if len(example.documents) else [len(example.input_ids)]
 
@@ -29,7 +29,7 @@ def documents_of(examples: Sequence[Example]) -> list[Example]:
     return [
         replace(e, input_ids=e.input_ids[start:stop], labels=e.labels[start:stop], documents=())
         for e in examples
-        for start, stop in itertools.pairwise(itertools.accumulate(parts_of(e), initial=0))
+        for start, stop in itertools.pairwise(itertools.accumulate(document_lengths(e), initial=0))
     ]
 
 
@@ -47,8 +47,8 @@ class _Scale:
 
     def _parts(self, group: Sequence[Example]) -> list[tuple[int, int]]:
         """Each sequence's length, and how much of it is borrowed."""
-        lengths = [int(n) for example in group for n in parts_of(example)]
-        found = prefixes.borrowings(sequences_of(group)) if self.share else {}
+        lengths = [int(n) for example in group for n in document_lengths(example)]
+        found = prefixes.find_shared_prefixes(sequences_of(group)) if self.share else {}
         found = found if prefixes.is_worth_it(found, sum(lengths)) else {}
         return [(n, found[i].length if i in found else 0) for i, n in enumerate(lengths)]
 
@@ -66,8 +66,12 @@ class _Scale:
         )
 
 
-def deal(
-    examples: Sequence[Example], layout: Layout, budget: int, size: Dimensions, share: bool = False
+def assign_micro_batches(
+    examples: Sequence[Example],
+    layout: ParallelDims,
+    budget: int,
+    size: Dimensions,
+    share: bool = False,
 ) -> Deal:
     """Balance the cost over ranks, then fill the fewest micro-batches of `budget` tokens.
 
@@ -76,7 +80,9 @@ def deal(
     others fit beside it for less than the step's longest.
     """
     tokens = sum(len(example.input_ids) for example in examples)
-    share = share and prefixes.is_worth_it(prefixes.borrowings(sequences_of(examples)), tokens)
+    share = share and prefixes.is_worth_it(
+        prefixes.find_shared_prefixes(sequences_of(examples)), tokens
+    )
     scale = _Scale(size, share)
     if share:
         budget = max(budget, *(len(example.input_ids) for example in examples))

@@ -15,10 +15,10 @@ Tokens = NDArray[np.integer]
 
 
 @dataclass(frozen=True)
-class Borrowed:
+class SharedPrefix:
     """A sequence takes its first `length` tokens from another."""
 
-    lender: int
+    source: int
     length: int
 
 
@@ -27,18 +27,18 @@ def sort_key(tokens: Tokens) -> bytes:
     return np.asarray(tokens, np.int32).tobytes()
 
 
-def borrowings(sequences: Sequence[Tokens]) -> dict[int, Borrowed]:
+def find_shared_prefixes(sequences: Sequence[Tokens]) -> dict[int, SharedPrefix]:
     """By the borrower's index. A lender that also borrows comes before its borrower."""
     keys = list(map(sort_key, sequences))
-    order, found = sorted(range(len(keys)), key=keys.__getitem__), dict[int, Borrowed]()
-    for lender, index in itertools.pairwise(order):
-        if keys[lender][: 4 * LEAST_PREFIX] == keys[index][: 4 * LEAST_PREFIX]:
-            length = _common(sequences[lender], sequences[index])
-            found |= {index: Borrowed(lender, length)} if length >= LEAST_PREFIX else {}
+    order, found = sorted(range(len(keys)), key=keys.__getitem__), dict[int, SharedPrefix]()
+    for source, index in itertools.pairwise(order):
+        if keys[source][: 4 * LEAST_PREFIX] == keys[index][: 4 * LEAST_PREFIX]:
+            length = _common(sequences[source], sequences[index])
+            found |= {index: SharedPrefix(source, length)} if length >= LEAST_PREFIX else {}
     return found
 
 
-def is_worth_it(found: dict[int, Borrowed], tokens: int) -> bool:
+def is_worth_it(found: dict[int, SharedPrefix], tokens: int) -> bool:
     return bool(found) and sum(one.length for one in found.values()) >= LEAST_SAVING * tokens
 
 
@@ -48,12 +48,14 @@ def _common(first: Tokens, second: Tokens) -> int:
     return int(differs.argmax()) if differs.any() else size
 
 
-def places_of(lengths: Sequence[int], found: dict[int, Borrowed]) -> list[NDArray[np.int64]]:
+def token_positions(
+    lengths: Sequence[int], found: dict[int, SharedPrefix]
+) -> list[NDArray[np.int64]]:
     """For each token of each sequence, its position when only the unborrowed ones are laid out."""
     places, start = [], 0
     for index, length in enumerate(lengths):
         skipped = found[index].length if index in found else 0
         places.append(np.arange(start - skipped, start := start + length - skipped))
     for index, borrowed in found.items():
-        places[index][: borrowed.length] = places[borrowed.lender][: borrowed.length]
+        places[index][: borrowed.length] = places[borrowed.source][: borrowed.length]
     return places

@@ -43,7 +43,7 @@ class HalfStateAdamW(torch.optim.Optimizer):
                     if parameter.grad is not None:
                         self._update(parameter, part, settings)
 
-    def _update(self, parameter: Any, part: api.Part, settings: dict[str, Any]) -> None:
+    def _update(self, parameter: Any, part: api.ParamShard, settings: dict[str, Any]) -> None:
         state, names = self.state[parameter], ("exp_avg", "exp_avg_sq")
         if not state:
             state["step"] = torch.zeros((), device=parameter.device)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from meshloom.core import api
-from meshloom.core.builtin import malloc as heap
+from meshloom.core.builtin import malloc
 
 if TYPE_CHECKING:
     import torch
@@ -31,12 +31,12 @@ class Cpu(api.Accelerator):
     def count(self) -> int:
         return 1
 
-    def build(self, local_rank: int, local_ranks: int) -> torch.device:
+    def build(self, local_rank: int, local_world_size: int) -> torch.device:
         import torch
 
-        if local_ranks > 1 and "OMP_NUM_THREADS" not in os.environ:
-            torch.set_num_threads(max(torch.get_num_threads() // local_ranks, 1))
-        heap.prepare(min(self.memory() // (2 * local_ranks), _MOST_HUGE_PAGES))
+        if local_world_size > 1 and "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(max(torch.get_num_threads() // local_world_size, 1))
+        malloc.prepare(min(self.memory() // (2 * local_world_size), _MOST_HUGE_PAGES))
         return torch.device("cpu")
 
     def packed_attention(self, device: torch.device) -> api.PackedAttention:

@@ -35,7 +35,7 @@ class Cuda(api.Accelerator):
 
         return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
-    def build(self, local_rank: int, local_ranks: int) -> torch.device:
+    def build(self, local_rank: int, local_world_size: int) -> torch.device:
         import torch
 
         torch.cuda.set_device(local_rank)

@@ -19,12 +19,12 @@ class Float8(api.Transform):
     emulate: bool = False
     """Round to float8 and multiply in fp32: slow, but it runs on any device."""
 
-    def build(self, blueprint: api.Blueprint) -> None:
+    def build(self, spec: api.ModelSpec) -> None:
         try:
             from torchao.float8 import Float8LinearConfig, convert_to_float8_training
         except ImportError:
             raise api.UserError("float8 needs torchao: pip install 'meshloom[float8]'") from None
-        blocks = blueprint.module.get_submodule(blueprint.family.anatomy.blocks)
+        blocks = spec.module.get_submodule(spec.family.anatomy.blocks)
         if not any(_suits(layer, "") for layer in blocks.modules()):
             raise api.UserError(
                 f"float8 needs trained linear layers whose sides are multiples of {_MULTIPLE}, and "

@@ -44,7 +44,7 @@ class MuonWithAdamW(torch.optim.AdamW):
                         parameter.grad = None  # so that AdamW passes it over
         super().step()
 
-    def _update(self, parameter: Any, part: api.Part, lr: float, decay: float) -> None:
+    def _update(self, parameter: Any, part: api.ParamShard, lr: float, decay: float) -> None:
         state = self.state[parameter]
         if not state:
             state["momentum_buffer"] = torch.zeros_like(parameter)

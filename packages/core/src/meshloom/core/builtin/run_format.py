@@ -13,6 +13,6 @@ class OwnCheckpoint(api.CheckpointFormat):
         return (folder / "checkpoint.json").is_file() or (folder / "run.json").is_file()
 
     def build(self, source: str) -> api.StoredModel:
-        from meshloom.core.setup.trained_model import Trained
+        from meshloom.core.setup.trained_model import TrainedModel
 
-        return Trained.open(source)
+        return TrainedModel.open(source)

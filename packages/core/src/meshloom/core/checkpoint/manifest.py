@@ -20,11 +20,11 @@ ITEM_BYTES = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2, "int64": 
 FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
 
 
-class DamagedError(UserError):
+class DamagedCheckpointError(UserError):
     """A checkpoint is not as it was written."""
 
 
-class Progress(BaseModel):
+class TrainProgress(BaseModel):
     """How far a run has come. The next batch starts at `position` of `epoch`."""
 
     step: NonNegativeInt = 0
@@ -39,7 +39,7 @@ class Progress(BaseModel):
 
 
 class RunState(BaseModel):
-    progress: Progress
+    progress: TrainProgress
     recipe: dict[str, Any]
     """Resolved. It also fixes the learning rate and the random state of every step."""
     hardware: str
@@ -53,7 +53,7 @@ class RunState(BaseModel):
     callbacks: dict[str, Any]
 
 
-class File(BaseModel):
+class StoredFile(BaseModel):
     bytes: NonNegativeInt
     xxh3: str
 
@@ -73,9 +73,9 @@ class StoredTensor(BaseModel):
     pieces: list[Piece]
 
 
-class Manifest(BaseModel):
+class CheckpointManifest(BaseModel):
     state: RunState
-    files: dict[FileName, File]
+    files: dict[FileName, StoredFile]
     tensors: dict[str, StoredTensor]
 
     @model_validator(mode="after")
@@ -102,25 +102,25 @@ def checksum(body: dict[str, Any]) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(body, sort_keys=True).encode())
 
 
-def decode(raw: bytes, where: str) -> Manifest:
+def decode(raw: bytes, where: str) -> CheckpointManifest:
     """Parse and check a manifest. `where` names the checkpoint in messages."""
     damaged = f"The checkpoint {where} is damaged: {NAME}"
     try:
         body = json.loads(raw)
     except (ValueError, RecursionError):
-        raise DamagedError(f"{damaged} is not JSON.") from None
+        raise DamagedCheckpointError(f"{damaged} is not JSON.") from None
     if not isinstance(body, dict) or body.pop("format", None) != FORMAT:
-        raise DamagedError(f"{damaged} is not a meshloom manifest.")
+        raise DamagedCheckpointError(f"{damaged} is not a meshloom manifest.")
     if (version := body.pop("version", None)) != VERSION:
         raise UserError(
             f"The checkpoint {where} has format version {version}, and this release reads "
             f"version {VERSION}. Upgrade meshloom."
         )
     if body.pop("xxh3", None) != checksum(body):
-        raise DamagedError(f"{damaged} does not match its checksum.")
+        raise DamagedCheckpointError(f"{damaged} does not match its checksum.")
     try:
-        return Manifest.model_validate(body)
+        return CheckpointManifest.model_validate(body)
     except ValidationError as error:
         fault = error.errors()[0]
         place = ".".join(map(str, fault["loc"]))
-        raise DamagedError(f"{damaged} is invalid ({place} {fault['msg']}).") from None
+        raise DamagedCheckpointError(f"{damaged} is invalid ({place} {fault['msg']}).") from None

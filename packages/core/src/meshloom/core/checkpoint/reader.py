@@ -13,7 +13,7 @@ import xxhash
 
 from meshloom.core import api
 from meshloom.core.checkpoint import manifest
-from meshloom.core.checkpoint.manifest import DamagedError, Piece, RunState, StoredTensor
+from meshloom.core.checkpoint.manifest import DamagedCheckpointError, Piece, RunState, StoredTensor
 from meshloom.core.checkpoint.storage import Storage
 from meshloom.core.utils.console import log
 
@@ -33,7 +33,9 @@ def _reading(where: str, name: str) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError:
-        raise DamagedError(f"The checkpoint {where} is damaged: {name} is missing.") from None
+        raise DamagedCheckpointError(
+            f"The checkpoint {where} is damaged: {name} is missing."
+        ) from None
     except OSError as error:
         raise api.RunError(f"Cannot read {name} of the checkpoint {where}: {error}") from error
 
@@ -52,7 +54,7 @@ def stored_steps(storage: Storage) -> list[int]:
 class Checkpoint:
     storage: Storage
     name: str
-    manifest: manifest.Manifest
+    manifest: manifest.CheckpointManifest
 
     @classmethod
     def open(cls, storage: Storage, name: str) -> Self:
@@ -60,7 +62,9 @@ class Checkpoint:
         where = storage.locate(name)
         with _reading(where, manifest.NAME):
             if (size := storage.size(name, manifest.NAME)) > manifest.MAX_BYTES:
-                raise DamagedError(f"The checkpoint {where} has a manifest above the 1 GiB limit.")
+                raise DamagedCheckpointError(
+                    f"The checkpoint {where} has a manifest above the 1 GiB limit."
+                )
             storage.read(name, manifest.NAME, 0, raw := memoryview(bytearray(size)))
         return cls(storage, name, manifest.decode(bytes(raw), where))
 
@@ -86,7 +90,9 @@ class Checkpoint:
                 fault = "does not match its checksum"
                 if size != expected.bytes:
                     fault = f"has {size:,} bytes, not {expected.bytes:,}"
-                raise DamagedError(f"The checkpoint {self.location} is damaged: {name} {fault}.")
+                raise DamagedCheckpointError(
+                    f"The checkpoint {self.location} is damaged: {name} {fault}."
+                )
 
     def tensors(self, prefix: str) -> dict[str, api.LazyTensor]:
         """The tensors whose keys start with `prefix`, by the rest of the key."""
@@ -136,7 +142,7 @@ def _shifted(sides: list[tuple[int, int]], origin: list[int]) -> api.Box:
     return tuple(slice(low - zero, high - zero) for (low, high), zero in pairs)
 
 
-def newest_whole(
+def newest_intact(
     storage: Storage,
     part: int = 0,
     parts: int = 1,
@@ -148,7 +154,7 @@ def newest_whole(
         try:
             checkpoint, own_fault = Checkpoint.open(storage, checkpoint_name(step)), None
             checkpoint.verify(part, parts)
-        except DamagedError as error:
+        except DamagedCheckpointError as error:
             own_fault = str(error)
         if not (fault := next(filter(None, gather(own_fault)), None)):
             for earlier in faults:
@@ -156,7 +162,7 @@ def newest_whole(
             return checkpoint
         faults.append(fault)
     if faults:
-        raise DamagedError(
+        raise DamagedCheckpointError(
             f"{' '.join(faults)} No whole checkpoint is left: restore one, or choose another "
             "output to start again."
         )

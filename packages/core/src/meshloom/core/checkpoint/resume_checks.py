@@ -1,11 +1,11 @@
 """Decide whether a recipe may go on in a run folder. Nothing is written here."""
 
 from meshloom.core import api
-from meshloom.core.checkpoint.manifest import Progress, RunState
+from meshloom.core.checkpoint.manifest import RunState, TrainProgress
 from meshloom.core.checkpoint.run_folder import RunFolder
 from meshloom.core.recipe.changes import check_changes, is_allowed
 from meshloom.core.recipe.schema import Recipe
-from meshloom.core.setup.run_setup import Design
+from meshloom.core.setup.run_setup import RunSetup
 from meshloom.core.utils.console import log
 
 
@@ -39,9 +39,9 @@ def check_place(recipe: Recipe, folder: RunFolder, stored: RunState | None) -> N
         )
 
 
-def progress_of(recipe: Recipe, data: api.PreparedData, stored: RunState | None) -> Progress:
+def progress_of(recipe: Recipe, data: api.PreparedData, stored: RunState | None) -> TrainProgress:
     """Where the run goes on from."""
-    progress = stored.progress.model_copy() if stored else Progress()
+    progress = stored.progress.model_copy() if stored else TrainProgress()
     has_new_data = stored and stored.data_fingerprint != data.train.fingerprint
     if has_new_data and is_allowed(recipe, "data.train"):
         log.warning("The training data has changed: reading it from its start.")
@@ -51,24 +51,24 @@ def progress_of(recipe: Recipe, data: api.PreparedData, stored: RunState | None)
     return progress
 
 
-def check_resume(design: Design, data: api.PreparedData, stored: RunState, last_step: int) -> None:
+def check_resume(setup: RunSetup, data: api.PreparedData, stored: RunState, last_step: int) -> None:
     """Refuse changes of the recipe, the model and the data that the user has not allowed."""
-    recipe = design.recipe
+    recipe = setup.recipe
     for change in check_changes(recipe, stored.recipe):
         log.warning("Continuing with a change: %s", change)
-    _check_config(design, stored)
+    _check_config(setup, stored)
     _check_data(recipe, data, stored)
     _announce(recipe, stored.progress.step, last_step)
 
 
-def _check_config(design: Design, stored: RunState) -> None:
+def _check_config(setup: RunSetup, stored: RunState) -> None:
     # Only keys that both have: a newer transformers adds its own.
-    old, new = stored.config, design.blueprint.config
+    old, new = stored.config, setup.spec.config
     keys = [key for key in old if key in new and not key.endswith("_version")]
     changes = [f"{key}: {old[key]} -> {new[key]}" for key in keys if old[key] != new[key]]
-    if changes and not is_allowed(design.recipe, "model.config"):
+    if changes and not is_allowed(setup.recipe, "model.config"):
         raise api.UserError(
-            f"The model's config is not that of the run in {design.recipe.output} "
+            f"The model's config is not that of the run in {setup.recipe.output} "
             f"({api.listing(changes)}). Restore it, choose another output, or go on with "
             "'checkpoint.allow_changes=[model.config]'."
         )

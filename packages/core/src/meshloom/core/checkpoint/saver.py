@@ -13,7 +13,7 @@ import torch.distributed as dist
 from meshloom.core.api import RunError
 from meshloom.core.checkpoint.reader import checkpoint_name, stored_steps
 from meshloom.core.checkpoint.storage import Storage
-from meshloom.core.checkpoint.writer import Contents, write_checkpoint
+from meshloom.core.checkpoint.writer import CheckpointContents, write_checkpoint
 from meshloom.core.utils.console import log
 
 # A rank that has written its part waits for the slowest one's upload.
@@ -36,7 +36,7 @@ class Saver:
         on_saved: Callable[[int], None] = lambda step: None,
     ) -> None:
         """On the first rank, `on_saved` hears of each step that has become durable."""
-        self._storage, self._keep, self._is_first = storage, keep, rank == 0
+        self._storage, self._keep, self._is_main = storage, keep, rank == 0
         self._on_saved = on_saved
         # A group of its own: its collectives run beside those of training.
         self._group = dist.new_group(backend="gloo", timeout=_PATIENCE) if world_size > 1 else None
@@ -45,7 +45,7 @@ class Saver:
         self._copied = threading.Event()
         self._copied.set()
 
-    def save(self, contents: Contents) -> None:
+    def save(self, contents: CheckpointContents) -> None:
         """Start saving views of live tensors. Call `before_update` before changing them."""
         self.wait()
         self._copied.clear()
@@ -66,7 +66,7 @@ class Saver:
         """After a failure, finish the save that is under way, unless that needs other ranks."""
         self._thread.shutdown(wait=self._group is None)
 
-    def _save(self, contents: Contents) -> None:
+    def _save(self, contents: CheckpointContents) -> None:
         try:
             pieces = [dataclasses.replace(p, values=_copy(p.values)) for p in contents.pieces]
         finally:
@@ -79,9 +79,9 @@ class Saver:
             with contextlib.suppress(OSError):
                 self._storage.sweep()  # on a full disk, give the room back
             raise
-        if self._is_first:
+        if self._is_main:
             self._on_saved(progress.step)
-        if self._is_first and self._keep:
+        if self._is_main and self._keep:
             self._prune(self._keep, progress.best_step)
 
     def _prune(self, keep: int, best: int | None) -> None:

@@ -7,7 +7,7 @@ import torch
 from meshloom.core.api import RunError
 from meshloom.core.checkpoint.reader import MODEL, SCALAR, STATE, Checkpoint
 from meshloom.core.checkpoint.writer import LocalPiece
-from meshloom.core.model.local import LocalModel, Shard, fill, local_part
+from meshloom.core.model.local import LocalModel, LocalParam, fill, local_tensor
 
 
 def local_pieces(
@@ -32,8 +32,8 @@ def local_pieces(
     return pieces
 
 
-def _boxes(key: str, shard: Shard, tensor: torch.Tensor) -> Iterator[LocalPiece]:
-    values = local_part(tensor)
+def _boxes(key: str, shard: LocalParam, tensor: torch.Tensor) -> Iterator[LocalPiece]:
+    values = local_tensor(tensor)
     for whole, local in shard.placement.boxes():
         start = tuple(side.start for side in whole)
         yield LocalPiece(key, shard.placement.shape, start, values[local])
@@ -43,7 +43,7 @@ def restore_optimizer(
     model: LocalModel, optimizer: torch.optim.Optimizer, checkpoint: Checkpoint
 ) -> None:
     """Give each parameter its part of the stored state, whichever layout wrote it."""
-    shards: dict[str, list[Shard]] = {}
+    shards: dict[str, list[LocalParam]] = {}
     dtype = optimizer.defaults.get("state_dtype")
     for shard in model.trainable:
         shards.setdefault(shard.weight.name, []).append(shard)

@@ -94,7 +94,9 @@ class LocalStorage:
         folder = (self.root / checkpoint).resolve()
         if (path := (folder / name).resolve()).parent != folder:
             where = self.locate(checkpoint)
-            raise manifest.DamagedError(f"The checkpoint {where} is damaged: {name} links outside.")
+            raise manifest.DamagedCheckpointError(
+                f"The checkpoint {where} is damaged: {name} links outside."
+            )
         if not path.is_file():
             raise FileNotFoundError(path)
         return path

@@ -44,7 +44,7 @@ class LocalPiece:
 
 
 @dataclass(frozen=True)
-class Contents:
+class CheckpointContents:
     """What one rank gives to a checkpoint. Only the first rank's `state` and `files` count."""
 
     pieces: list[LocalPiece]
@@ -53,7 +53,7 @@ class Contents:
 
 
 def write_checkpoint(
-    storage: Storage, name: str, contents: Contents, group: dist.ProcessGroup | None
+    storage: Storage, name: str, contents: CheckpointContents, group: dist.ProcessGroup | None
 ) -> None:
     """Called by all ranks of `group`, with contiguous CPU tensors. Commits, or raises on all."""
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
@@ -98,7 +98,7 @@ def _item(index: metadata.MetadataIndex, piece: LocalPiece) -> planner.WriteItem
 class _Writer(dcp.StorageWriter):
     """One file for each rank, then the manifest."""
 
-    def __init__(self, storage: Storage, name: str, contents: Contents) -> None:
+    def __init__(self, storage: Storage, name: str, contents: CheckpointContents) -> None:
         self._storage, self._name, self._contents = storage, name, contents
 
     def reset(self, checkpoint_id: Any = None) -> None:
@@ -131,7 +131,7 @@ class _Writer(dcp.StorageWriter):
         future.set_result(results)
         return future
 
-    def _write(self, name: str, chunks: Iterable[Bytes]) -> manifest.File:
+    def _write(self, name: str, chunks: Iterable[Bytes]) -> manifest.StoredFile:
         digest, size = xxhash.xxh3_128(), 0
 
         def hashed() -> Iterator[Bytes]:
@@ -142,14 +142,16 @@ class _Writer(dcp.StorageWriter):
                 yield chunk
 
         self._storage.write(self._name, name, hashed())
-        return manifest.File(bytes=size, xxh3=digest.hexdigest())
+        return manifest.StoredFile(bytes=size, xxh3=digest.hexdigest())
 
     def finish(self, metadata: metadata.Metadata, results: list[list[WriteResult]]) -> None:
         places = {result.index: result.storage_data for rank in results for result in rank}
         files = {name: file for name, file, _ in places.values()}
         files |= {name: self._write(name, [data]) for name, data in self._contents.files.items()}
         tensors = {k: _describe(k, t, places) for k, t in metadata.state_dict_metadata.items()}
-        whole = manifest.Manifest(state=self._contents.state, files=files, tensors=tensors)
+        whole = manifest.CheckpointManifest(
+            state=self._contents.state, files=files, tensors=tensors
+        )
         self._storage.commit(self._name, whole.encode(), files)
 
 

@@ -28,11 +28,11 @@ def _eval(
     nproc: Nproc = 1,
 ) -> None:
     """Print the step and the evaluation loss of a run's newest checkpoint, as JSON."""
-    from meshloom.core.distributed.rank_info import Seat
+    from meshloom.core.distributed.rank_info import RankInfo
     from meshloom.core.workflows.evaluate import evaluate
 
     result = evaluate(run, overrides or [], nproc)
-    if Seat.from_environment().rank == 0:
+    if RankInfo.from_environment().rank == 0:
         print(json.dumps(result))
 
 

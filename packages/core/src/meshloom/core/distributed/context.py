@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from meshloom.core import api
-from meshloom.core.distributed.rank_info import Seat
+from meshloom.core.distributed.rank_info import RankInfo
 from meshloom.core.distributed.watchdog import GRACE_SECONDS, Watchdog
 
 T = TypeVar("T")
@@ -22,46 +22,46 @@ _DOWNLOAD_PATIENCE = datetime.timedelta(days=7)
 
 
 @dataclass(frozen=True)
-class Job:
+class DistContext:
     """All ranks call the methods that communicate, in the same order."""
 
-    seat: Seat
+    rank_info: RankInfo
     device: torch.device
-    tick: Callable[[], None] = lambda: None
+    heartbeat: Callable[[], None] = lambda: None
     """Tells the watchdog that this rank is making progress."""
-    unhurried: Callable[[], AbstractContextManager[None]] = nullcontext
+    no_timeout: Callable[[], AbstractContextManager[None]] = nullcontext
     """A block that may take longer than the timeout. Failures of other ranks still end it."""
     patient: dist.ProcessGroup | None = None
-    """For `gather`. Only the watchdog limits its waits, so that `unhurried` can lift the limit."""
+    """For `gather`. Only the watchdog limits its waits, so that `no_timeout` can lift the limit."""
 
     @property
-    def is_first(self) -> bool:
-        return self.seat.rank == 0
+    def is_main(self) -> bool:
+        return self.rank_info.rank == 0
 
-    def largest(self, *values: float) -> list[float]:
+    def all_max(self, *values: float) -> list[float]:
         """For each value, the largest that any rank has."""
         found = torch.tensor(values, dtype=torch.float64)
-        if self.seat.world_size > 1:
+        if self.rank_info.world_size > 1:
             dist.all_reduce(found, dist.ReduceOp.MAX)
         return cast(list[float], found.tolist())
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, by rank."""
-        values: list[Any] = [value] * self.seat.world_size
-        if self.seat.world_size > 1:
+        values: list[Any] = [value] * self.rank_info.world_size
+        if self.rank_info.world_size > 1:
             dist.all_gather_object(values, value, self.patient)
         return values
 
     @contextmanager
-    def each_at_its_pace(self) -> Iterator[None]:
+    def untimed_section(self) -> Iterator[None]:
         """An unhurried block that all leave together: one host may download what another has."""
-        with self.unhurried():
+        with self.no_timeout():
             yield
-            self.gather(None)
+            self.all_gather(None)
 
-    def on_first(self, work: Callable[[], T]) -> T:
+    def on_main(self, work: Callable[[], T]) -> T:
         """Do something once for the job; the other ranks wait, and get the result."""
-        return cast(T, self.gather(work() if self.is_first else None)[0])
+        return cast(T, self.all_gather(work() if self.is_main else None)[0])
 
 
 def bind_to_loopback(accelerator: api.Accelerator) -> None:
@@ -71,72 +71,74 @@ def bind_to_loopback(accelerator: api.Accelerator) -> None:
         os.environ.setdefault(variable, "lo" if "lo" in names else "lo0")
 
 
-def patience_of(timeout: float) -> datetime.timedelta:
+def collective_timeout(timeout: float) -> datetime.timedelta:
     """How long a collective may wait. The watchdog speaks first: it can name the missing rank."""
     return datetime.timedelta(seconds=timeout + 60)
 
 
 @contextmanager
-def join(
-    seat: Seat, accelerator: api.Accelerator, timeout: float, *, needs_group: bool = False
-) -> Iterator[Job]:
+def init_distributed(
+    rank_info: RankInfo, accelerator: api.Accelerator, timeout: float, *, needs_group: bool = False
+) -> Iterator[DistContext]:
     """Connect to the other ranks. If the block fails on one of them, all stop."""
-    device = accelerator.build(seat.local_rank, seat.local_ranks)
-    if seat.world_size == 1 and not needs_group:
-        yield Job(seat, device)
+    device = accelerator.build(rank_info.local_rank, rank_info.local_world_size)
+    if rank_info.world_size == 1 and not needs_group:
+        yield DistContext(rank_info, device)
         return
     if dist.is_initialized():
         raise api.UserError("meshloom makes its own process group: do not call init_process_group.")
-    if seat.local_ranks == seat.world_size:
+    if rank_info.local_world_size == rank_info.world_size:
         bind_to_loopback(accelerator)
-    patience = patience_of(timeout)
-    store = _store(seat, patience)
+    patience = collective_timeout(timeout)
+    store = _store(rank_info, patience)
     # A connection of its own, since the main thread may be blocked in the store.
     line = store.clone()  # type: ignore[attr-defined]
-    watchdog = Watchdog(dist.PrefixStore("watchdog", line), seat, timeout)
+    watchdog = Watchdog(dist.PrefixStore("watchdog", line), rank_info, timeout)
     watchdog.start()
     try:
         dist.init_process_group(
             accelerator.backend,
             store=store,
-            rank=seat.rank,
-            world_size=seat.world_size,
+            rank=rank_info.rank,
+            world_size=rank_info.world_size,
             timeout=patience,
         )
         patient = dist.new_group(backend="gloo", timeout=_DOWNLOAD_PATIENCE)
-        yield Job(seat, device, watchdog.tick, watchdog.paused, patient)
+        yield DistContext(rank_info, device, watchdog.heartbeat, watchdog.paused, patient)
         dist.all_reduce(torch.zeros(1))
     except Exception as error:
-        _fail(error, seat, watchdog)
+        _fail(error, rank_info, watchdog)
         raise
     finally:
         watchdog.finish()
     dist.destroy_process_group()
 
 
-def _store(seat: Seat, patience: datetime.timedelta) -> dist.Store:
-    if seat.world_size == 1:
+def _store(rank_info: RankInfo, patience: datetime.timedelta) -> dist.Store:
+    if rank_info.world_size == 1:
         return dist.HashStore()
-    if seat.store_file:
-        store: dist.Store = dist.FileStore(seat.store_file, -1)
+    if rank_info.store_file:
+        store: dist.Store = dist.FileStore(rank_info.store_file, -1)
         store.set_timeout(patience)
         return store
-    store, _, _ = next(dist.rendezvous("env://", seat.rank, seat.world_size, timeout=patience))
+    store, _, _ = next(
+        dist.rendezvous("env://", rank_info.rank, rank_info.world_size, timeout=patience)
+    )
     # torchrun keeps its store over a restart, with the keys of the attempt that failed.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    jobs_before = store.add(f"meshloom/{attempt}/joined/{seat.rank}", 1)
+    jobs_before = store.add(f"meshloom/{attempt}/joined/{rank_info.rank}", 1)
     return dist.PrefixStore(f"meshloom/{attempt}/{jobs_before}", store)
 
 
-def _fail(error: Exception, seat: Seat, watchdog: Watchdog) -> None:
+def _fail(error: Exception, rank_info: RankInfo, watchdog: Watchdog) -> None:
     """Return on the rank that failed first. On the others the error is an echo, and is dropped."""
     watchdog.finish()
-    if seat.world_size == 1:
+    if rank_info.world_size == 1:
         dist.destroy_process_group()
         return
     expected = isinstance(error, api.UserError | api.RunError)
     cause = str(error) if expected else f"{type(error).__name__}: {error}"
-    if not watchdog.claim_failure(f"rank {seat.rank} failed: {cause}"):
+    if not watchdog.claim_failure(f"rank {rank_info.rank} failed: {cause}"):
         time.sleep(GRACE_SECONDS)
         watchdog.relay_failure()
         raise SystemExit(2 if isinstance(error, api.UserError) else 1)

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from meshloom.core import api
-from meshloom.core.distributed.rank_info import Seat
+from meshloom.core.distributed.rank_info import RankInfo
 from meshloom.core.distributed.signals import deferred_signals
 from meshloom.core.utils.console import log, show_messages
 
@@ -23,7 +23,7 @@ T = TypeVar("T")
 _CONTEXT = multiprocessing.get_context("forkserver")
 
 
-def warm_up(modules: Sequence[str]) -> None:
+def preload(modules: Sequence[str]) -> None:
     """Begin importing what ranks need, once, in the process from which they are forked."""
     _CONTEXT.set_forkserver_preload(["meshloom.core.distributed.forkserver_hook", *modules])
     forkserver.ensure_running()
@@ -139,13 +139,15 @@ def _rank(
         log.setLevel(level)
         if not log.hasHandlers():  # importing the user's script may have set logging up
             show_messages(level)
-    seat = Seat(*place, report=lambda error: pipe.send(("error", error)))  # type: ignore[misc]
+    rank_info = RankInfo(*place, report=lambda error: pipe.send(("error", error)))  # type: ignore[misc]
     try:
-        result = function(seat, *arguments)
+        result = function(rank_info, *arguments)
     except (api.UserError, api.RunError) as error:
-        seat.report(error)
+        rank_info.report(error)
     except Exception:
-        seat.report(api.RunError(f"Rank {seat.rank} failed:\n{traceback.format_exc().rstrip()}"))
+        rank_info.report(
+            api.RunError(f"Rank {rank_info.rank} failed:\n{traceback.format_exc().rstrip()}")
+        )
     else:
         sys.stdout.flush()
         pipe.send(("result", result))

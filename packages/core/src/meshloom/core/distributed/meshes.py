@@ -5,15 +5,15 @@ import datetime
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from meshloom.core.distributed.parallel_dims import Layout
+from meshloom.core.distributed.parallel_dims import ParallelDims
 
 
 class Meshes:
     """One rank's groups. A dimension of size 1 has none. Every rank builds this at once."""
 
-    def __init__(self, layout: Layout, rank: int, device_type: str) -> None:
+    def __init__(self, layout: ParallelDims, rank: int, device_type: str) -> None:
         self.layout = layout
-        self.at = layout.coordinates(rank)
+        self.coords = layout.coordinates(rank)
         self._device_type = device_type
         self.tp: DeviceMesh | None = None
         self.cp: DeviceMesh | None = None

@@ -24,7 +24,7 @@ class Coordinates:
 
 
 @dataclass(frozen=True)
-class Layout:
+class ParallelDims:
     """Sizes that multiply to the number of ranks.
 
     Ranks are ordered pp, dp_replicate, dp_shard, cp, tp, so that the dimensions that talk most

@@ -3,7 +3,7 @@
 import itertools
 from dataclasses import dataclass
 
-from meshloom.core.distributed.parallel_dims import Layout
+from meshloom.core.distributed.parallel_dims import ParallelDims
 from meshloom.core.recipe.sections import Recompute, StageSection
 
 _SPLITTING = ("zero_bubble", "zbv", "dualpipev")
@@ -30,7 +30,7 @@ class StagePlan:
 
 
 def plan_stages(
-    layout: Layout, layers: int, given: list[StageSection] | None, default: Recompute
+    layout: ParallelDims, layers: int, given: list[StageSection] | None, default: Recompute
 ) -> list[StagePlan]:
     """Follow `parallel.stages`, or split evenly. The last stage, with the head, gets least."""
     count = layout.stage_count

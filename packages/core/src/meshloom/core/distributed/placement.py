@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from meshloom.core.api import Box, Split
-from meshloom.core.distributed.parallel_dims import Coordinates, Layout
+from meshloom.core.distributed.parallel_dims import Coordinates, ParallelDims
 
-Spans = tuple[range, ...]
+Ranges = tuple[range, ...]
 """The indices held along one dimension; the local tensor has them one after the other."""
 
 
 @dataclass(frozen=True)
-class Rule:
+class ShardingRule:
     """What decides how one parameter is cut."""
 
     shape: tuple[int, ...]
@@ -30,7 +30,7 @@ class Placement:
 
     shape: tuple[int, ...]
     """Of the whole parameter."""
-    spans: tuple[Spans, ...]
+    spans: tuple[Ranges, ...]
 
     @property
     def local_shape(self) -> tuple[int, ...]:
@@ -46,7 +46,7 @@ class Placement:
             yield tuple(whole for whole, _ in sides), tuple(local for _, local in sides)
 
 
-def _paired(spans: Spans) -> list[tuple[slice, slice]]:
+def _paired(spans: Ranges) -> list[tuple[slice, slice]]:
     starts = itertools.accumulate(map(len, spans), initial=0)
     return [
         (slice(span.start, span.stop), slice(start, start + len(span)))
@@ -60,9 +60,9 @@ def even_part(size: int, parts: int, index: int) -> range:
     return range(size * index // parts, size * (index + 1) // parts)
 
 
-def model_parallel(rule: Rule, layout: Layout, at: Coordinates) -> Placement:
+def model_parallel(rule: ShardingRule, layout: ParallelDims, at: Coordinates) -> Placement:
     """The part that tensor and expert parallelism leave a rank, before FSDP."""
-    spans: list[Spans] = [(range(size),) for size in rule.shape]
+    spans: list[Ranges] = [(range(size),) for size in rule.shape]
     if rule.split and layout.tp > 1:
         spans[rule.split.dim] = _of_each_fused(rule.shape[rule.split.dim], rule.split, layout, at)
     if rule.of_experts:
@@ -70,14 +70,14 @@ def model_parallel(rule: Rule, layout: Layout, at: Coordinates) -> Placement:
     return Placement(rule.shape, tuple(spans))
 
 
-def _of_each_fused(size: int, split: Split, layout: Layout, at: Coordinates) -> Spans:
+def _of_each_fused(size: int, split: Split, layout: ParallelDims, at: Coordinates) -> Ranges:
     shares = (1,) * split.fused if isinstance(split.fused, int) else split.fused
     edges = [size * edge // sum(shares) for edge in itertools.accumulate(shares, initial=0)]
     parts = ((a, even_part(b - a, layout.tp, at.tp)) for a, b in itertools.pairwise(edges))
     return tuple(range(start + part.start, start + part.stop) for start, part in parts)
 
 
-def place(rule: Rule, layout: Layout, at: Coordinates) -> Placement:
+def place(rule: ShardingRule, layout: ParallelDims, at: Coordinates) -> Placement:
     """The part that a rank stores. FSDP cuts dimension 0 as `torch.chunk` does."""
     before = model_parallel(rule, layout, at)
     if (shards := _shards(rule, layout)) == 1:
@@ -92,13 +92,13 @@ def place(rule: Rule, layout: Layout, at: Coordinates) -> Placement:
     return Placement(rule.shape, (tuple(kept), *before.spans[1:]))
 
 
-def copies(rule: Rule, layout: Layout) -> int:
+def copies(rule: ShardingRule, layout: ParallelDims) -> int:
     """How many ranks of one pipeline stage hold each value of the parameter."""
     pieces = _shards(rule, layout) * (layout.ep if rule.of_experts else 1)
     return layout.data_ranks // pieces * (1 if rule.split else layout.tp)
 
 
-def _shards(rule: Rule, layout: Layout) -> int:
+def _shards(rule: ShardingRule, layout: ParallelDims) -> int:
     if rule.buffer:
         return 1
     if rule.of_tower:

@@ -15,11 +15,11 @@ def _print(error: Exception) -> None:
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankInfo:
     rank: int = 0
     world_size: int = 1
     local_rank: int = 0
-    local_ranks: int = 1
+    local_world_size: int = 1
     store_file: str | None = None
     """Where the ranks of `--nproc` meet. Those of torchrun meet at its address."""
     report: Callable[[Exception], None] = _print
@@ -35,16 +35,16 @@ class Seat:
         return cls(rank, size, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", size)))
 
 
-def choose_accelerator(name: str, local_ranks: int) -> tuple[str, api.Accelerator]:
+def choose_accelerator(name: str, local_world_size: int) -> tuple[str, api.Accelerator]:
     """Resolve `train.accelerator`, and check that this host has enough of its devices."""
     if name == "auto":
         kinds = {kind: registry.ACCELERATORS.load(kind)() for kind in registry.ACCELERATORS.names()}
         name = min((n for n, kind in kinds.items() if kind.count()), key=lambda n: kinds[n].shared)
     accelerator = registry.ACCELERATORS.load(name)()
-    if not accelerator.shared and (count := accelerator.count()) < local_ranks:
+    if not accelerator.shared and (count := accelerator.count()) < local_world_size:
         remedy = f"Install {accelerator.needs}" if accelerator.needs and not count else None
         raise api.UserError(
-            f"This job needs {local_ranks} {name} device(s) on this host, which has {count}. "
+            f"This job needs {local_world_size} {name} device(s) on this host, which has {count}. "
             f"{remedy or 'Start fewer ranks'}, or set train.accelerator=cpu."
         )
     return name, accelerator

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from meshloom.core.api import RunError, listing
-from meshloom.core.distributed.rank_info import Seat
+from meshloom.core.distributed.rank_info import RankInfo
 
 _POLL_SECONDS = 0.25
 GRACE_SECONDS = 1.5
@@ -28,15 +28,15 @@ _COLLECTIVES = tuple(str(_TORCH / name) for name in ("distributed", "autograd", 
 class Watchdog(threading.Thread):
     """It talks through the store, which still answers when the collectives are stuck."""
 
-    def __init__(self, store: dist.Store, seat: Seat, timeout: float) -> None:
+    def __init__(self, store: dist.Store, rank_info: RankInfo, timeout: float) -> None:
         super().__init__(name="meshloom-watchdog", daemon=True)
-        self._store, self._seat, self._timeout = store, seat, timeout
+        self._store, self._seat, self._timeout = store, rank_info, timeout
         self._watched = threading.get_ident()
         self._last_progress = time.monotonic()
         self._finished = threading.Event()
         self._failure = ""
 
-    def tick(self) -> None:
+    def heartbeat(self) -> None:
         self._last_progress = time.monotonic()
 
     @contextmanager
@@ -45,7 +45,7 @@ class Watchdog(threading.Thread):
         try:
             yield
         finally:
-            self.tick()
+            self.heartbeat()
 
     def finish(self) -> None:
         self._finished.set()

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from meshloom.core import api
 from meshloom.core.batching.micro_batch import count_labels, targets_of
-from meshloom.core.distributed import fsdp as sharding
+from meshloom.core.distributed import fsdp
 from meshloom.core.kernels.cross_entropy import Head
 from meshloom.core.loss.predictions import Predictions
 from meshloom.core.training.forward import Forward
@@ -34,7 +34,7 @@ class Greedy:
         for batch, found in self._onlooker.look(batches, self._likeliest).items():
             assert isinstance(found, Tensor)
             tokens[batch.targets.cpu()] = found.cpu()
-        sharding.release(self._forward.model.stages)
+        fsdp.release(self._forward.model.stages)
         if dist.is_initialized():
             dist.all_reduce(tokens, dist.ReduceOp.MAX)
         return [own.tolist() for own in tokens.split(counts)]

@@ -12,14 +12,14 @@ from torch import Tensor
 from meshloom.core import api
 from meshloom.core.batching.micro_batch import PackedBatch
 from meshloom.core.model.local import LocalModel
-from meshloom.core.model.meta_model import draw
+from meshloom.core.model.meta_model import build_meta_model
 from meshloom.core.recipe.loading import NO_DATA, parse_recipe
 from meshloom.core.recipe.schema import Recipe
-from meshloom.core.setup import model_loading as building
+from meshloom.core.setup import model_loading
 from meshloom.core.setup.auto import resolve
-from meshloom.core.setup.run_setup import Design, design
-from meshloom.core.setup.trained_model import Trained
-from meshloom.core.workflows import launch as ranks
+from meshloom.core.setup.run_setup import RunSetup, set_up_run
+from meshloom.core.setup.trained_model import TrainedModel
+from meshloom.core.workflows import launch
 
 _EXACT = {"train.precision": "fp32", "train.accelerator": "cpu"}
 
@@ -30,48 +30,50 @@ def recipe_for(source: str) -> Recipe:
 
 
 @dataclass(frozen=True)
-class Standalone:
+class InferenceModel:
     model: LocalModel
 
     @classmethod
     def of_source(cls, source: str, *, exact: bool = False) -> Self:
         """Load a `model.source`: with `exact`, in fp32 on the CPU."""
-        plan = design(recipe_for(source).with_values(_EXACT if exact else {}), 1)
-        run = plan.stored
-        if isinstance(run, Trained) and run.design.blueprint.codecs and not exact:
+        setup = set_up_run(recipe_for(source).with_values(_EXACT if exact else {}), 1)
+        run = setup.stored
+        if isinstance(run, TrainedModel) and run.setup.spec.codecs and not exact:
             # Merged, a quantised model would take several times the memory that it trained in.
-            recipe = run.design.recipe.with_values({"train.precision": "auto"})
-            return cls._load(dataclasses.replace(run.design, recipe=recipe), run.parameters)
-        return cls._load(plan, building.choose_weights(plan, None)[0])
+            recipe = run.setup.recipe.with_values({"train.precision": "auto"})
+            return cls._load(dataclasses.replace(run.setup, recipe=recipe), run.parameters)
+        return cls._load(setup, model_loading.choose_weights(setup, None)[0])
 
     @classmethod
-    def of_trained(cls, trained: Trained, rounded_to: torch.dtype | None) -> Self:
+    def of_trained(cls, trained: TrainedModel, rounded_to: torch.dtype | None) -> Self:
         """Load a checkpoint in fp32 on the CPU, as it was trained or as exporting rounds it."""
-        plan, weights = trained.design, trained.parameters
-        adapter, rounds = plan.blueprint.adapter, rounded_to not in (None, torch.float32)
-        if rounds or not (adapter or plan.blueprint.added):  # float8, say, is for training alone
-            plain = draw(plan.blueprint.family, trained.config, None, [])
-            plan = dataclasses.replace(plan, blueprint=plain)
+        setup, weights = trained.setup, trained.parameters
+        adapter, rounds = setup.spec.adapter, rounded_to not in (None, torch.float32)
+        if rounds or not (adapter or setup.spec.added):  # float8, say, is for training alone
+            plain = build_meta_model(setup.spec.family, trained.config, None, [])
+            setup = dataclasses.replace(setup, spec=plain)
             weights = adapter.merge(weights) if adapter else weights
         if rounds:
-            exact = {weight.name for weight in plan.weights if weight.rule.buffer}
+            exact = {weight.name for weight in setup.weights if weight.rule.buffer}
             weights = {n: t if n in exact else _rounded(t, rounded_to) for n, t in weights.items()}
-        return cls._load(dataclasses.replace(plan, recipe=plan.recipe.with_values(_EXACT)), weights)
+        return cls._load(
+            dataclasses.replace(setup, recipe=setup.recipe.with_values(_EXACT)), weights
+        )
 
     @classmethod
-    def at_start(cls, trained: Trained) -> Self:
+    def at_start(cls, trained: TrainedModel) -> Self:
         """Load a run's model before any transform and any training."""
-        recipe = trained.design.recipe
+        recipe = trained.setup.recipe
         plain: dict[str, Any] = {"transforms": [], "lora": None, "train.precision": "auto"}
-        plan = design(recipe.with_values(plain), 1, trained.checkpoint.state.config)
-        return cls._load(plan, building.choose_weights(plan, None)[0])
+        setup = set_up_run(recipe.with_values(plain), 1, trained.checkpoint.state.config)
+        return cls._load(setup, model_loading.choose_weights(setup, None)[0])
 
     @classmethod
-    def _load(cls, plan: Design, weights: api.Weights) -> Self:
-        hardware = ranks.find_hardware(plan.recipe, 1)
-        recipe = plan.recipe.with_values({"train.recompute": "none"})
-        plan = resolve(dataclasses.replace(plan, recipe=recipe), hardware, steps=1, longest=1)
-        model = building.empty_model(plan.frozen(), 0, hardware.accelerator.build(0, 1))
+    def _load(cls, setup: RunSetup, weights: api.Weights) -> Self:
+        hardware = launch.find_hardware(setup.recipe, 1)
+        recipe = setup.recipe.with_values({"train.recompute": "none"})
+        setup = resolve(dataclasses.replace(setup, recipe=recipe), hardware, steps=1, longest=1)
+        model = model_loading.empty_model(setup.frozen(), 0, hardware.accelerator.build(0, 1))
         model.load(weights)
         model.set_training(False)
         return cls(model)
@@ -92,9 +94,9 @@ class Standalone:
         """
         stage, extras = self.model.stages[0], prompt.extras if prompt else {}
         cached, seen, features = stage.family.decoder(stage.model), [], None
-        if prompt and extras and stage.sight:
+        if prompt and extras and stage.vision_inputs:
             with torch.no_grad(), self.model.autocast():
-                cached, features = None, stage.sight.look(stage.model, self._batch(prompt))
+                cached, features = None, stage.vision_inputs.look(stage.model, self._batch(prompt))
 
         def advance(ids: Tensor) -> Tensor:
             seen.append(ids)

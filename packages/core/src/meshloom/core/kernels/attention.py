@@ -43,10 +43,10 @@ class Attention:
         )
 
     @cached_property
-    def _spans(self) -> api.Spans:
+    def _spans(self) -> api.SequenceLengths:
         sizes = np.array([(0, 0), *((len(at) - n, len(at)) for at, n in self._parts)]).T
         queries, keys = sizes[:, 1:].tolist()
-        return api.Spans(queries, keys, self._transfer(sizes.cumsum(1)).int())
+        return api.SequenceLengths(queries, keys, self._transfer(sizes.cumsum(1)).int())
 
     @cached_property
     def _shapes(self) -> list[tuple[int, int, int]]:

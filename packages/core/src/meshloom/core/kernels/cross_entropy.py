@@ -91,7 +91,7 @@ class Head:
 
 
 @dataclass(frozen=True)
-class TaughtHead(Head):
+class DistillationHead(Head):
     """Its targets are a teacher's hidden states, and its loss the divergence from that teacher."""
 
     teacher: Callable[[Tensor], Tensor]

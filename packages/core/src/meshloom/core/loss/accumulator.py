@@ -10,18 +10,18 @@ from torch.nn.functional import pad
 
 from meshloom.core import api
 from meshloom.core.batching.micro_batch import PackedBatch
-from meshloom.core.distributed.parallel_dims import Layout
+from meshloom.core.distributed.parallel_dims import ParallelDims
 from meshloom.core.kernels.cross_entropy import Head
 from meshloom.core.loss.balance import Route, balance_loss
 from meshloom.core.loss.predictions import Guidance, Predictions
 
 _REPLICA_TOLERANCE = 1e-3
 _FIXED = 5
-"""The fields of `Totals` before the experts' loads."""
+"""The fields of `StepStats` before the experts' loads."""
 
 
 @dataclass(frozen=True)
-class Totals:
+class StepStats:
     """Sums over all ranks and micro-batches."""
 
     loss: float
@@ -37,7 +37,7 @@ class Totals:
     """The objective's own sums."""
 
 
-class Pass:
+class LossAccumulator:
     """One pass over a step's micro-batches.
 
     Each loss is multiplied by `factor` before its backward. A pipeline sets `capacity`, the
@@ -64,7 +64,7 @@ class Pass:
         self._tokens = self._pairs = self.capacity = 0
 
     def count(self, batches: Sequence[PackedBatch]) -> None:
-        at = batches[0].meshes.at
+        at = batches[0].meshes.coords
         if at.pp == at.cp == at.tp == 0:
             self._tokens = sum(batch.computed_tokens for batch in batches)
             self._pairs = sum(batch.pairs for batch in batches)
@@ -92,18 +92,18 @@ class Pass:
         """The number whose gradient is wanted."""
 
         def record(name: str, total: Tensor) -> None:
-            if batch.meshes.at.tp == 0:
+            if batch.meshes.coords.tp == 0:
                 self._sums[self._own + self._recorded.index(name)] += total.detach()
 
         guidance = self.guidance.get(batch)
         predictions = Predictions(hidden, head, batch, self._logits_per_slice, guidance, record)
         loss, weight = self._objective(predictions, batch)
-        if batch.meshes.at.tp == 0:  # every tensor rank has the same loss
+        if batch.meshes.coords.tp == 0:  # every tensor rank has the same loss
             self._sums[0] += loss.detach()
             self._sums[1] += weight
         return (loss + self._size.balance_coefficient * balance.sum()) * self._factor
 
-    def check_replicas(self, layout: Layout) -> None:
+    def check_replicas(self, layout: ParallelDims) -> None:
         """Ranks that differ only in their data-parallel place ran the same samples."""
         losses = [torch.zeros(1) for _ in range(layout.world_size)]
         dist.all_gather(losses, self._sums[:1].cpu())
@@ -117,7 +117,7 @@ class Pass:
                 "different weights or images, or one of the devices is faulty."
             )
 
-    def totals(self) -> Totals:
+    def totals(self) -> StepStats:
         """Add up over all ranks, which call this together."""
         sums = self._sums.cpu().double()
         sums[3], sums[4] = self._tokens, self._pairs
@@ -126,4 +126,4 @@ class Pass:
         loss, weight, balance, tokens, pairs = sums[:_FIXED].tolist()
         load = sums[_FIXED : self._own].view(len(self._routed_layers), self._size.experts)
         recorded = dict(zip(self._recorded, sums[self._own :].tolist(), strict=True))
-        return Totals(loss, weight, balance, int(tokens), int(pairs), load.tolist(), recorded)
+        return StepStats(loss, weight, balance, int(tokens), int(pairs), load.tolist(), recorded)

@@ -9,18 +9,18 @@ from torch import Tensor
 
 from meshloom.core import api
 from meshloom.core.batching.micro_batch import PackedBatch
-from meshloom.core.kernels.cross_entropy import Head, TaughtHead
+from meshloom.core.kernels.cross_entropy import DistillationHead, Head
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TeacherOutput:
     """A teacher's view of a micro-batch. Its logits are formed a slice at a time, from these."""
 
     rows: Tensor
     head: Callable[[Tensor], Tensor]
 
 
-Guidance = Tensor | Lesson | None
+Guidance = Tensor | TeacherOutput | None
 """What another model made of a micro-batch: its log-probabilities, or a lesson."""
 
 
@@ -73,9 +73,9 @@ class Predictions:
         return self.guidance
 
     def divergence(self, temperature: float) -> Tensor:
-        if not isinstance(lesson := self.guidance, Lesson):
+        if not isinstance(lesson := self.guidance, TeacherOutput):
             raise api.RunError("The objective asks for a teacher, and must name a teacher_source.")
         own = self.head
-        head = TaughtHead(own.layer, own.size, own.tp, lesson.head, temperature)
+        head = DistillationHead(own.layer, own.size, own.tp, lesson.head, temperature)
         # The teacher's logits lie beside the student's.
         return head.cross_entropy(self.rows, lesson.rows, self.logits_per_slice // 2)

@@ -18,11 +18,11 @@ from torch import Tensor, nn
 from meshloom.core import api
 from meshloom.core.batching.micro_batch import PackedBatch
 from meshloom.core.distributed.meshes import Meshes
-from meshloom.core.distributed.parallel_dims import Layout
+from meshloom.core.distributed.parallel_dims import ParallelDims
 from meshloom.core.distributed.pipeline_stages import StagePlan
 from meshloom.core.distributed.tensor_parallel import on_hidden
-from meshloom.core.model.parameters import assign, blocks_of, weights_of
-from meshloom.core.model.vision import Sight
+from meshloom.core.model.parameters import assign, blocks_of, param_infos
+from meshloom.core.model.vision import VisionInputs
 from meshloom.core.utils.console import log
 
 _Result = TypeVar("_Result")
@@ -31,20 +31,20 @@ _EXAMPLES_PER_READ = 16
 
 
 @dataclass(frozen=True)
-class Observer:
-    """Implements `api.Observer`."""
+class ActivationObserver:
+    """Implements `api.ActivationObserver`."""
 
-    blueprint: api.Blueprint
+    spec: api.ModelSpec
     weights: api.Weights
     data: api.Examples
     device: torch.device
-    tick: Callable[[], None]
+    heartbeat: Callable[[], None]
 
     def __call__(
         self, functions: Mapping[str, Callable[[Sequence[Tensor]], _Result]], tokens: int
     ) -> dict[str, _Result]:
-        family, results = self.blueprint.family, dict[str, _Result]()
-        alone = Meshes(Layout(), 0, self.device.type)
+        family, results = self.spec.family, dict[str, _Result]()
+        alone = Meshes(ParallelDims(), 0, self.device.type)
         batch = PackedBatch(self._first_examples(tokens), alone, self.device)
         log.info("Calibrating on %d tokens of the training data.", sum(batch.lengths))
 
@@ -52,7 +52,7 @@ class Observer:
             rows = inputs[0].flatten(0, -2)
             of_images = isinstance(family, api.VisionFamily) and family.tower.holds(name)
             results[name] = functions[name]([rows] if of_images else rows.split(batch.lengths))
-            self.tick()
+            self.heartbeat()
 
         model = self._model()
         for name in functions:
@@ -67,13 +67,13 @@ class Observer:
         return shared[0]
 
     def _showing_images(self, model: nn.Module, batch: PackedBatch) -> AbstractContextManager[None]:
-        if not isinstance(family := self.blueprint.family, api.VisionFamily):
+        if not isinstance(family := self.spec.family, api.VisionFamily):
             return nullcontext()
         blocks = dict(enumerate(model.get_submodule(family.anatomy.blocks).children()))
-        sight = Sight(family, self.blueprint.config, StagePlan(0, True, True, {}))
-        sight.connect(blocks)
-        blocks[0].register_forward_pre_hook(on_hidden(sight.embed), with_kwargs=True)
-        return sight.showing(sight.look(model, batch), batch)
+        vision_inputs = VisionInputs(family, self.spec.config, StagePlan(0, True, True, {}))
+        vision_inputs.connect(blocks)
+        blocks[0].register_forward_pre_hook(on_hidden(vision_inputs.embed), with_kwargs=True)
+        return vision_inputs.showing(vision_inputs.look(model, batch), batch)
 
     def _first_examples(self, tokens: int) -> list[api.Example]:
         examples = []
@@ -87,12 +87,12 @@ class Observer:
 
     def _model(self) -> nn.Module:
         """A copy whose parts load their weights when they are called, and drop them after."""
-        model, family = copy.deepcopy(self.blueprint.module).eval(), self.blueprint.family
+        model, family = copy.deepcopy(self.spec.module).eval(), self.spec.family
         for name, values in family.buffers(model).items():
             assign(model, [name], values.to(self.device))
-        blocks = [f"{family.anatomy.blocks}.{i}." for i in range(len(blocks_of(self.blueprint)))]
+        blocks = [f"{family.anatomy.blocks}.{i}." for i in range(len(blocks_of(self.spec)))]
         parts: dict[str, dict[str, api.LazyTensor]] = {}
-        for weight in weights_of(self.blueprint):
+        for weight in param_infos(self.spec):
             for name in weight.names:
                 owner = next(filter(name.startswith, blocks), name).rpartition(".")[0]
                 within = name.removeprefix(f"{owner}.")
@@ -107,7 +107,7 @@ class Observer:
         for name, tensor in weights.items():
             values = tensor.whole().to(self.device, torch.float32)
             assign(part, [name], nn.Parameter(values, requires_grad=False))
-        self.tick()
+        self.heartbeat()
 
 
 def _drop(part: nn.Module, inputs: Any, output: Any) -> None:

@@ -7,11 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from meshloom.core.model.local import LocalModel, Shard, local_part
+from meshloom.core.model.local import LocalModel, LocalParam, local_tensor
 
 
-def _gradients(shards: Sequence[Shard]) -> list[Tensor]:
-    return [local_part(s.parameter.grad) for s in shards if s.parameter.grad is not None]
+def _gradients(shards: Sequence[LocalParam]) -> list[Tensor]:
+    return [local_tensor(s.parameter.grad) for s in shards if s.parameter.grad is not None]
 
 
 def synchronise(model: LocalModel) -> None:

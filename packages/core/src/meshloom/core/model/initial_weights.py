@@ -6,10 +6,9 @@ from functools import partial
 import torch
 
 from meshloom.core import api
-from meshloom.core.model import key_mapping as keys
-from meshloom.core.model import sources
-from meshloom.core.model.meta_model import draw
-from meshloom.core.model.parameters import Weight, weights_of
+from meshloom.core.model import key_mapping, sources
+from meshloom.core.model.meta_model import build_meta_model
+from meshloom.core.model.parameters import ParamInfo, param_infos
 from meshloom.core.model.random_init import RandomTensor, derive_seed
 from meshloom.core.recipe import registry
 from meshloom.core.recipe.sections import ModelSection
@@ -17,7 +16,7 @@ from meshloom.core.utils.console import log
 
 
 @dataclass(frozen=True)
-class Start:
+class InitialWeights:
     weights: api.Weights
     """Every parameter, by name."""
     identity: str
@@ -26,24 +25,24 @@ class Start:
     """Whether the source alone supplies the model that the transforms started from."""
 
 
-def starting_weights(
-    blueprint: api.Blueprint, stored: api.StoredModel | None, *, strict: bool, seed: int
-) -> Start:
+def initial_weights_of(
+    spec: api.ModelSpec, stored: api.StoredModel | None, *, strict: bool, seed: int
+) -> InitialWeights:
     """Stored tensors where there are any, and seeded random ones for the rest."""
-    weights = weights_of(blueprint)
-    drawn = blueprint.family.own_start(blueprint.config, seed)
-    values = {w.name: drawn.get(w.name) or _fresh(blueprint, w, seed) for w in weights}
+    weights = param_infos(spec)
+    drawn = spec.family.own_start(spec.config, seed)
+    values = {w.name: drawn.get(w.name) or _fresh(spec, w, seed) for w in weights}
     if stored is None:
-        return Start(values, "", complete=False)
+        return InitialWeights(values, "", complete=False)
     opened = stored.weights()
-    own = [weight for weight in weights if weight.name not in blueprint.added]
-    match = keys.match(own, opened.tensors, blueprint.family.keys)
-    _report(match, str(blueprint.source), strict)
+    own = [weight for weight in weights if weight.name not in spec.added]
+    match = key_mapping.match(own, opened.tensors, spec.family.keys)
+    _report(match, str(spec.source), strict)
     for name, tensor in match.fewer_rows.items():
-        if name.removesuffix(".weight") in _by_vocabulary(blueprint.family.anatomy):
+        if name.removesuffix(".weight") in _by_vocabulary(spec.family.anatomy):
             values[name] = api.Computed(values[name].shape, partial(_grown, tensor, values[name]))
             log.warning("%s keeps its %d stored rows; the rest are new.", name, tensor.shape[0])
-    return Start(values | match.found, opened.identity, len(match.found) == len(own))
+    return InitialWeights(values | match.found, opened.identity, len(match.found) == len(own))
 
 
 def by_parameter(stored: api.StoredModel) -> api.StoredWeights:
@@ -51,10 +50,10 @@ def by_parameter(stored: api.StoredModel) -> api.StoredWeights:
     opened = stored.weights()
     try:
         family = registry.MODELS.load(sources.family_name(ModelSection(source="base"), stored))()
-        blueprint = draw(family, family.configure(stored.config, {}, None), None, [])
+        spec = build_meta_model(family, family.configure(stored.config, {}, None), None, [])
     except api.UserError:
         return opened
-    match = keys.match(weights_of(blueprint), opened.tensors, blueprint.family.keys)
+    match = key_mapping.match(param_infos(spec), opened.tensors, spec.family.keys)
     return opened if match.faults() else api.StoredWeights(match.found, opened.identity)
 
 
@@ -62,16 +61,16 @@ def _by_vocabulary(anatomy: api.Anatomy) -> tuple[str, ...]:
     return anatomy.embedding, anatomy.head
 
 
-def _fresh(blueprint: api.Blueprint, weight: Weight, seed: int) -> api.LazyTensor:
+def _fresh(spec: api.ModelSpec, weight: ParamInfo, seed: int) -> api.LazyTensor:
     shape = weight.rule.shape
-    start = blueprint.added.get(weight.name)
+    start = spec.added.get(weight.name)
     if isinstance(start, api.LazyTensor):
         return start
-    init = start or blueprint.family.init(blueprint.config, weight.name, shape)
+    init = start or spec.family.init(spec.config, weight.name, shape)
     return RandomTensor(shape, init, derive_seed(seed, weight.name))
 
 
-def _report(match: keys.Match, source: str, strict: bool) -> None:
+def _report(match: key_mapping.Match, source: str, strict: bool) -> None:
     if match.unused:
         log.warning("The model does not use, and will not export: %s", api.listing(match.unused))
     if not (faults := match.faults()):

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from meshloom.core.api import Box, Computed, KeyMap, LazyTensor, Weights, listing
-from meshloom.core.model.parameters import Weight
+from meshloom.core.model.parameters import ParamInfo
 
 
 @dataclass
@@ -58,7 +58,7 @@ def disk_keys(name: str, shape: tuple[int, ...], keys: KeyMap) -> dict[str, Box]
     }
 
 
-def match(weights: Sequence[Weight], stored: Weights, keys: KeyMap) -> Match:
+def match(weights: Sequence[ParamInfo], stored: Weights, keys: KeyMap) -> Match:
     """Pair parameters with stored tensors. Only tied weights that are stored twice are read."""
     left = _normalised(_unwrapped(stored, weights[0].name), weights, keys)
     result = Match()
@@ -100,7 +100,9 @@ def _bare(key: str, keys: KeyMap) -> str:
     return ".".join(part for part in key.split(".") if part not in keys.optional_parts)
 
 
-def _normalised(stored: Weights, weights: Sequence[Weight], keys: KeyMap) -> dict[str, LazyTensor]:
+def _normalised(
+    stored: Weights, weights: Sequence[ParamInfo], keys: KeyMap
+) -> dict[str, LazyTensor]:
     bare = {_bare(key, keys): tensor for key, tensor in stored.items()}
     stored = bare if len(bare) == len(stored) else stored  # no tensor may hide another
     headless = not any(key.startswith(keys.optional_prefix) for key in stored)
@@ -128,7 +130,7 @@ def _equal(one: LazyTensor, other: LazyTensor) -> bool:
 
 
 def _match_stacked(
-    weight: Weight, parts: dict[str, Box], left: dict[str, LazyTensor], result: Match
+    weight: ParamInfo, parts: dict[str, Box], left: dict[str, LazyTensor], result: Match
 ) -> None:
     tensors = {key: left.pop(key, None) for key in parts}
     fitting = [_fits(key, tensors[key], _sides(box)[1:], result) for key, box in parts.items()]

@@ -6,19 +6,19 @@ import math
 from collections.abc import Iterator
 from operator import attrgetter
 
-from meshloom.core.api import Blueprint, UserError
-from meshloom.core.distributed.parallel_dims import Layout
+from meshloom.core.api import ModelSpec, UserError
+from meshloom.core.distributed.parallel_dims import ParallelDims
 from meshloom.core.model.parameters import blocks_of
 from meshloom.core.recipe.sections import ParallelSection
 
 _SIZES = ("dp_replicate", "dp_shard", "tp", "pp", "cp", "ep")
 
 
-def check_layout(sizes: ParallelSection, world_size: int, blueprint: Blueprint) -> Layout:
+def check_layout(sizes: ParallelSection, world_size: int, spec: ModelSpec) -> ParallelDims:
     """Return the layout that `sizes` means on `world_size` ranks, or say why there is none."""
-    layout = Layout.of(sizes, world_size)
-    if reason := next(_faults(layout, world_size, blueprint, bool(sizes.stages)), None):
-        nearest = _nearest(layout, world_size, blueprint)
+    layout = ParallelDims.of(sizes, world_size)
+    if reason := next(_faults(layout, world_size, spec, bool(sizes.stages)), None):
+        nearest = _nearest(layout, world_size, spec)
         keys = " ".join(
             f"parallel.{name}={getattr(nearest, name)}"
             for name in _SIZES
@@ -27,7 +27,7 @@ def check_layout(sizes: ParallelSection, world_size: int, blueprint: Blueprint) 
         if nearest.vision_dp_shard != layout.vision_dp_shard:
             keys += f" parallel.vision.dp_shard={nearest.vision_dp_shard}"
         raise UserError(f"{reason}. The nearest layout that works on {_ranks(world_size)}: {keys}")
-    _check_stages(sizes, layout, len(blocks_of(blueprint)))
+    _check_stages(sizes, layout, len(blocks_of(spec)))
     return layout
 
 
@@ -35,7 +35,7 @@ def _ranks(count: int) -> str:
     return f"{count} rank{'s' * (count != 1)}"
 
 
-def _faults(layout: Layout, world_size: int, model: Blueprint, staged: bool) -> Iterator[str]:
+def _faults(layout: ParallelDims, world_size: int, model: ModelSpec, staged: bool) -> Iterator[str]:
     size = model.family.dimensions(model.config)
     tp, cp, ep, layers = layout.tp, layout.cp, layout.ep, len(blocks_of(model))
     if layout.world_size != world_size:
@@ -43,7 +43,7 @@ def _faults(layout: Layout, world_size: int, model: Blueprint, staged: bool) -> 
             f"The layout {layout.describe()} takes {_ranks(layout.world_size)}, and this job has "
             f"{world_size} (set with --nproc, or by torchrun)"
         )
-    if model.family.anatomy.opaque and max(tp, cp, ep, layout.pp) > 1:
+    if model.family.anatomy.generic and max(tp, cp, ep, layout.pp) > 1:
         yield (
             "No model family describes this model's parts, which parallel.tp, pp, cp and ep "
             "need. It trains with data parallelism alone"
@@ -74,14 +74,14 @@ def _faults(layout: Layout, world_size: int, model: Blueprint, staged: bool) -> 
         yield f"parallel.pp={layout.pp} is more than the model's {layers} layers"
 
 
-def _width_faults(tp: int, model: Blueprint) -> Iterator[str]:
+def _width_faults(tp: int, model: ModelSpec) -> Iterator[str]:
     block = blocks_of(model)[0]
     for path in model.family.anatomy.widths:
         if (width := attrgetter(path)(block)) % tp:
             yield f"parallel.tp={tp} must divide the model's {path}, {width}"
 
 
-def _tile_faults(tp: int, model: Blueprint) -> Iterator[str]:
+def _tile_faults(tp: int, model: ModelSpec) -> Iterator[str]:
     """Encoding each rank's slice apart would make the answer depend on the layout."""
     for name, codec in model.codecs.items():
         if tp == 1 or not (split := model.splits.get(name)):
@@ -96,8 +96,8 @@ def _tile_faults(tp: int, model: Blueprint) -> Iterator[str]:
                 )
 
 
-def _nearest(wanted: Layout, world_size: int, model: Blueprint) -> Layout:
-    def distance(layout: Layout) -> float:
+def _nearest(wanted: ParallelDims, world_size: int, model: ModelSpec) -> ParallelDims:
+    def distance(layout: ParallelDims) -> float:
         # The user chose the model-parallel sizes; the data-parallel ones take what is left.
         gaps = {n: abs(math.log(getattr(layout, n) / getattr(wanted, n))) for n in _SIZES}
         return sum(gap * (0.1 if name.startswith("dp") else 1) for name, gap in gaps.items())
@@ -106,7 +106,7 @@ def _nearest(wanted: Layout, world_size: int, model: Blueprint) -> Layout:
     return next(c for c in candidates if not any(_faults(c, world_size, model, False)))
 
 
-def _layouts(wanted: Layout, world_size: int) -> Iterator[Layout]:
+def _layouts(wanted: ParallelDims, world_size: int) -> Iterator[ParallelDims]:
     divisors = [n for n in range(1, world_size + 1) if world_size % n == 0]
     options = [
         [n for n in divisors if n < 2 * getattr(wanted, name)]
@@ -122,7 +122,7 @@ def _layouts(wanted: Layout, world_size: int) -> Iterator[Layout]:
             yield dataclasses.replace(layout, vision_dp_shard=tower)
 
 
-def _check_stages(sizes: ParallelSection, layout: Layout, layers: int) -> None:
+def _check_stages(sizes: ParallelSection, layout: ParallelDims, layers: int) -> None:
     pipeline = f"parallel.pp={layout.pp} under {layout.schedule}"
     if layout.pp > 1 and sizes.interleave not in (None, layout.stages_per_rank):
         raise UserError(

@@ -10,13 +10,13 @@ from torch.distributed.tensor import DTensor
 from meshloom.core import api
 from meshloom.core.distributed.meshes import Meshes
 from meshloom.core.distributed.placement import Placement
-from meshloom.core.model.parameters import Weight
+from meshloom.core.model.parameters import ParamInfo
 from meshloom.core.model.stage import Stage
 
 _BYTES_PER_READ = 1 << 26
 
 
-def local_part(tensor: Tensor) -> Tensor:
+def local_tensor(tensor: Tensor) -> Tensor:
     """The values that this rank stores, sharing their memory."""
     with torch.no_grad():
         return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
@@ -24,7 +24,7 @@ def local_part(tensor: Tensor) -> Tensor:
 
 def fill(target: Tensor, placement: Placement, source: api.LazyTensor) -> None:
     """Copy a rank's part of `source` into `target`, a bounded number of rows at a time."""
-    values = local_part(target)
+    values = local_tensor(target)
     for whole, local in placement.boxes():
         piece = values[local]
         step = max(_BYTES_PER_READ // (piece[0].numel() * piece.element_size()), 1)
@@ -35,10 +35,10 @@ def fill(target: Tensor, placement: Placement, source: api.LazyTensor) -> None:
 
 
 @dataclass(frozen=True)
-class Shard:
+class LocalParam:
     """A rank's part of one parameter."""
 
-    weight: Weight
+    weight: ParamInfo
     parameter: nn.Parameter
     placement: Placement
     copies: int
@@ -49,36 +49,36 @@ class Shard:
 
 @dataclass(frozen=True)
 class LocalModel:
-    blueprint: api.Blueprint
+    spec: api.ModelSpec
     meshes: Meshes
     stages: list[Stage]
-    shards: list[Shard]
+    shards: list[LocalParam]
     device: torch.device
     compute_dtype: torch.dtype
     own_dropout: bool
 
     @property
-    def trainable(self) -> list[Shard]:
+    def trainable(self) -> list[LocalParam]:
         return [shard for shard in self.shards if shard.weight.trainable]
 
     @property
-    def own(self) -> list[Shard]:
+    def own(self) -> list[LocalParam]:
         """What every checkpoint holds: also the frozen parameters that transforms added."""
         return [shard for shard in self.shards if shard.weight.is_own]
 
-    def load(self, weights: api.Weights, tick: Callable[[], None] = lambda: None) -> None:
-        """Read this rank's part of each parameter. `tick` is called after each."""
+    def load(self, weights: api.Weights, heartbeat: Callable[[], None] = lambda: None) -> None:
+        """Read this rank's part of each parameter. `heartbeat` is called after each."""
         for shard in self.shards:
             values, codec = weights[shard.weight.name], shard.weight.codec
             fill(shard.parameter, shard.placement, codec.encoded(values) if codec else values)
-            tick()
+            heartbeat()
 
     def set_training(self, training: bool) -> None:
         """Evaluation mode is what turns a model's own dropout off, whatever it is called."""
         for stage in self.stages:
             stage.train(training and self.own_dropout)
             for name, module in stage.model.named_modules():
-                if name in self.blueprint.with_dropout:
+                if name in self.spec.with_dropout:
                     module.train(training)
 
     def autocast(self) -> torch.autocast:

@@ -7,14 +7,14 @@ import torch
 from meshloom.core import api
 
 
-def draw(
+def build_meta_model(
     family: api.ModelFamily,
     config: api.Config,
     source: str | None,
     transforms: Sequence[api.Transform],
     *,
     freeze_encoder: bool = False,
-) -> api.Blueprint:
+) -> api.ModelSpec:
     """Return the model's structure. It takes no memory, whatever its size."""
     family = family.specialised(config)
     with torch.device("meta"):
@@ -23,11 +23,11 @@ def draw(
             for name, parameter in module.named_parameters():
                 parameter.requires_grad &= not family.tower.encodes(name)
         splits = _splits(family.anatomy, module)
-        blueprint = api.Blueprint(family, config, module, source, splits)
-        blueprint.shortcuts = family.shortcuts(module)
+        spec = api.ModelSpec(family, config, module, source, splits)
+        spec.shortcuts = family.shortcuts(module)
         for transform in transforms:
-            transform.build(blueprint)
-    return blueprint
+            transform.build(spec)
+    return spec
 
 
 def _splits(anatomy: api.Anatomy, module: torch.nn.Module) -> dict[str, api.Split]:

@@ -7,14 +7,14 @@ from typing import Protocol
 import torch
 
 from meshloom.core.batching.micro_batch import PackedBatch
-from meshloom.core.distributed import fsdp as sharding
-from meshloom.core.loss.accumulator import Pass
+from meshloom.core.distributed import fsdp
+from meshloom.core.loss.accumulator import LossAccumulator
 from meshloom.core.model.local import LocalModel
-from meshloom.core.model.parameters import weights_of
+from meshloom.core.model.parameters import param_infos
 
 
 class Engine(Protocol):
-    def run(self, batches: Sequence[PackedBatch], run: Pass) -> None:
+    def run(self, batches: Sequence[PackedBatch], run: LossAccumulator) -> None:
         """Forward each micro-batch and, where gradients are enabled, backward."""
 
 
@@ -25,14 +25,14 @@ class Accumulation:
         self._model = model
         self._hold = _has_room_for_whole_gradients(model)
 
-    def run(self, batches: Sequence[PackedBatch], run: Pass) -> None:
+    def run(self, batches: Sequence[PackedBatch], run: LossAccumulator) -> None:
         (stage,) = self._model.stages
         for batch in batches:
             with self._model.autocast():
                 loss = stage(batch=batch, run=run)
             if torch.is_grad_enabled():
                 last = batch is batches[-1]
-                sharding.before_backward(stage, self._model.meshes, last=last, hold=self._hold)
+                fsdp.before_backward(stage, self._model.meshes, last=last, hold=self._hold)
                 loss.backward()
 
 
@@ -47,7 +47,7 @@ def engine_of(model: LocalModel) -> Engine:
 def _has_room_for_whole_gradients(model: LocalModel) -> bool:
     """Below ZeRO stage 2, or when they are no larger than a shard of the model, as with LoRA."""
     layout = model.meshes.layout
-    sizes = [(math.prod(w.rule.shape), w.trainable) for w in weights_of(model.blueprint)]
+    sizes = [(math.prod(w.rule.shape), w.trainable) for w in param_infos(model.spec)]
     trained = sum(size for size, trainable in sizes if trainable)
     small = trained * layout.shards <= sum(size for size, _ in sizes)
     return not layout.cpu_offload and (layout.zero_stage < 2 or small)

@@ -11,22 +11,19 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from meshloom.core import api
-from meshloom.core.distributed import expert_parallel as experts
-from meshloom.core.distributed import fsdp as sharding
-from meshloom.core.distributed import placement
-from meshloom.core.distributed import tensor_parallel as tensor
+from meshloom.core.distributed import expert_parallel, fsdp, placement, tensor_parallel
 from meshloom.core.distributed.meshes import Meshes
 from meshloom.core.distributed.pipeline_stages import StagePlan
 from meshloom.core.kernels.fusion import fuse
-from meshloom.core.model.local import LocalModel, Shard, local_part
-from meshloom.core.model.parameters import Weight, assign, on_stage, stored_buffers, weights_of
+from meshloom.core.model.local import LocalModel, LocalParam, local_tensor
+from meshloom.core.model.parameters import ParamInfo, assign, on_stage, param_infos, stored_buffers
 from meshloom.core.model.stage import Stage
 
 DTYPES = {"fp32": torch.float32, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
 
 @dataclass(frozen=True)
-class Options:
+class BuildOptions:
     device: torch.device
     compute_dtype: torch.dtype
     compile: bool = False
@@ -36,46 +33,46 @@ class Options:
 
 
 def assemble(
-    blueprint: api.Blueprint, plans: Sequence[StagePlan], meshes: Meshes, options: Options
+    spec: api.ModelSpec, plans: Sequence[StagePlan], meshes: Meshes, options: BuildOptions
 ) -> LocalModel:
     """Return this rank's stages, with memory for their parameters but no values yet."""
-    stages = parallelize(blueprint, plans, meshes, options)
-    return materialise(blueprint, stages, meshes, options)
+    stages = parallelize(spec, plans, meshes, options)
+    return materialise(spec, stages, meshes, options)
 
 
 def parallelize(
-    blueprint: api.Blueprint, plans: Sequence[StagePlan], meshes: Meshes, options: Options
+    spec: api.ModelSpec, plans: Sequence[StagePlan], meshes: Meshes, options: BuildOptions
 ) -> list[Stage]:
     """Everything that happens on the meta device."""
-    weights = weights_of(blueprint)
+    weights = param_infos(spec)
     stages = []
-    for index in meshes.layout.stages_of(meshes.at.pp):
-        model = copy.deepcopy(blueprint.module)
+    for index in meshes.layout.stages_of(meshes.coords.pp):
+        model = copy.deepcopy(spec.module)
         _slice_parameters(model, weights, meshes, options.compute_dtype)
-        hidden_dtype = _hidden_dtype(model, blueprint, meshes, options)
-        stage = Stage(model, blueprint, plans[index], meshes.tp, hidden_dtype)
+        hidden_dtype = _hidden_dtype(model, spec, meshes, options)
+        stage = Stage(model, spec, plans[index], meshes.tp, hidden_dtype)
         # Compiled by torch 2.11, the fused operations would give zero gradients.
         if options.fuse and not options.compile and not stage.plan.splits_backward:
             for position, block in stage.blocks.items():
                 remade = plans[index].blocks[position] != "selective"
-                fuse(block, blueprint.family, blueprint.shortcuts, remade)
+                fuse(block, spec.family, spec.shortcuts, remade)
         _add_model_parallelism(stage, meshes)
         _compile_and_recompute(stage, options.compile)
         for block in stage.tower_blocks if options.recompute_tower else ():
             _recompute(block)
         if meshes.fsdp:
             parts = stage.blocks.values(), stage.experts, stage.tower_units
-            sharding.shard(stage, *parts, meshes, options.compute_dtype)
+            fsdp.shard(stage, *parts, meshes, options.compute_dtype)
         stage.connect()
         stages.append(stage)
     return stages
 
 
 def _slice_parameters(
-    model: nn.Module, weights: Sequence[Weight], meshes: Meshes, frozen_dtype: torch.dtype
+    model: nn.Module, weights: Sequence[ParamInfo], meshes: Meshes, frozen_dtype: torch.dtype
 ) -> None:
     for weight in weights:
-        shape = placement.model_parallel(weight.held, meshes.layout, meshes.at).local_shape
+        shape = placement.model_parallel(weight.held, meshes.layout, meshes.coords).local_shape
         dtype = torch.uint8 if weight.codec else torch.float32 if weight.is_own else frozen_dtype
         values = torch.empty(shape, dtype=dtype, device="meta")
         held = values if weight.rule.buffer else nn.Parameter(values, weight.trainable)
@@ -83,10 +80,10 @@ def _slice_parameters(
 
 
 def _hidden_dtype(
-    model: nn.Module, blueprint: api.Blueprint, meshes: Meshes, options: Options
+    model: nn.Module, spec: api.ModelSpec, meshes: Meshes, options: BuildOptions
 ) -> torch.dtype:
     """The residual stream has the dtype in which the embedding computes."""
-    embedding = model.get_submodule(blueprint.family.anatomy.embedding)
+    embedding = model.get_submodule(spec.family.anatomy.embedding)
     return options.compute_dtype if meshes.fsdp else next(embedding.parameters()).dtype
 
 
@@ -94,19 +91,21 @@ def _add_model_parallelism(stage: Stage, meshes: Meshes) -> None:
     anatomy = stage.family.anatomy
     if meshes.ep and anatomy.experts:
         for module in stage.experts:
-            experts.distribute(module, anatomy.experts, meshes.ep)
+            expert_parallel.distribute(module, anatomy.experts, meshes.ep)
     if not meshes.tp:
         return
     for module in stage.modules():
-        if isinstance(module, api.SpansTensorRanks):
-            module.join_tensor_ranks(meshes.tp.get_group())
+        if isinstance(module, api.TensorParallelModule):
+            module.set_tp_group(meshes.tp.get_group())
     for block in stage.blocks.values():
-        tensor.split_block(block, anatomy, meshes.tp)
+        tensor_parallel.split_block(block, anatomy, meshes.tp)
     if stage.plan.first:
-        held = placement.even_part(stage.size.vocabulary, meshes.layout.tp, meshes.at.tp)
-        tensor.split_embedding(stage.model.get_submodule(anatomy.embedding), held, meshes.tp)
+        held = placement.even_part(stage.size.vocabulary, meshes.layout.tp, meshes.coords.tp)
+        tensor_parallel.split_embedding(
+            stage.model.get_submodule(anatomy.embedding), held, meshes.tp
+        )
     if stage.plan.last:
-        tensor.gather_after(stage.model.get_submodule(anatomy.norm), meshes.tp)
+        tensor_parallel.gather_after(stage.model.get_submodule(anatomy.norm), meshes.tp)
 
 
 def _compile_and_recompute(stage: Stage, compile_blocks: bool) -> None:
@@ -128,11 +127,11 @@ def _recompute(module: nn.Module) -> None:
 
 
 def materialise(
-    blueprint: api.Blueprint, stages: list[Stage], meshes: Meshes, options: Options
+    spec: api.ModelSpec, stages: list[Stage], meshes: Meshes, options: BuildOptions
 ) -> LocalModel:
     """Give the stages memory, and compute their buffers."""
     home = torch.device("cpu") if meshes.layout.cpu_offload else options.device
-    weights = weights_of(blueprint)
+    weights = param_infos(spec)
     shards = []
     for stage in stages:
         stage.to_empty(device=home)
@@ -141,7 +140,7 @@ def materialise(
             if names := [n for n in weight.names if on_stage(n, stage.family.anatomy, stage.plan)]:
                 shards.append(_shard(stage, weight, names, meshes))
     return LocalModel(
-        blueprint,
+        spec,
         meshes,
         stages,
         shards,
@@ -163,12 +162,12 @@ def _rebuild_buffers(stage: Stage, device: torch.device) -> None:
         assign(stage.model, [name], values.to(device))
 
 
-def _shard(stage: Stage, weight: Weight, names: list[str], meshes: Meshes) -> Shard:
+def _shard(stage: Stage, weight: ParamInfo, names: list[str], meshes: Meshes) -> LocalParam:
     parameter = operator.attrgetter(names[0])(stage.model)
     if not meshes.fsdp:  # `to_empty` unties plain parameters
         assign(stage.model, names, parameter)
-    where = placement.place(weight.held, meshes.layout, meshes.at)
-    assert local_part(parameter).numel() == where.count, f"{weight.name} is sharded unexpectedly"
+    where = placement.place(weight.held, meshes.layout, meshes.coords)
+    assert local_tensor(parameter).numel() == where.count, f"{weight.name} is sharded unexpectedly"
     on_both_ends = len(names) < len(weight.names)
     copies = placement.copies(weight.rule, meshes.layout) * (2 if on_both_ends else 1)
-    return Shard(weight, parameter, where, copies, on_both_ends)
+    return LocalParam(weight, parameter, where, copies, on_both_ends)

@@ -6,28 +6,28 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, cast
 
-from meshloom.core.api import Anatomy, Blueprint, Codec, VisionFamily
+from meshloom.core.api import Anatomy, Codec, ModelSpec, VisionFamily
 from meshloom.core.distributed.pipeline_stages import StagePlan
-from meshloom.core.distributed.placement import Rule
+from meshloom.core.distributed.placement import ShardingRule
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
 
 @dataclass(frozen=True)
-class Weight:
+class ParamInfo:
     """One parameter of the whole model."""
 
     names: tuple[str, ...]
     """More than one when it is tied. It is stored under the first."""
-    rule: Rule
+    rule: ShardingRule
     trainable: bool
     added: bool = False
     """Whether a transform added or rewrote it."""
     codec: Codec | None = None
 
     @property
-    def held(self) -> Rule:
+    def held(self) -> ShardingRule:
         """The rule for what the ranks hold: with a codec, its bytes."""
         return replace(self.rule, shape=self.codec.encoded_shape) if self.codec else self.rule
 
@@ -41,8 +41,8 @@ class Weight:
         return self.names[0]
 
 
-def blocks_of(blueprint: Blueprint) -> nn.ModuleList:
-    return cast("nn.ModuleList", blueprint.module.get_submodule(blueprint.family.anatomy.blocks))
+def blocks_of(spec: ModelSpec) -> nn.ModuleList:
+    return cast("nn.ModuleList", spec.module.get_submodule(spec.family.anatomy.blocks))
 
 
 def submodule(module: nn.Module, name: str) -> nn.Module | None:
@@ -58,30 +58,32 @@ def assign(model: nn.Module, names: Sequence[str], value: Tensor) -> None:
         setattr(model.get_submodule(owner), attribute, value)
 
 
-def routed_layers(blueprint: Blueprint) -> list[int]:
+def routed_layers(spec: ModelSpec) -> list[int]:
     """The positions of the blocks that have experts."""
-    experts = blueprint.family.anatomy.experts
-    blocks = enumerate(blocks_of(blueprint))
+    experts = spec.family.anatomy.experts
+    blocks = enumerate(blocks_of(spec))
     return [index for index, block in blocks if experts and submodule(block, experts.router)]
 
 
-def weights_of(blueprint: Blueprint) -> list[Weight]:
+def param_infos(spec: ModelSpec) -> list[ParamInfo]:
     """Every parameter once, in the model's order, then the buffers that are stored."""
     names: dict[nn.Parameter, list[str]] = {}
-    for name, parameter in blueprint.module.named_parameters(remove_duplicate=False):
+    for name, parameter in spec.module.named_parameters(remove_duplicate=False):
         names.setdefault(parameter, []).append(name)
     parameters = [
-        Weight(
+        ParamInfo(
             tuple(tied),
-            _rule(blueprint, tied[0], parameter),
+            _rule(spec, tied[0], parameter),
             parameter.requires_grad,
-            tied[0] in blueprint.added or tied[0] in blueprint.rewritten,
-            blueprint.codecs.get(tied[0]),
+            tied[0] in spec.added or tied[0] in spec.rewritten,
+            spec.codecs.get(tied[0]),
         )
         for parameter, tied in names.items()
     ]
-    buffers = stored_buffers(blueprint.module, blueprint.family.anatomy).items()
-    return parameters + [Weight((n,), Rule(tuple(b.shape), buffer=True), False) for n, b in buffers]
+    buffers = stored_buffers(spec.module, spec.family.anatomy).items()
+    return parameters + [
+        ParamInfo((n,), ShardingRule(tuple(b.shape), buffer=True), False) for n, b in buffers
+    ]
 
 
 def stored_buffers(model: nn.Module, anatomy: Anatomy) -> dict[str, Tensor]:
@@ -89,12 +91,12 @@ def stored_buffers(model: nn.Module, anatomy: Anatomy) -> dict[str, Tensor]:
     return {name: buffer for name, buffer in model.named_buffers() if f".{name}".endswith(endings)}
 
 
-def _rule(blueprint: Blueprint, name: str, parameter: nn.Parameter) -> Rule:
-    anatomy = blueprint.family.anatomy
+def _rule(spec: ModelSpec, name: str, parameter: nn.Parameter) -> ShardingRule:
+    anatomy = spec.family.anatomy
     within = name.removeprefix(f"{anatomy.blocks}.").partition(".")[2]
     of_experts = anatomy.experts is not None and within.startswith(f"{anatomy.experts.module}.")
-    of_tower = isinstance(family := blueprint.family, VisionFamily) and family.tower.holds(name)
-    return Rule(tuple(parameter.shape), blueprint.splits.get(name), of_experts, of_tower)
+    of_tower = isinstance(family := spec.family, VisionFamily) and family.tower.holds(name)
+    return ShardingRule(tuple(parameter.shape), spec.splits.get(name), of_experts, of_tower)
 
 
 def on_stage(name: str, anatomy: Anatomy, stage: StagePlan) -> bool:

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.distributed import pipelining
 
 from meshloom.core.batching.micro_batch import PackedBatch
-from meshloom.core.distributed import fsdp as sharding
-from meshloom.core.loss.accumulator import Pass
+from meshloom.core.distributed import fsdp
+from meshloom.core.loss.accumulator import LossAccumulator
 from meshloom.core.model.local import LocalModel
 from meshloom.core.model.stage import Stage
 from meshloom.core.utils.torch_private import IndexedStage
@@ -37,12 +37,12 @@ class Pipeline:
         self._shape: tuple[int, int, bool] | None = None
         self._schedule: Any = None
         self._batches: Sequence[PackedBatch] = ()
-        self._pass: Pass | None = None
+        self._pass: LossAccumulator | None = None
 
-    def run(self, batches: Sequence[PackedBatch], run: Pass) -> None:
+    def run(self, batches: Sequence[PackedBatch], run: LossAccumulator) -> None:
         # Building a schedule drops gathered weights, and only some data-parallel ranks may build
         # one now. All must start alike, or they would gather different things.
-        sharding.release(self._model.stages)
+        fsdp.release(self._model.stages)
         training = torch.is_grad_enabled()
         longest = max(batch.tokens_between_blocks for batch in batches)
         # Round up, by at most an eighth, so that most steps can reuse the schedule.

@@ -16,10 +16,10 @@ from meshloom.core.batching.micro_batch import PackedBatch
 from meshloom.core.distributed.pipeline_stages import StagePlan
 from meshloom.core.distributed.tensor_parallel import on_hidden
 from meshloom.core.kernels.cross_entropy import Head
-from meshloom.core.loss.accumulator import Pass
+from meshloom.core.loss.accumulator import LossAccumulator
 from meshloom.core.loss.balance import Routing
 from meshloom.core.model.parameters import on_stage, submodule
-from meshloom.core.model.vision import Sight
+from meshloom.core.model.vision import VisionInputs
 
 
 class _Skip(nn.Module):
@@ -57,19 +57,22 @@ class Stage(nn.Module):
     def __init__(
         self,
         model: nn.Module,
-        blueprint: api.Blueprint,
+        spec: api.ModelSpec,
         plan: StagePlan,
         tp: DeviceMesh | None,
         hidden_dtype: torch.dtype,
     ) -> None:
         super().__init__()
-        self.model, self.family, self.plan, self.tp = model, blueprint.family, plan, tp
-        self.size = self.family.dimensions(blueprint.config)
+        self.model, self.family, self.plan, self.tp = model, spec.family, plan, tp
+        self.size = self.family.dimensions(spec.config)
         self.hidden_dtype = hidden_dtype
         self.routing = Routing()
-        self.tower, self.sight = None, None
+        self.tower, self.vision_inputs = None, None
         if isinstance(self.family, api.VisionFamily):
-            self.tower, self.sight = self.family.tower, Sight(self.family, blueprint.config, plan)
+            self.tower, self.vision_inputs = (
+                self.family.tower,
+                VisionInputs(self.family, spec.config, plan),
+            )
         self._received: Tensor | None = None
         self._remove_other_stages()
 
@@ -118,13 +121,13 @@ class Stage(nn.Module):
 
     def message_rows(self, blocks_done: int) -> int:
         """Beside the hidden state travel the images' features that later blocks add."""
-        return 1 + (len(self.sight.pending(blocks_done)) if self.sight else 0)
+        return 1 + (len(self.vision_inputs.pending(blocks_done)) if self.vision_inputs else 0)
 
     def connect(self) -> None:
         """Hook into the model. Called last, so that FSDP sees the hidden state that is used."""
-        if self.sight:
-            self.sight.connect(self.blocks)
-        if self.tp or self.sight or not self.plan.first:
+        if self.vision_inputs:
+            self.vision_inputs.connect(self.blocks)
+        if self.tp or self.vision_inputs or not self.plan.first:
             hook = on_hidden(self._enter)
             self._all_blocks[0].register_forward_pre_hook(hook, with_kwargs=True, prepend=True)
         if declared := self.family.anatomy.experts:
@@ -137,17 +140,17 @@ class Stage(nn.Module):
             return self._received
         if self.tp:
             embedded = embedded.chunk(self.tp.size(), dim=1)[self.tp.get_local_rank()]
-        return self.sight.embed(embedded) if self.sight else embedded
+        return self.vision_inputs.embed(embedded) if self.vision_inputs else embedded
 
     def hidden(self, batch: PackedBatch, features: Tensor | None) -> Tensor:
         """Run the language model, with the features that the tower made of the batch's images."""
-        if self.sight is None or features is None:
+        if self.vision_inputs is None or features is None:
             return self.family.forward(self.model, batch)
-        with self.sight.showing(features, batch):
+        with self.vision_inputs.showing(features, batch):
             return self.family.forward(self.model, batch)
 
     def forward(
-        self, *received: Tensor, batch: PackedBatch, run: Pass
+        self, *received: Tensor, batch: PackedBatch, run: LossAccumulator
     ) -> Tensor | tuple[Tensor, Tensor]:
         """Run a micro-batch: from the last stage its loss, from the others what they send on.
 
@@ -158,7 +161,7 @@ class Stage(nn.Module):
             message = received[0][:, : batch.tokens_between_blocks]
             self._received, features = message[:1], message[1:]
         else:
-            features = self.sight.look(self.model, batch) if self.sight else None
+            features = self.vision_inputs.look(self.model, batch) if self.vision_inputs else None
         with self.routing.recording() as routes:
             hidden = self.hidden(batch, features)
         self._received = None
@@ -170,6 +173,6 @@ class Stage(nn.Module):
         stand_in = self.model.get_submodule(self.family.anatomy.norm)
         assert isinstance(stand_in, _Exit)
         hidden = stand_in.kept.pop().to(self.hidden_dtype)
-        if self.sight and features is not None:
-            hidden = self.sight.beside(hidden, features)
+        if self.vision_inputs and features is not None:
+            hidden = self.vision_inputs.beside(hidden, features)
         return run.hand_over(hidden, balance)

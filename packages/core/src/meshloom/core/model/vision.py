@@ -26,14 +26,14 @@ from meshloom.core.utils.torch_private import is_fake
 class _View:
     """The images among one rank's tokens."""
 
-    pictures: list[api.Picture]
+    images: list[api.Image]
     rows: slice
     """Which of their features are this rank's: the first and last may lie partly elsewhere."""
     slots: NDArray[np.int64]
     """The tokens that take them."""
 
 
-class Sight:
+class VisionInputs:
     """One stage's part. The first runs the tower, and each sends on the levels of later blocks."""
 
     def __init__(self, family: api.VisionFamily, config: api.Config, plan: StagePlan) -> None:
@@ -57,8 +57,8 @@ class Sight:
             hidden = self._family.dimensions(self._config).hidden
             return torch.empty(self._levels, 0, hidden, device=batch.input_ids.device)
         view = self._view(batch)
-        features = self._family.see(model, self._config, view.pictures, batch.input_ids)
-        expected = sum(self._tokens.count(picture.size) for picture in view.pictures)
+        features = self._family.see(model, self._config, view.images, batch.input_ids)
+        expected = sum(self._tokens.count(image.size) for image in view.images)
         if features.shape[:2] != (self._levels, expected):
             raise api.RunError(
                 f"The vision tower made {features.shape[1]} features for {expected} image tokens. "
@@ -95,18 +95,18 @@ class Sight:
         return torch.cat([hidden, pad(rows, (0, 0, 0, hidden.shape[1] - rows.shape[1]))])
 
     def _view(self, batch: PackedBatch) -> _View:
-        start = batch.held.start + batch.meshes.at.tp * batch.tokens_between_blocks
+        start = batch.held.start + batch.meshes.coords.tp * batch.tokens_between_blocks
         stop = start + batch.tokens_between_blocks
         seen = [(p, at) for p, at in self._places(batch.examples) if at[0] < stop > start <= at[-1]]
         places = np.concatenate([np.zeros(0, np.int64), *(at for _, at in seen)])
         rows = slice(*np.searchsorted(places, [start, stop]).tolist())
-        return _View([picture for picture, _ in seen], rows, places[rows] - start)
+        return _View([image for image, _ in seen], rows, places[rows] - start)
 
     def _places(
         self, examples: Sequence[api.Example]
-    ) -> Iterator[tuple[api.Picture, NDArray[np.int64]]]:
+    ) -> Iterator[tuple[api.Image, NDArray[np.int64]]]:
         offset = 0
         for example in examples:
-            for picture, places in api.images_of(example, self._tokens):
-                yield picture, offset + places
+            for image, places in api.images_of(example, self._tokens):
+                yield image, offset + places
             offset += len(example.input_ids)

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from meshloom.core.api import UserError
-from meshloom.core.recipe import parsing as syntax
+from meshloom.core.recipe import parsing
 from meshloom.core.recipe.errors import explain
 from meshloom.core.recipe.schema import Recipe
 
@@ -63,7 +63,7 @@ def with_overrides(values: Mapping[str, Any], overrides: Sequence[str]) -> dict[
 
 def _value(key: str, text: str) -> Any:
     try:
-        return syntax.parse(text, f"the value of {key}")
+        return parsing.parse(text, f"the value of {key}")
     except UserError as error:
         if text.startswith(("{", "[")) and not text.rstrip().endswith(("}", "]")):
             hint = f"The shell splits at spaces: put all of '{key}=...' in quotes."
@@ -72,7 +72,7 @@ def _value(key: str, text: str) -> Any:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    values = syntax.read_file(path)
+    values = parsing.read_file(path)
     if not isinstance(values, dict | None):
         raise UserError(f"The recipe {path} should hold sections such as `model:` and `data:`.")
     return values or {}

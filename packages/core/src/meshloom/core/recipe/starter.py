@@ -11,8 +11,7 @@ from typing import Any
 import yaml
 
 from meshloom.core import api
-from meshloom.core.recipe import parsing as syntax
-from meshloom.core.recipe import registry
+from meshloom.core.recipe import parsing, registry
 from meshloom.core.recipe.loading import parse_recipe, with_overrides
 from meshloom.core.recipe.schema import Recipe
 
@@ -103,7 +102,7 @@ def _inline(value: Any) -> str:
     if not isinstance(value, str):
         return json.dumps(value, default=str)
     is_plain = re.fullmatch(r"[A-Za-z/][\w./-]*", value, re.ASCII)
-    if is_plain and syntax.parse(value, "a value") == value:
+    if is_plain and parsing.parse(value, "a value") == value:
         return value
     return yaml.safe_dump(value, default_style='"', allow_unicode=True, width=2**30).rstrip("\n")
 

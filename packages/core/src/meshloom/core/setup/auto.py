@@ -10,7 +10,7 @@ from meshloom.core.model.parameters import blocks_of
 from meshloom.core.recipe.sections import Recompute
 from meshloom.core.setup import planning
 from meshloom.core.setup.param_counts import summarise
-from meshloom.core.setup.run_setup import Design
+from meshloom.core.setup.run_setup import RunSetup
 
 _FIXED = ("optimizer.lr", "lr_schedule.warmup_steps", "lr_schedule.decay_steps", "train.precision")
 _BY_HARDWARE = ("train.micro_batch_tokens", "train.recompute", "train.compile")
@@ -21,52 +21,54 @@ _USABLE_MEMORY = 0.8
 class Hardware:
     name: str
     accelerator: api.Accelerator
-    local_ranks: int
+    local_world_size: int
 
-    def describe(self, design: Design) -> str:
-        return f"{self.name}, {design.layout.describe()}"
+    def describe(self, setup: RunSetup) -> str:
+        return f"{self.name}, {setup.layout.describe()}"
 
     @property
     def memory(self) -> int:
         """One rank's share, in bytes."""
-        return self.accelerator.memory() // (self.local_ranks if self.accelerator.shared else 1)
+        return self.accelerator.memory() // (
+            self.local_world_size if self.accelerator.shared else 1
+        )
 
 
 def resolve(
-    design: Design,
+    setup: RunSetup,
     hardware: Hardware,
     steps: int,
     longest: int,
     stored: RunState | None = None,
-    tuner: Callable[[Design], dict[str, Any]] | None = None,
-) -> Design:
+    tuner: Callable[[RunSetup], dict[str, Any]] | None = None,
+) -> RunSetup:
     """Return the design with no `auto` left, taking what a resumed run has already settled.
 
     `tuner` measures better values than the usual ones.
     """
-    design = _with(design, {"train.accelerator": hardware.name})
+    setup = _with(setup, {"train.accelerator": hardware.name})
     if stored:
-        same_hardware = stored.hardware == hardware.describe(design)
+        same_hardware = stored.hardware == hardware.describe(setup)
         keys = _FIXED + (_BY_HARDWARE if same_hardware else ())
-        design = _fill(design, {key: _lookup(stored.recipe, key) for key in keys})
+        setup = _fill(setup, {key: _lookup(stored.recipe, key) for key in keys})
     values: dict[str, Any] = {
-        "optimizer.lr": design.recipe.optimizer.auto_lr[_purpose(design)]
-        * design.recipe.objective.lr_factor,
+        "optimizer.lr": setup.recipe.optimizer.auto_lr[_purpose(setup)]
+        * setup.recipe.objective.lr_factor,
         "lr_schedule.warmup_steps": min(steps // 20, 2000),
         "lr_schedule.decay_steps": steps,
     }
-    if design.recipe.train.precision == "auto":
+    if setup.recipe.train.precision == "auto":
         values["train.precision"] = hardware.accelerator.usual_precision()
-    design = _fill(design, values)
+    setup = _fill(setup, values)
     usual = {
         "train.micro_batch_tokens": hardware.accelerator.micro_batch_tokens,
         "train.compile": False,
     }
-    plain = _with_recompute(_fill(design, usual), hardware, longest)
-    train = design.recipe.train
+    plain = _with_recompute(_fill(setup, usual), hardware, longest)
+    train = setup.recipe.train
     if not tuner or "auto" not in (train.micro_batch_tokens, train.compile):
         return plain
-    measured = _fill(design, usual | tuner(design))
+    measured = _fill(setup, usual | tuner(setup))
     tokens = int(measured.recipe.train.micro_batch_tokens)
     if tokens > int(plain.recipe.train.micro_batch_tokens):
         larger = _with(measured, {"train.recompute": "auto"})
@@ -76,12 +78,12 @@ def resolve(
     return _with(plain, {"train.micro_batch_tokens": tokens, "train.compile": compiles})
 
 
-def _with_recompute(design: Design, hardware: Hardware, longest: int) -> Design:
-    if design.recipe.train.recompute != "auto":
-        return design
-    least = planning.least_recompute(design, hardware, longest)
-    least = least or _least_recompute(design, hardware.memory, longest)
-    return _with(design, {"train.recompute": least})
+def _with_recompute(setup: RunSetup, hardware: Hardware, longest: int) -> RunSetup:
+    if setup.recipe.train.recompute != "auto":
+        return setup
+    least = planning.least_recompute(setup, hardware, longest)
+    least = least or _least_recompute(setup, hardware.memory, longest)
+    return _with(setup, {"train.recompute": least})
 
 
 def _lookup(recipe: dict[str, Any], key: str) -> Any:
@@ -89,31 +91,31 @@ def _lookup(recipe: dict[str, Any], key: str) -> Any:
     return recipe[section][name]
 
 
-def _with(design: Design, values: dict[str, Any]) -> Design:
-    return dataclasses.replace(design, recipe=design.recipe.with_values(values))
+def _with(setup: RunSetup, values: dict[str, Any]) -> RunSetup:
+    return dataclasses.replace(setup, recipe=setup.recipe.with_values(values))
 
 
-def _fill(design: Design, values: dict[str, Any]) -> Design:
-    given = design.recipe.as_dict()
-    return _with(design, {key: v for key, v in values.items() if _lookup(given, key) == "auto"})
+def _fill(setup: RunSetup, values: dict[str, Any]) -> RunSetup:
+    given = setup.recipe.as_dict()
+    return _with(setup, {key: v for key, v in values.items() if _lookup(given, key) == "auto"})
 
 
-def _purpose(design: Design) -> api.Purpose:
-    if design.blueprint.adapter:
+def _purpose(setup: RunSetup) -> api.Purpose:
+    if setup.spec.adapter:
         return "adapter"
-    return "fine-tuning" if design.recipe.model.pretrained else "pretraining"
+    return "fine-tuning" if setup.recipe.model.pretrained else "pretraining"
 
 
-def _least_recompute(design: Design, memory: int, longest: int) -> Recompute:
+def _least_recompute(setup: RunSetup, memory: int, longest: int) -> Recompute:
     """Without the planner: a block keeps about a value per token for each side of each matrix."""
-    layout, train = design.layout, design.recipe.train
-    blocks = blocks_of(design.blueprint)
-    mlp = f"{design.blueprint.family.anatomy.mlp}."
+    layout, train = setup.layout, setup.recipe.train
+    blocks = blocks_of(setup.spec)
+    mlp = f"{setup.spec.family.anatomy.mlp}."
     sides = {name: sum(p.shape[-2:]) for name, p in blocks[-1].named_parameters() if p.dim() > 1}
     tokens = max(int(train.micro_batch_tokens), longest) / (layout.tp * layout.cp)
     # The first pipeline stage has fewer layers and as many more micro-batches in flight.
     per_side = tokens * len(blocks) * (4 if train.precision == "fp32" else 2.5)
-    state = 0 if layout.cpu_offload else sum(map(max, summarise(design, 0).memory_bytes.values()))
+    state = 0 if layout.cpu_offload else sum(map(max, summarise(setup, 0).memory_bytes.values()))
     room = memory * _USABLE_MEMORY - state
     if per_side * sum(sides.values()) <= room:
         return "none"

@@ -5,10 +5,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from meshloom.core.distributed.placement import Rule, place
-from meshloom.core.model.parameters import Weight, on_stage
-from meshloom.core.setup.run_setup import Design
-from meshloom.core.utils.console import readable
+from meshloom.core.distributed.placement import ShardingRule, place
+from meshloom.core.model.parameters import ParamInfo, on_stage
+from meshloom.core.setup.run_setup import RunSetup
+from meshloom.core.utils.console import format_bytes
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,9 @@ class Summary(Counts):
             "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
             for name, *cells in rows
         ]
-        memory = ", ".join(f"{kind} {readable(max(n))}" for kind, n in self.memory_bytes.items())
+        memory = ", ".join(
+            f"{kind} {format_bytes(max(n))}" for kind, n in self.memory_bytes.items()
+        )
         return "\n".join([*lines, f"On the fullest device ({self.layout}): {memory}."])
 
 
@@ -45,10 +47,12 @@ def _bounds(values: Sequence[int]) -> list[int]:
     return sorted({min(values), max(values)})
 
 
-def held_by_rank(design: Design, weights: Sequence[Weight], *, encoded: bool = False) -> list[int]:
+def held_by_rank(
+    setup: RunSetup, weights: Sequence[ParamInfo], *, encoded: bool = False
+) -> list[int]:
     """How many values of `weights` each rank stores or, if `encoded`, how many codecs' bytes."""
-    layout, anatomy, stages = design.layout, design.blueprint.family.anatomy, design.stages
-    rules = [collections.Counter[Rule]() for _ in range(layout.pp)]
+    layout, anatomy, stages = setup.layout, setup.spec.family.anatomy, setup.stages
+    rules = [collections.Counter[ShardingRule]() for _ in range(layout.pp)]
     for pp_rank, counter in enumerate(rules):
         for stage in (stages[index] for index in layout.stages_of(pp_rank)):
             here = (w for w in weights if any(on_stage(n, anatomy, stage) for n in w.names))
@@ -59,30 +63,30 @@ def held_by_rank(design: Design, weights: Sequence[Weight], *, encoded: bool = F
     ]
 
 
-def _count(design: Design, weights: Sequence[Weight]) -> Counts:
+def _count(setup: RunSetup, weights: Sequence[ParamInfo]) -> Counts:
     total = sum(math.prod(weight.rule.shape) for weight in weights)
     trainable = sum(math.prod(weight.rule.shape) for weight in weights if weight.trainable)
-    return Counts(total, trainable, held_by_rank(design, weights))
+    return Counts(total, trainable, held_by_rank(setup, weights))
 
 
-def summarise(design: Design, depth: int = 2) -> Summary:
+def summarise(setup: RunSetup, depth: int = 2) -> Summary:
     """Count the parameters of each module down to `depth`."""
-    groups: dict[str, list[Weight]] = {}
-    parameters = [weight for weight in design.weights if not weight.rule.buffer]
+    groups: dict[str, list[ParamInfo]] = {}
+    parameters = [weight for weight in setup.weights if not weight.rule.buffer]
     for weight in parameters:
         module = weight.name.split(".")[:-1] or [weight.name]
         groups.setdefault(".".join(module[:depth]), []).append(weight)
-    whole = _count(design, parameters)
-    trained = held_by_rank(design, [weight for weight in design.weights if weight.trainable])
-    frozen_bytes = 4 if design.recipe.train.precision in ("fp32", "auto") else 2
-    plain = held_by_rank(design, [weight for weight in parameters if not weight.codec])
-    encoded = held_by_rank(design, [w for w in parameters if w.codec], encoded=True)
+    whole = _count(setup, parameters)
+    trained = held_by_rank(setup, [weight for weight in setup.weights if weight.trainable])
+    frozen_bytes = 4 if setup.recipe.train.precision in ("fp32", "auto") else 2
+    plain = held_by_rank(setup, [weight for weight in parameters if not weight.codec])
+    encoded = held_by_rank(setup, [w for w in parameters if w.codec], encoded=True)
     sizes = zip(plain, trained, encoded, strict=True)
     memory = {
         "weights": [4 * part + frozen_bytes * (held - part) + data for held, part, data in sizes],
         "gradients": [4 * part for part in trained],
-        "optimizer": [4 * design.recipe.optimizer.state_tensors * part for part in trained],
+        "optimizer": [4 * setup.recipe.optimizer.state_tensors * part for part in trained],
     }
-    modules = {name: _count(design, weights) for name, weights in groups.items()}
-    layout = design.layout.describe()
+    modules = {name: _count(setup, weights) for name, weights in groups.items()}
+    layout = setup.layout.describe()
     return Summary(whole.total, whole.trainable, whole.per_device, layout, modules, memory)

@@ -15,19 +15,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from meshloom.core import api
-from meshloom.core.distributed.rank_info import Seat, choose_accelerator
+from meshloom.core.distributed.rank_info import RankInfo, choose_accelerator
 from meshloom.core.model import sources
 from meshloom.core.recipe import registry
 from meshloom.core.recipe.changes import default_output
 from meshloom.core.recipe.loading import NO_DATA
 from meshloom.core.recipe.schema import Recipe
 from meshloom.core.recipe.sections import ParallelSection, Recompute
-from meshloom.core.utils.console import log, readable
+from meshloom.core.utils.console import format_bytes, log
 
 if TYPE_CHECKING:
     from meshloom.core.checkpoint.run_folder import RunFolder
     from meshloom.core.setup.auto import Hardware
-    from meshloom.core.setup.run_setup import Design
+    from meshloom.core.setup.run_setup import RunSetup
 
 _PLANNER = "search"
 _SAMPLE = 64
@@ -46,15 +46,15 @@ def describe(recipe: Recipe, *, read_data: bool, config: api.Config | None = Non
         return workload
 
 
-def with_layout(recipe: Recipe, blueprint: api.Blueprint, world_size: int) -> Recipe:
+def with_layout(recipe: Recipe, spec: api.ModelSpec, world_size: int) -> Recipe:
     """Return the recipe with `parallel: auto` or `parallel.plan` turned into sizes."""
     if recipe.parallel != "auto" and not recipe.sizes.plan:
         return recipe
-    if recipe.parallel == "auto" and blueprint.family.anatomy.opaque:
+    if recipe.parallel == "auto" and spec.family.anatomy.generic:
         return recipe.with_values({"parallel": ParallelSection()})  # there is nothing to choose
     planning = registry.PLANNERS.load(_PLANNER)().build()
     if path := recipe.sizes.plan:
-        workload = describe(recipe, read_data=False, config=blueprint.config)
+        workload = describe(recipe, read_data=False, config=spec.config)
         plan = planning.read(Path(path).expanduser(), workload)
         _check_plan(recipe, plan, world_size)
         return _following(recipe, plan)
@@ -65,33 +65,33 @@ def with_layout(recipe: Recipe, blueprint: api.Blueprint, world_size: int) -> Re
     settled = recipe
     if recipe.train.precision == "auto" and not machine.cluster:
         settled = recipe.with_values({"train.precision": accelerator.usual_precision()})
-    workload = describe(settled, read_data=True, config=blueprint.config)
+    workload = describe(settled, read_data=True, config=spec.config)
     workload = dataclasses.replace(workload, logits_per_slice=accelerator.logits_per_slice)
     return _following(recipe, planning.choose(workload, machine))
 
 
-def least_recompute(design: Design, hardware: Hardware, longest: int) -> Recompute | None:
+def least_recompute(setup: RunSetup, hardware: Hardware, longest: int) -> Recompute | None:
     """The least recompute with which the planner expects a design to fit, if it can tell."""
     kinds: tuple[Recompute, ...] = ("none", "selective")
-    workload = _at_length(design.recipe, design.blueprint.config, longest)
+    workload = _at_length(setup.recipe, setup.spec.config, longest)
     for kind in kinds:
-        recipe = design.recipe.with_values({"train.recompute": kind})
+        recipe = setup.recipe.with_values({"train.recompute": kind})
         workload = dataclasses.replace(workload, recipe=recipe)
-        if not (found := _predict(workload, design, hardware, log.debug)):
+        if not (found := _predict(workload, setup, hardware, log.debug)):
             return None
         if found.fits:
             return kind
     return "full"
 
 
-def forecast(design: Design, data: api.PreparedData, hardware: Hardware) -> dict[str, Any] | None:
+def forecast(setup: RunSetup, data: api.PreparedData, hardware: Hardware) -> dict[str, Any] | None:
     """Predict a resolved design's memory and step time, and warn if it will not fit."""
-    workload = _at_length(design.recipe, design.blueprint.config, data.longest)
-    workload = _with_data(workload, data, design.image_tokens)
-    if not (found := _predict(workload, design, hardware, log.info)):
+    workload = _at_length(setup.recipe, setup.spec.config, data.longest)
+    workload = _with_data(workload, data, setup.image_tokens)
+    if not (found := _predict(workload, setup, hardware, log.info)):
         return None
     memory = f"{_size(found.peak_memory_mb)} of tensors on the fullest device"
-    start = "The planner chose" if design.is_auto else "Layout:"
+    start = "The planner chose" if setup.is_auto else "Layout:"
     log.info(
         "%s %s. Predicted: %.3g s a step, %s.", start, found.summary, found.step_time_s, memory
     )
@@ -102,8 +102,8 @@ def forecast(design: Design, data: api.PreparedData, hardware: Hardware) -> dict
             memory,
             _size(found.usable_memory_mb),
         )
-    machine = _machine(design.recipe, hardware.accelerator, design.layout.world_size)
-    chosen_for = dataclasses.asdict(machine) if design.is_auto else None
+    machine = _machine(setup.recipe, hardware.accelerator, setup.layout.world_size)
+    chosen_for = dataclasses.asdict(machine) if setup.is_auto else None
     return dataclasses.asdict(found) | {"chosen_for": chosen_for}
 
 
@@ -124,14 +124,14 @@ def compare(folder: RunFolder) -> None:
 
 
 def _predict(
-    workload: api.Workload, design: Design, hardware: Hardware, report: Callable[..., None]
+    workload: api.Workload, setup: RunSetup, hardware: Hardware, report: Callable[..., None]
 ) -> api.Forecast | None:
     """A run needs no prediction: without a planner, or one that can price it, there is none."""
-    if _PLANNER not in registry.PLANNERS.names() or design.blueprint.family.anatomy.opaque:
+    if _PLANNER not in registry.PLANNERS.names() or setup.spec.family.anatomy.generic:
         return None
     accelerator = hardware.accelerator
     workload = dataclasses.replace(workload, logits_per_slice=accelerator.logits_per_slice)
-    machine = _machine(design.recipe, accelerator, design.layout.world_size)
+    machine = _machine(setup.recipe, accelerator, setup.layout.world_size)
     try:
         return registry.PLANNERS.load(_PLANNER)().build().predict(workload, machine)
     except api.UserError as error:
@@ -168,7 +168,7 @@ def _with_data(
     train, sample = workload.recipe.train, data.train.read(0, 0, min(_SAMPLE, len(data.train)))
     lengths = [len(example.input_ids) for example in sample]
     labels = sum(int((example.labels != api.IGNORE).sum()) for example in sample)
-    sizes = [picture.size for example in sample for picture in example.extras.get("images", ())]
+    sizes = [image.size for example in sample for image in example.extras.get("images", ())]
     patches = sum(map(images.count, sizes)) * images.patches_per_token if images else 0
     return dataclasses.replace(
         workload,
@@ -181,8 +181,8 @@ def _with_data(
 
 
 def _machine(recipe: Recipe, accelerator: api.Accelerator, world_size: int) -> api.Machine:
-    seat = Seat.from_environment()
-    per_node = seat.local_ranks if seat.world_size > 1 else world_size
+    rank_info = RankInfo.from_environment()
+    per_node = rank_info.local_world_size if rank_info.world_size > 1 else world_size
     if not accelerator.shared:
         per_node = min(per_node, accelerator.count())
     return api.Machine(
@@ -243,4 +243,4 @@ def _following(recipe: Recipe, plan: api.Forecast) -> Recipe:
 
 
 def _size(mb: float) -> str:
-    return readable(mb * 2**20)
+    return format_bytes(mb * 2**20)

@@ -7,58 +7,58 @@ from functools import cached_property
 from typing import Any
 
 from meshloom.core import api
-from meshloom.core.distributed.parallel_dims import Layout
+from meshloom.core.distributed.parallel_dims import ParallelDims
 from meshloom.core.distributed.pipeline_stages import StagePlan, plan_stages
 from meshloom.core.model import sources
 from meshloom.core.model.layout_checks import check_layout
-from meshloom.core.model.meta_model import draw
-from meshloom.core.model.parameters import Weight, blocks_of, weights_of
+from meshloom.core.model.meta_model import build_meta_model
+from meshloom.core.model.parameters import ParamInfo, blocks_of, param_infos
 from meshloom.core.recipe import registry
 from meshloom.core.recipe.schema import Recipe
 from meshloom.core.setup import planning
 
 
 @dataclass(frozen=True)
-class Design:
+class RunSetup:
     recipe: Recipe
     stored: api.StoredModel | None
-    blueprint: api.Blueprint
-    layout: Layout
+    spec: api.ModelSpec
+    layout: ParallelDims
     is_auto: bool = False
     """Whether the planner chose the layout."""
 
     @cached_property
-    def weights(self) -> list[Weight]:
-        return weights_of(self.blueprint)
+    def weights(self) -> list[ParamInfo]:
+        return param_infos(self.spec)
 
     @property
-    def size(self) -> api.Dimensions:
-        return self.blueprint.family.dimensions(self.blueprint.config)
+    def dims(self) -> api.Dimensions:
+        return self.spec.family.dimensions(self.spec.config)
 
     def frozen(self) -> "Design":
         """With nothing to train, and so with no weight held in fp32."""
-        module = copy.deepcopy(self.blueprint.module).requires_grad_(False)
-        return replace(self, blueprint=replace(self.blueprint, module=module))
+        module = copy.deepcopy(self.spec.module).requires_grad_(False)
+        return replace(self, spec=replace(self.spec, module=module))
 
     @property
     def image_tokens(self) -> api.ImageTokens | None:
-        return sources.image_tokens(self.blueprint.family, self.blueprint.config)
+        return sources.image_tokens(self.spec.family, self.spec.config)
 
     @property
     def processor_files(self) -> Mapping[str, Any]:
         """For a vision model, the JSON files that go wherever the tokenizer goes, by name."""
-        family, config = self.blueprint.family, self.blueprint.config
+        family, config = self.spec.family, self.spec.config
         return family.processor_files(config) if isinstance(family, api.VisionFamily) else {}
 
     @property
     def stages(self) -> list[StagePlan]:
         recompute = self.recipe.train.recompute
-        layers = len(blocks_of(self.blueprint))
+        layers = len(blocks_of(self.spec))
         default = "none" if recompute == "auto" else recompute
         return plan_stages(self.layout, layers, self.recipe.sizes.stages, default)
 
 
-def design(recipe: Recipe, world_size: int, config: api.Config | None = None) -> Design:
+def set_up_run(recipe: Recipe, world_size: int, config: api.Config | None = None) -> RunSetup:
     """Describe the model and check the layout. Given a `config`, no source is opened."""
     model = recipe.model
     stored = sources.open_model(model.source) if model.source and config is None else None
@@ -71,20 +71,20 @@ def design(recipe: Recipe, world_size: int, config: api.Config | None = None) ->
         config = family.configure(own, model.overrides, tokenizer)
     source = sources.anchored(model.source)
     base, transforms = source if model.pretrained else None, recipe.active_transforms
-    blueprint = draw(family, config, base, transforms, freeze_encoder=model.freezes_encoder)
-    if not any(parameter.requires_grad for parameter in blueprint.module.parameters()):
+    spec = build_meta_model(family, config, base, transforms, freeze_encoder=model.freezes_encoder)
+    if not any(parameter.requires_grad for parameter in spec.module.parameters()):
         raise api.UserError("The transforms leave no parameter to train.")
     paths = {"model.source": source, "model.tokenizer": sources.anchored(model.tokenizer)}
     recipe = recipe.with_values({**paths, "model.family": name, "data": recipe.data.anchored()})
     recipe = recipe.with_values({"objective": recipe.objective.anchored()})
-    if recipe.objective.pairs and blueprint.family.anatomy.opaque:
+    if recipe.objective.pairs and spec.family.anatomy.generic:
         raise api.UserError(
             f"objective.type={recipe.objective.type} needs both answers in one pass, and a model "
             "without a family of its own runs one at a time. Write a family for it."
         )
-    planned = planning.with_layout(recipe, blueprint, world_size)
-    layout = check_layout(planned.sizes, world_size, blueprint)
-    return Design(planned, stored, blueprint, layout, recipe.parallel == "auto")
+    planned = planning.with_layout(recipe, spec, world_size)
+    layout = check_layout(planned.sizes, world_size, spec)
+    return RunSetup(planned, stored, spec, layout, recipe.parallel == "auto")
 
 
 def _check_vision(recipe: Recipe, family: api.ModelFamily, name: str) -> None:
@@ -100,9 +100,9 @@ def _check_vision(recipe: Recipe, family: api.ModelFamily, name: str) -> None:
         )
 
 
-def check_data(design: Design, data: api.PreparedData) -> None:
+def check_data(setup: RunSetup, data: api.PreparedData) -> None:
     """Refuse data that the model cannot take."""
-    size = design.size
+    size = setup.dims
     if data.largest_id >= size.vocabulary:
         raise api.UserError(
             f"The data has token ids up to {data.largest_id}, and the model's vocabulary has "

@@ -5,12 +5,12 @@ from pathlib import Path
 from meshloom.core import api
 from meshloom.core.model import sources
 from meshloom.core.recipe.sections import ModelSection, VisionSection
-from meshloom.core.setup.run_setup import Design, design
+from meshloom.core.setup.run_setup import RunSetup, set_up_run
 
 _PROBE = "The 3 quick foxes' café, naïvely:\n\tdef f(x): return x**2  # 你好"
 
 
-def teacher_design(student: Design, source: str) -> Design:
+def teacher_design(student: RunSetup, source: str) -> RunSetup:
     """Refuse a teacher that cannot teach this student, before any weight is read."""
     recipe = student.recipe
     vision = recipe.model.vision and VisionSection(processor=recipe.model.vision.processor)
@@ -23,7 +23,7 @@ def teacher_design(student: Design, source: str) -> Design:
             "lora": None,
             "parallel": sizes,
         }
-        teacher = design(
+        teacher = set_up_run(
             recipe.with_values(own | {"train.recompute": "none"}), student.layout.world_size
         )
         _check_fit(student, teacher)
@@ -32,13 +32,13 @@ def teacher_design(student: Design, source: str) -> Design:
     return teacher.frozen()
 
 
-def _check_fit(student: Design, teacher: Design) -> None:
-    if teacher.size.vocabulary != student.size.vocabulary:
+def _check_fit(student: RunSetup, teacher: RunSetup) -> None:
+    if teacher.dims.vocabulary != student.dims.vocabulary:
         raise api.UserError(
-            f"Its vocabulary has {teacher.size.vocabulary} entries, and the student's "
-            f"{student.size.vocabulary}. Choose a teacher with the same."
+            f"Its vocabulary has {teacher.dims.vocabulary} entries, and the student's "
+            f"{student.dims.vocabulary}. Choose a teacher with the same."
         )
-    if teacher.blueprint.family.anatomy.opaque and not student.blueprint.family.anatomy.opaque:
+    if teacher.spec.family.anatomy.generic and not student.spec.family.anatomy.generic:
         raise api.UserError("It has no family of its own. Set model.family=transformers too.")
     own, its = student.image_tokens, teacher.image_tokens
     if own and own.fingerprint != (its and its.fingerprint):
@@ -54,6 +54,6 @@ def _has_tokenizer(source: str) -> bool:
     )
 
 
-def _probe(plan: Design) -> list[int]:
-    tokenizer = plan.recipe.data.tokenizer(plan.recipe.data_context(show_progress=False))
+def _probe(setup: RunSetup) -> list[int]:
+    tokenizer = setup.recipe.data.tokenizer(setup.recipe.data_context(show_progress=False))
     return tokenizer.encode_prompt(_PROBE, chat=False)

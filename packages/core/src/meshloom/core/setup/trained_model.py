@@ -8,23 +8,23 @@ from typing import Any, Self
 
 from meshloom.core import api
 from meshloom.core.checkpoint import manifest
-from meshloom.core.checkpoint.reader import Checkpoint, newest_whole
+from meshloom.core.checkpoint.reader import Checkpoint, newest_intact
 from meshloom.core.checkpoint.run_folder import RunFolder
 from meshloom.core.checkpoint.storage import open_storage
-from meshloom.core.model import key_mapping as keys
+from meshloom.core.model import key_mapping
 from meshloom.core.recipe.changes import flattened, is_gone
 from meshloom.core.recipe.loading import parse_recipe, with_overrides
 from meshloom.core.recipe.parsing import read_file
 from meshloom.core.recipe.schema import Recipe
 from meshloom.core.setup.model_loading import choose_weights
-from meshloom.core.setup.run_setup import Design, design
+from meshloom.core.setup.run_setup import RunSetup, set_up_run
 
 
 def find_checkpoint(location: str, *, verify: bool = True) -> Checkpoint:
     """Open the checkpoint at `location`, or the newest whole one of the run folder there."""
     path = Path(location).expanduser()
     if (folder := RunFolder(path)).exists():
-        if newest := newest_whole(folder.checkpoints(folder.facts().get("checkpoints"))):
+        if newest := newest_intact(folder.checkpoints(folder.facts().get("checkpoints"))):
             return newest
         raise api.UserError(f"The run {location} has no checkpoint yet.")
     is_remote = "://" in location
@@ -39,7 +39,7 @@ def find_checkpoint(location: str, *, verify: bool = True) -> Checkpoint:
 
 
 @dataclass(frozen=True)
-class Trained:
+class TrainedModel:
     """Also an `api.StoredModel`, with any adapter merged in."""
 
     checkpoint: Checkpoint
@@ -76,21 +76,21 @@ class Trained:
         return model
 
     @cached_property
-    def design(self) -> Design:
-        return design(self.recipe(), 1, self.checkpoint.state.config)
+    def setup(self) -> RunSetup:
+        return set_up_run(self.recipe(), 1, self.checkpoint.state.config)
 
     @cached_property
     def parameters(self) -> api.Weights:
         """Every parameter of the model as it was trained, in the model's order."""
-        found = choose_weights(self.design, self.checkpoint)[0]
+        found = choose_weights(self.setup, self.checkpoint)[0]
         return {
             w.name: w.codec.rounded(found[w.name]) if w.codec else found[w.name]
-            for w in self.design.weights
+            for w in self.setup.weights
         }
 
     @property
     def config(self) -> Mapping[str, Any]:
-        adapter = self.design.blueprint.adapter
+        adapter = self.setup.spec.adapter
         return {**self.checkpoint.state.config, **(adapter.merged_config if adapter else {})}
 
     @property
@@ -98,7 +98,7 @@ class Trained:
         return self.checkpoint.state.generation_config
 
     def weights(self) -> api.StoredWeights:
-        blueprint = self.design.blueprint
-        plain = blueprint.adapter.merge(self.parameters) if blueprint.adapter else self.parameters
+        spec = self.setup.spec
+        plain = spec.adapter.merge(self.parameters) if spec.adapter else self.parameters
         identity = manifest.checksum(self.checkpoint.manifest.model_dump(include={"files"}))
-        return api.StoredWeights(keys.to_disk(plain, blueprint.family.keys), identity)
+        return api.StoredWeights(key_mapping.to_disk(plain, spec.family.keys), identity)

@@ -13,7 +13,7 @@ _RESERVED = ("step", "loss", "eval_loss", "step_time_s")
 """Readers of metrics.jsonl tell the kinds of line apart by these."""
 
 
-class Listeners:
+class CallbackList:
     """Sends each event to every callback, and joins their requests."""
 
     def __init__(self, callbacks: Mapping[str, api.Callback], *, active: bool) -> None:

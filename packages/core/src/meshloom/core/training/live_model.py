@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from meshloom.core import api
 from meshloom.core.batching.packing import documents_of
-from meshloom.core.distributed.context import Job
+from meshloom.core.distributed.context import DistContext
 from meshloom.core.generation.greedy import Greedy
 from meshloom.core.recipe.schema import Recipe
 from meshloom.core.training.forward import Forward
@@ -22,15 +22,17 @@ T = TypeVar("T")
 class SharedModel:
     """Implements `api.LiveModel`. The first rank sends the others the examples of each pass."""
 
-    def __init__(self, forward: Forward, data: api.PreparedData, recipe: Recipe, job: Job) -> None:
-        self.tokenizer, self._data, self._job = data.tokenizer, data, job
+    def __init__(
+        self, forward: Forward, data: api.PreparedData, recipe: Recipe, ranks: DistContext
+    ) -> None:
+        self.tokenizer, self._data, self._job = data.tokenizer, data, ranks
         self._batch_size, self._pairs = recipe.train.batch_size, recipe.objective.pairs
         self._positions = forward.model.stages[0].size.positions or math.inf
         self._greedy = Greedy(forward, max(data.tokenizer.vocab_size, data.largest_id + 1))
 
     def lend(self, work: Callable[[], T]) -> T | None:
         """All ranks call this. The first does `work`, and the others take part in its passes."""
-        if self._job.is_first:
+        if self._job.is_main:
             result = work()
             self._share([])
             return result
@@ -81,13 +83,13 @@ class SharedModel:
     def _share(self, examples: list[api.Example]) -> list[api.Example]:
         """The first rank's examples."""
         box = [examples]
-        if self._job.seat.world_size > 1:
+        if self._job.rank_info.world_size > 1:
             dist.broadcast_object_list(box, src=0)
         return box[0]
 
     def _pass(self, examples: Sequence[api.Example]) -> list[list[int]]:
         found = self._greedy(examples)
-        self._job.tick()
+        self._job.heartbeat()
         return found
 
 

@@ -46,14 +46,14 @@ def speed_line(tokens: int, flops: float, seconds: float, peak_flops: float) -> 
 
 
 def evaluation_loss(
-    forward: Forward, examples: Examples, batch_size: int, limit: int, tick: Callable[[], None]
+    forward: Forward, examples: Examples, batch_size: int, limit: int, heartbeat: Callable[[], None]
 ) -> float:
     """One mean over all labels of the first `limit` examples, each read once."""
     loss = weight = 0.0
     for start in range(0, limit, batch_size):
         totals = forward.evaluate(examples.read(0, start, min(start + batch_size, limit)))
         loss, weight = loss + totals.loss, weight + totals.weight
-        tick()
+        heartbeat()
     if not (weight and math.isfinite(loss)):
         raise RunError("The evaluation loss is not finite. Lower optimizer.lr, or check data.eval.")
     return loss / weight

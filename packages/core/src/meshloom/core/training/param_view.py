@@ -8,26 +8,26 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from meshloom.core.distributed import placement
-from meshloom.core.model.local import LocalModel, Shard, local_part
+from meshloom.core.model.local import LocalModel, LocalParam, local_tensor
 
 
 @dataclass(frozen=True)
 class ShardView:
-    """Implements `api.Part`."""
+    """Implements `api.ParamShard`."""
 
-    shard: Shard
+    shard: LocalParam
     model: LocalModel
 
     @property
     def in_block(self) -> bool:
-        return self.shard.weight.name.startswith(f"{self.model.blueprint.family.anatomy.blocks}.")
+        return self.shard.weight.name.startswith(f"{self.model.spec.family.anatomy.blocks}.")
 
     @property
     def compute_dtype(self) -> torch.dtype:
         return self.model.compute_dtype
 
     def local(self, tensor: Tensor) -> Tensor:
-        return local_part(tensor)
+        return local_tensor(tensor)
 
     def whole(self, tensor: Tensor) -> Tensor:
         rule, meshes = self.shard.weight.rule, self.model.meshes
@@ -37,7 +37,7 @@ class ShardView:
         if not (rule.split and meshes.tp) and not (rule.of_experts and meshes.ep):
             return tensor
         whole = tensor.new_zeros(rule.shape)
-        for there, here in placement.model_parallel(rule, meshes.layout, meshes.at).boxes():
+        for there, here in placement.model_parallel(rule, meshes.layout, meshes.coords).boxes():
             whole[there] = tensor[here]
         # Experts of other ranks stay zero: each expert is a matrix of its own.
         if rule.split and meshes.tp:
@@ -45,6 +45,6 @@ class ShardView:
         return whole
 
     def add_(self, whole: Tensor, alpha: float) -> None:
-        values = local_part(self.shard.parameter)
+        values = local_tensor(self.shard.parameter)
         for there, here in self.shard.placement.boxes():
             values[here].add_(whole[there], alpha=alpha)

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from meshloom.core.api import Example, Examples
-from meshloom.core.checkpoint.manifest import Progress
+from meshloom.core.checkpoint.manifest import TrainProgress
 
 
-class Feed:
+class Prefetcher:
     """A batch stays within its epoch. An error in reading is raised at the step that it is for."""
 
     def __init__(self, examples: Examples, batch_size: int, last_step: int) -> None:
@@ -15,7 +15,7 @@ class Feed:
         self._reader = ThreadPoolExecutor(1, "meshloom-feed")
         self._next: Future[Sequence[Example]] | None = None
 
-    def take(self, progress: Progress) -> Sequence[Example]:
+    def take(self, progress: TrainProgress) -> Sequence[Example]:
         """Return the next step's examples, and move `progress` past them."""
         batch = (self._next or self._start(progress)).result()
         epochs, progress.position = divmod(self._stop(progress), len(self._examples))
@@ -31,9 +31,9 @@ class Feed:
     def close(self) -> None:
         self._reader.shutdown(wait=False, cancel_futures=True)
 
-    def _stop(self, progress: Progress) -> int:
+    def _stop(self, progress: TrainProgress) -> int:
         return min(progress.position + self._batch_size, len(self._examples))
 
-    def _start(self, progress: Progress) -> Future[Sequence[Example]]:
+    def _start(self, progress: TrainProgress) -> Future[Sequence[Example]]:
         span = progress.epoch, progress.position, self._stop(progress)
         return self._reader.submit(self._examples.read, *span)

@@ -12,8 +12,8 @@ from torch.distributed.fsdp import FSDPModule
 from meshloom.core import api
 from meshloom.core.batching.micro_batch import PackedBatch
 from meshloom.core.batching.packing import documents_of
-from meshloom.core.loss.accumulator import Pass
-from meshloom.core.loss.predictions import Guidance, Lesson, Predictions
+from meshloom.core.loss.accumulator import LossAccumulator
+from meshloom.core.loss.predictions import Guidance, Predictions, TeacherOutput
 from meshloom.core.model.local import LocalModel
 from meshloom.core.model.no_grad import engine_of
 from meshloom.core.model.parameters import routed_layers
@@ -32,7 +32,7 @@ class Onlooker:
     def __init__(self, model: LocalModel, logits_per_slice: int) -> None:
         self.model, self._logits_per_slice = model, logits_per_slice
         # Its own engine, or a pipeline would build its schedule twice in every step.
-        self._engine, self._routed_layers = engine_of(model), routed_layers(model.blueprint)
+        self._engine, self._routed_layers = engine_of(model), routed_layers(model.spec)
 
     def look(
         self, batches: Sequence[PackedBatch], keep: Callable[[Predictions], Guidance]
@@ -47,7 +47,10 @@ class Onlooker:
         self.model.set_training(False)
         with torch.no_grad():
             self._engine.run(
-                batches, Pass(objective, size, self._routed_layers, self._logits_per_slice, device)
+                batches,
+                LossAccumulator(
+                    objective, size, self._routed_layers, self._logits_per_slice, device
+                ),
             )
         return kept
 
@@ -56,17 +59,17 @@ class AdapterOff(Onlooker):
     """The reference is the model itself, with its adapter switched off."""
 
     def __call__(self, batches: Sequence[PackedBatch]) -> Opinions:
-        switch_off = self.model.blueprint.switch_off
-        assert switch_off
+        disable_adapter = self.model.spec.disable_adapter
+        assert disable_adapter
         with ExitStack() as stack:
             for stage in self.model.stages:
-                stack.enter_context(switch_off(stage.model))
+                stack.enter_context(disable_adapter(stage.model))
             return self.look(batches, Predictions.log_probabilities)
 
 
 class Teacher(Onlooker):
     def __call__(self, batches: Sequence[PackedBatch]) -> Opinions:
-        lessons = self.look(batches, lambda seen: Lesson(seen.rows, seen.head.layer))
+        lessons = self.look(batches, lambda seen: TeacherOutput(seen.rows, seen.head.layer))
         for stage in self.model.stages:
             if stage.plan.last and isinstance(stage, FSDPModule):
                 stage.unshard()  # its head runs again, within the student's loss

@@ -14,12 +14,12 @@ from safetensors.numpy import save
 
 from meshloom.core import api
 from meshloom.core.batching.packing import documents_of
-from meshloom.core.checkpoint.manifest import Progress
-from meshloom.core.distributed import fsdp as sharding
-from meshloom.core.distributed.context import Job
+from meshloom.core.checkpoint.manifest import TrainProgress
+from meshloom.core.distributed import fsdp
+from meshloom.core.distributed.context import DistContext
 from meshloom.core.loss.predictions import Predictions
 from meshloom.core.training.forward import Forward
-from meshloom.core.training.prefetch import Feed
+from meshloom.core.training.prefetch import Prefetcher
 from meshloom.core.training.reference import Onlooker, document_key
 from meshloom.core.utils.console import log
 from meshloom.core.utils.files import write_atomically, writing
@@ -32,13 +32,13 @@ Start = Callable[[], tuple[api.Weights, str]]
 
 
 def coming(
-    data: api.Examples, progress: Progress, batch_size: int, last_step: int
+    data: api.Examples, progress: TrainProgress, batch_size: int, last_step: int
 ) -> Iterator[api.Example]:
     """The examples of the steps that are left."""
-    feed, ahead = Feed(data, batch_size, last_step), progress.model_copy()
+    prefetcher, ahead = Prefetcher(data, batch_size, last_step), progress.model_copy()
     while ahead.step < last_step:
-        yield from feed.take(ahead)
-    feed.close()
+        yield from prefetcher.take(ahead)
+    prefetcher.close()
 
 
 def every(data: api.Examples | None) -> Iterator[api.Example]:
@@ -82,14 +82,14 @@ def complete(
     examples: Iterator[api.Example],
     forward: Forward,
     start: Start,
-    job: Job,
+    ranks: DistContext,
 ) -> str | None:
     """Add what `scores` lacks, which leaves the starting weights in the model.
 
     Returns their identity, or None if nothing was lacking.
     """
     used = None
-    for group in _lacking(examples, scores, job):
+    for group in _lacking(examples, scores, ranks):
         if used is None:
             weights, used = start()
             if identity not in (None, used):
@@ -98,20 +98,20 @@ def complete(
                     "model.source have changed since. Restore them."
                 )
             log.info("Computing the reference's log-probabilities. They are kept with the run.")
-            forward.model.load(weights, job.tick)
+            forward.model.load(weights, ranks.heartbeat)
             onlooker = Onlooker(forward.model, forward.logits_per_slice)
-        for found in job.gather(_scored(forward, onlooker, group)):
+        for found in ranks.all_gather(_scored(forward, onlooker, group)):
             scores |= found
-        sharding.release(forward.model.stages)
+        fsdp.release(forward.model.stages)
     return used
 
 
 def _lacking(
-    examples: Iterator[api.Example], scores: dict[int, float], job: Job
+    examples: Iterator[api.Example], scores: dict[int, float], ranks: DistContext
 ) -> Iterator[list[api.Example]]:
     group: list[api.Example] = []
     for example in examples:
-        job.tick()
+        ranks.heartbeat()
         if any(document_key(one) not in scores for one in documents_of([example])):
             group.append(example)
         if len(group) == _GROUP:

@@ -4,22 +4,21 @@ from collections.abc import Iterator
 
 from meshloom.core import api
 from meshloom.core.checkpoint.run_folder import RunFolder
-from meshloom.core.distributed.context import Job
+from meshloom.core.distributed.context import DistContext
 from meshloom.core.recipe.changes import is_allowed
-from meshloom.core.setup import model_loading as building
-from meshloom.core.setup.run_setup import Design, check_data
+from meshloom.core.setup import model_loading
+from meshloom.core.setup.run_setup import RunSetup, check_data
 from meshloom.core.setup.teacher import teacher_design
-from meshloom.core.training import reference as guides
-from meshloom.core.training import reference_cache as references
+from meshloom.core.training import reference, reference_cache
 from meshloom.core.training.forward import Forward
 
 
 def attach(
     forward: Forward,
-    plan: Design,
+    setup: RunSetup,
     data: api.PreparedData,
     examples: Iterator[api.Example],
-    job: Job,
+    ranks: DistContext,
     *,
     earlier: RunFolder | None,
     keep_in: RunFolder | None,
@@ -29,41 +28,43 @@ def attach(
     `examples` are all that the run will see. `earlier` holds what this same run has stored. A
     folder without a checkpoint is no such thing: another recipe may have left it.
     """
-    objective = plan.recipe.objective
+    objective = setup.recipe.objective
     if source := objective.teacher_source:
-        with job.each_at_its_pace():  # it may have to be downloaded
-            teacher = teacher_design(plan, source)
+        with ranks.untimed_section():  # it may have to be downloaded
+            teacher = teacher_design(setup, source)
             check_data(teacher, data)
-            taught = building.start_of(teacher)
-        job.on_first(lambda: _check_teacher(plan, taught.identity, earlier, keep_in))
-        model = building.empty_model(teacher, job.seat.rank, job.device)
-        model.load(taught.weights, job.tick)
-        forward.guide = guides.Teacher(model, forward.logits_per_slice)
-        forward.shares_prefixes &= teacher.blueprint.shortcuts.shared_prefixes
-    elif objective.needs_reference and plan.blueprint.switch_off:
-        forward.guide = guides.AdapterOff(forward.model, forward.logits_per_slice)
+            taught = model_loading.start_of(teacher)
+        ranks.on_main(lambda: _check_teacher(setup, taught.identity, earlier, keep_in))
+        model = model_loading.empty_model(teacher, ranks.rank, ranks.device)
+        model.load(taught.weights, ranks.heartbeat)
+        forward.guide = reference.Teacher(model, forward.logits_per_slice)
+        forward.shares_prefixes &= teacher.spec.shortcuts.shared_prefixes
+    elif objective.needs_reference and setup.spec.disable_adapter:
+        forward.guide = reference.AdapterOff(forward.model, forward.logits_per_slice)
     elif objective.needs_reference:
         stored = earlier.references if earlier else None
-        scores, identity = job.on_first(lambda: references.read(stored))
+        scores, identity = ranks.on_main(lambda: reference_cache.read(stored))
 
         def start() -> tuple[api.Weights, str]:
-            with job.each_at_its_pace():
-                given = building.start_of(plan)
-                return building.first_weights(plan, given.weights, data.train, job), given.identity
+            with ranks.untimed_section():
+                given = model_loading.start_of(setup)
+                return model_loading.first_weights(
+                    setup, given.weights, data.train, ranks
+                ), given.identity
 
-        used = references.complete(scores, identity, examples, forward, start, job)
+        used = reference_cache.complete(scores, identity, examples, forward, start, ranks)
         if keep_in and used is not None:
-            job.on_first(lambda: references.write(keep_in.references, scores, used))
-        forward.guide = guides.Recorded(scores)
+            ranks.on_main(lambda: reference_cache.write(keep_in.references, scores, used))
+        forward.guide = reference.Recorded(scores)
 
 
 def _check_teacher(
-    plan: Design, identity: str, earlier: RunFolder | None, keep_in: RunFolder | None
+    setup: RunSetup, identity: str, earlier: RunFolder | None, keep_in: RunFolder | None
 ) -> None:
     before = earlier.facts().get("teacher") if earlier else None
-    if before not in (None, identity) and not is_allowed(plan.recipe, "objective.teacher"):
+    if before not in (None, identity) and not is_allowed(setup.recipe, "objective.teacher"):
         raise api.UserError(
-            f"The weights of the teacher {plan.recipe.objective.teacher_source} are not those that "
+            f"The weights of the teacher {setup.recipe.objective.teacher_source} are not those that "
             "this run learned from. Restore them, or set "
             "checkpoint.allow_changes=[objective.teacher]."
         )

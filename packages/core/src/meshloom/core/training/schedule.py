@@ -2,11 +2,11 @@
 
 import math
 
-from meshloom.core.checkpoint.manifest import Progress
+from meshloom.core.checkpoint.manifest import TrainProgress
 from meshloom.core.recipe.sections import ScheduleSection, TrainSection
 
 
-def last_step(train: TrainSection, examples: int, progress: Progress) -> int:
+def last_step(train: TrainSection, examples: int, progress: TrainProgress) -> int:
     """The step at which a run that has come as far as `progress` ends."""
     if train.fast_dev_run:
         return int(train.fast_dev_run)

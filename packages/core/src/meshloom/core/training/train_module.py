@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from meshloom.core import api
 from meshloom.core.batching.micro_batch import count_labels
-from meshloom.core.loss.accumulator import Totals
+from meshloom.core.loss.accumulator import StepStats
 from meshloom.core.model import gradients
 from meshloom.core.model.local import LocalModel
 from meshloom.core.training.forward import Forward
@@ -19,14 +19,14 @@ from meshloom.core.training.param_view import ShardView
 
 @dataclass(frozen=True)
 class StepResult:
-    totals: Totals
+    totals: StepStats
     label_tokens: int
     grad_norm: float
     outcome: Literal["updated", "overflow", "non-finite"]
     """The weights changed only if it is `updated`. `overflow` lowered the loss scale."""
 
 
-class Stepper:
+class TrainModule:
     """Forward, backward, clip and update."""
 
     def __init__(
@@ -66,7 +66,9 @@ class Stepper:
         gradients.clear(model)
         return StepResult(totals, labels, norm, outcome)
 
-    def _judge(self, totals: Totals, norm: float) -> Literal["updated", "overflow", "non-finite"]:
+    def _judge(
+        self, totals: StepStats, norm: float
+    ) -> Literal["updated", "overflow", "non-finite"]:
         if not math.isfinite(totals.loss + totals.balance):
             return "non-finite"
         if not math.isfinite(norm):

@@ -12,53 +12,53 @@ from typing import Any
 import torch
 
 from meshloom.core import api
-from meshloom.core.checkpoint.manifest import Progress, RunState
+from meshloom.core.checkpoint.manifest import RunState, TrainProgress
 from meshloom.core.checkpoint.run_folder import RunFolder
 from meshloom.core.checkpoint.saver import Saver
 from meshloom.core.checkpoint.state import local_pieces
-from meshloom.core.checkpoint.writer import Contents
-from meshloom.core.distributed.context import Job
+from meshloom.core.checkpoint.writer import CheckpointContents
+from meshloom.core.distributed.context import DistContext
 from meshloom.core.model.random_init import derive_seed
 from meshloom.core.recipe.changes import default_output
 from meshloom.core.recipe.schema import Recipe
 from meshloom.core.training import metrics, schedule
-from meshloom.core.training.callbacks import Listeners
+from meshloom.core.training.callbacks import CallbackList
 from meshloom.core.training.live_model import SharedModel
-from meshloom.core.training.prefetch import Feed
-from meshloom.core.training.train_module import Stepper, StepResult
-from meshloom.core.training.work import Work
+from meshloom.core.training.prefetch import Prefetcher
+from meshloom.core.training.train_module import StepResult, TrainModule
+from meshloom.core.training.work import FlopCounter
 from meshloom.core.utils.console import log
 from meshloom.core.utils.profiling import traced
 
 
 @dataclass
-class Session:
+class Trainer:
     recipe: Recipe
-    job: Job
+    ranks: DistContext
     accelerator: api.Accelerator
     folder: RunFolder
     data: api.PreparedData
-    stepper: Stepper
+    train_module: TrainModule
     saver: Saver
-    listeners: Listeners
+    listeners: CallbackList
     state: RunState
     """What a checkpoint stores. Its `progress` is kept current."""
     first_step: int
     last_step: int
     saved_step: int
-    feed: Feed
-    work: Work
+    prefetcher: Prefetcher
+    work: FlopCounter
     peak_flops: float
     """Of all ranks together."""
     saved_at: float = field(default_factory=time.monotonic)
     run_id: str = ""
 
     @property
-    def progress(self) -> Progress:
+    def progress(self) -> TrainProgress:
         return self.state.progress
 
     def start(self) -> api.Request:
-        if self.job.is_first:
+        if self.ranks.is_main:
             self.run_id = self._identify()
         return self.listeners.start(self.view())
 
@@ -75,37 +75,37 @@ class Session:
 
     def train_step(self) -> api.Request:
         started = time.perf_counter()
-        examples = self.feed.take(self.progress)
+        examples = self.prefetcher.take(self.progress)
         waited = time.perf_counter() - started
-        step, meshes = self.progress.step, self.stepper.forward.model.meshes
-        at, dp = meshes.at, 0 if meshes.layout.shares_samples else meshes.at.dp
+        step, meshes = self.progress.step, self.train_module.forward.model.meshes
+        at, dp = meshes.coords, 0 if meshes.layout.shares_samples else meshes.coords.dp
         # Seeding each step leaves no random state to store. Tensor ranks drop the same values.
         torch.manual_seed(derive_seed(self.recipe.train.seed, step, at.pp, dp, at.cp))
         lr = float(self.recipe.optimizer.lr) * schedule.lr_factor(self.recipe.lr_schedule, step)
         try:
             with self._profiled(step):
-                result = self.stepper.step(examples, lr, self.saver.before_update)
+                result = self.train_module.step(examples, lr, self.saver.before_update)
         except torch.OutOfMemoryError as error:
             raise api.RunError(
                 f"Step {step} ran out of device memory. Lower train.micro_batch_tokens or "
                 "data.max_length, set train.recompute=full, or shard over more devices."
             ) from error
         self._check(result, examples)
-        peak, waited = self.job.largest(self.accelerator.peak_memory(), waited)
+        peak, waited = self.ranks.all_max(self.accelerator.peak_memory(), waited)
         line = {"step": step, **metrics.step_line(result, examples, lr)}
         flops, seconds = self.work.of_step(result, line["tokens"]), time.perf_counter() - started
         line |= metrics.speed_line(line["tokens"], flops, seconds, self.peak_flops)
         line |= {"data_wait_s": waited, "peak_memory_mb": peak / 2**20}
-        if scale := self.stepper.loss_scale:
+        if scale := self.train_module.loss_scale:
             line["loss_scale"] = scale.value
-        self.job.tick()
+        self.ranks.heartbeat()
         return self._record("on_step", line, _rows_of(examples))
 
     def _profiled(self, step: int) -> AbstractContextManager[None]:
         wanted = self.recipe.train.profile
         if step != (min(self.first_step + 2, self.last_step) if wanted is True else wanted):
             return nullcontext()
-        return traced(self.folder.path / "profile" / f"step-{step}-rank-{self.job.seat.rank}.json")
+        return traced(self.folder.path / "profile" / f"step-{step}-rank-{self.ranks.rank}.json")
 
     def _check(self, result: StepResult, examples: Sequence[api.Example]) -> None:
         self.progress.bad_steps = (self.progress.bad_steps + 1) * (result.outcome == "non-finite")
@@ -131,12 +131,12 @@ class Session:
         if (step := self.progress.step) not in (0, self.last_step):
             return False
         lines = self.folder.read_metrics
-        return self.job.on_first(
+        return self.ranks.on_main(
             lambda: not any(line["step"] == step and "loss" not in line for line in lines())
         )
 
     def evaluate(self) -> api.Request:
-        self.feed.settle()
+        self.prefetcher.settle()
         progress, loss = self.progress, self._evaluation_loss()
         line: dict[str, Any] = {"step": progress.step}
         line |= {} if loss is None else {"eval_loss": loss}
@@ -157,12 +157,12 @@ class Session:
         train, limit = self.recipe.train, len(self.data.eval)
         limit = min(limit, train.fast_dev_run * train.batch_size or limit)
         return metrics.evaluation_loss(
-            self.stepper.forward, self.data.eval, train.batch_size, limit, self.job.tick
+            self.train_module.forward, self.data.eval, train.batch_size, limit, self.ranks.heartbeat
         )
 
     @cached_property
     def _model(self) -> SharedModel:
-        return SharedModel(self.stepper.forward, self.data, self.recipe, self.job)
+        return SharedModel(self.train_module.forward, self.data, self.recipe, self.ranks)
 
     def view(self, line: Mapping[str, Any] | None = None, rows: Sequence[str] = ()) -> api.RunView:
         shown, recipe = MappingProxyType(dict(line or {})), MappingProxyType(self.state.recipe)
@@ -170,7 +170,7 @@ class Session:
         return api.RunView(self.folder.path, *steps, shown, rows, recipe, self.run_id)
 
     def _record(self, event: str, line: dict[str, Any], rows: Sequence[str] = ()) -> api.Request:
-        if self.job.is_first:
+        if self.ranks.is_main:
             self.folder.append_metrics(line)
         return self.listeners.send(event, self.view(line, rows))
 
@@ -183,21 +183,21 @@ class Session:
         """Start saving the current step, unless it is saved already."""
         if self.saved_step == self.progress.step or self.recipe.train.fast_dev_run:
             return
-        scale = self.stepper.loss_scale
+        scale = self.train_module.loss_scale
         changing = {
             "loss_scale": (scale.value, scale.good_steps) if scale else None,
             "callbacks": self.listeners.state_dict(),
         }
         state = self.state.model_copy(update=changing).model_copy(deep=True)
         with_frozen = state.base_identity is None
-        model = self.stepper.forward.model
-        pieces = local_pieces(model, self.stepper.optimizer, with_frozen=with_frozen)
+        model = self.train_module.forward.model
+        pieces = local_pieces(model, self.train_module.optimizer, with_frozen=with_frozen)
         files = {}
-        if self.job.is_first:
+        if self.ranks.is_main:
             self.folder.sync_metrics()
             files = {p.name: p.read_bytes() for p in self.folder.tokenizer.iterdir() if p.is_file()}
-        with self.job.unhurried():  # it waits for the save before
-            self.saver.save(Contents(pieces, state, files))
+        with self.ranks.no_timeout():  # it waits for the save before
+            self.saver.save(CheckpointContents(pieces, state, files))
         self.saved_step, self.saved_at = self.progress.step, time.monotonic()
 
 

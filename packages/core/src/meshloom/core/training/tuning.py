@@ -15,8 +15,8 @@ import xxhash
 
 from meshloom.core import api
 from meshloom.core.model.parallelize import DTYPES
-from meshloom.core.setup.run_setup import Design
-from meshloom.core.training.work import Work
+from meshloom.core.setup.run_setup import RunSetup
+from meshloom.core.training.work import FlopCounter
 
 COMPILE_SECONDS = 240
 """What compiling is taken to cost: a block compiles twice, for one length and then for any."""
@@ -26,35 +26,35 @@ _SAMPLE = 64
 
 
 def tuned(
-    design: Design,
+    setup: RunSetup,
     accelerator: api.Accelerator,
     device: torch.device,
     data: api.Examples,
     steps: int,
 ) -> dict[str, Any]:
     """Values for `auto`, for a run of so many steps. The precision must be settled."""
-    train, layout, blueprint = design.recipe.train, design.layout, design.blueprint
+    train, layout, spec = setup.recipe.train, setup.layout, setup.spec
     sample = data.read(0, 0, min(_SAMPLE, len(data)))
     step_tokens = statistics.mean(len(e.input_ids) for e in sample) * train.batch_size
     rate = peak_flops(accelerator, device, DTYPES[train.precision]) * layout.world_size
-    seconds = Work.of(design).at_least(step_tokens * steps) / rate
-    gain = 0.0 if blueprint.family.anatomy.opaque else accelerator.compile_gain()
+    seconds = FlopCounter.of(setup).at_least(step_tokens * steps) / rate
+    gain = 0.0 if spec.family.anatomy.generic else accelerator.compile_gain()
     values: dict[str, Any] = {"train.compile": gain * seconds > COMPILE_SECONDS}
     # With dropout, the size decides the masks. A pipeline's bubble and FSDP's traffic depend on
     # it far more than the products do: there the planner chooses.
-    is_free = not (design.recipe.model.dropout or blueprint.with_dropout or layout.world_size > 1)
+    is_free = not (setup.recipe.model.dropout or spec.with_dropout or layout.world_size > 1)
     if train.micro_batch_tokens == "auto" and is_free and seconds > _WORTH_MEASURING_SECONDS:
-        values["train.micro_batch_tokens"] = _micro_batch(design, accelerator, device, step_tokens)
+        values["train.micro_batch_tokens"] = _micro_batch(setup, accelerator, device, step_tokens)
     return values
 
 
 def _micro_batch(
-    design: Design, accelerator: api.Accelerator, device: torch.device, step_tokens: float
+    setup: RunSetup, accelerator: api.Accelerator, device: torch.device, step_tokens: float
 ) -> int:
     """The accelerator's usual size, unless half or twice that is clearly faster."""
-    usual, dtype = accelerator.micro_batch_tokens, DTYPES[design.recipe.train.precision]
-    blocks = f"{design.blueprint.family.anatomy.blocks}."
-    shapes = (w.rule.shape[-2:] for w in design.weights if w.name.startswith(blocks))
+    usual, dtype = accelerator.micro_batch_tokens, DTYPES[setup.recipe.train.precision]
+    blocks = f"{setup.spec.family.anatomy.blocks}."
+    shapes = (w.rule.shape[-2:] for w in setup.weights if w.name.startswith(blocks))
     shape = max(shapes, key=math.prod)
     sizes = [usual, usual // 2, *([2 * usual] if step_tokens > usual else [])]
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Self
 
 from meshloom.core.model.parameters import blocks_of
-from meshloom.core.setup.run_setup import Design
+from meshloom.core.setup.run_setup import RunSetup
 from meshloom.core.training.train_module import StepResult
 
 
 @dataclass(frozen=True)
-class Work:
+class FlopCounter:
     """Floating-point operations, forward and backward. A vision tower's are left out."""
 
     per_token: float
@@ -21,11 +21,11 @@ class Work:
     """For each token that another attends to, as if there were no sliding window."""
 
     @classmethod
-    def of(cls, design: Design) -> Self:
-        anatomy, size = design.blueprint.family.anatomy, design.size
+    def of(cls, setup: RunSetup) -> Self:
+        anatomy, size = setup.spec.family.anatomy, setup.dims
         token = label = routed = 0.0
         routed_layers = set()
-        for weight in (weight for weight in design.weights if len(weight.rule.shape) > 1):
+        for weight in (weight for weight in setup.weights if len(weight.rule.shape) > 1):
             # Two for the output, two for the input's gradient, and two for the weight's own.
             count = math.prod(weight.rule.shape) * (6 if weight.trainable else 4)
             if any(name.startswith(f"{anatomy.head}.") for name in weight.names):
@@ -35,7 +35,7 @@ class Work:
                 routed_layers.add(weight.name.removeprefix(f"{anatomy.blocks}.").partition(".")[0])
             elif weight.name.startswith(f"{anatomy.blocks}."):
                 token += count
-        pair = 12 * size.hidden * len(blocks_of(design.blueprint))
+        pair = 12 * size.hidden * len(blocks_of(setup.spec))
         return cls(token, label, routed / (len(routed_layers) or 1), pair)
 
     def of_step(self, result: StepResult, tokens: int) -> float:

@@ -16,7 +16,7 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def readable(count: float) -> str:
+def format_bytes(count: float) -> str:
     """A number of bytes, for people."""
     return f"{count / 2**30:,.2f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
 

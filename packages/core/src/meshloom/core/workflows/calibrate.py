@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from meshloom.core import api
-from meshloom.core.distributed import launcher as local
-from meshloom.core.distributed.context import Job, join
-from meshloom.core.distributed.rank_info import Seat, choose_accelerator
+from meshloom.core.distributed import launcher
+from meshloom.core.distributed.context import DistContext, init_distributed
+from meshloom.core.distributed.rank_info import RankInfo, choose_accelerator
 
 _TIMEOUT_SECONDS = 300
 _OPERATIONS_PER_BLOCK = 150
@@ -31,28 +31,30 @@ def measure_cluster(
     All ranks work at once, as they do in training, and the slowest counts. Under torchrun the link
     between nodes is measured too, and ranks other than the first return None.
     """
-    seat = Seat.from_environment()
-    if seat.world_size > 1 and nproc is not None:
+    rank_info = RankInfo.from_environment()
+    if rank_info.world_size > 1 and nproc is not None:
         raise api.UserError("torchrun has already started the ranks: leave out --nproc.")
-    name, device = choose_accelerator(accelerator, nproc or seat.local_ranks)
+    name, device = choose_accelerator(accelerator, nproc or rank_info.local_world_size)
     count = nproc or device.count()
-    if seat.world_size > 1 or count == 1:
-        cluster = _measure(seat, name, seconds)
-        return cluster if seat.rank == 0 else None
-    local.warm_up([__name__])
-    return local.run_ranks(count, _measure, name, seconds)[0]
+    if rank_info.world_size > 1 or count == 1:
+        cluster = _measure(rank_info, name, seconds)
+        return cluster if rank_info.rank == 0 else None
+    launcher.preload([__name__])
+    return launcher.run_ranks(count, _measure, name, seconds)[0]
 
 
-def _measure(seat: Seat, name: str, seconds: float) -> dict[str, Any]:
-    _, accelerator = choose_accelerator(name, seat.local_ranks)
-    with join(seat, accelerator, _TIMEOUT_SECONDS) as job:
-        bench = _Bench(job, seconds, scale=1 if accelerator.shared else 8)
+def _measure(rank_info: RankInfo, name: str, seconds: float) -> dict[str, Any]:
+    _, accelerator = choose_accelerator(name, rank_info.local_world_size)
+    with init_distributed(rank_info, accelerator, _TIMEOUT_SECONDS) as ranks:
+        bench = _Bench(ranks, seconds, scale=1 if accelerator.shared else 8)
         dtypes = {"fp32": torch.float32, "bf16": torch.bfloat16}
         formats = ["fp32", "bf16"] if accelerator.has_fast_bf16() else ["fp32"]
         flops = {key: bench.product_flops(dtypes[key]) for key in formats}
         attention = bench.attention_flops(dtypes[formats[-1]]) / flops[formats[-1]]
         bandwidth, host, links = bench.bandwidth(), bench.host_time(), bench.links()
-    memory = accelerator.memory() / 2**30 / (seat.local_ranks if accelerator.shared else 1)
+    memory = (
+        accelerator.memory() / 2**30 / (rank_info.local_world_size if accelerator.shared else 1)
+    )
     unmeasured = [link for link, figures in links.items() if figures is None]
     # The figures are what was reached, not a data sheet's peak, so no share is taken off them.
     reached = ("matmul", "elementwise", "loss", "optimizer", "within_node", "between_nodes")
@@ -61,8 +63,8 @@ def _measure(seat: Seat, name: str, seconds: float) -> dict[str, Any]:
         "version": 1,
         "name": accelerator.describe(),
         "kind": "cpu" if accelerator.shared else "accelerator",
-        "devices": seat.world_size,
-        "devices_per_node": seat.local_ranks,
+        "devices": rank_info.world_size,
+        "devices_per_node": rank_info.local_world_size,
         "memory_gib": _rounded(memory),
         "reserved_gib": _rounded(min(1.0, memory / 4) + memory / 20),
         "tflops": {key: _rounded(value / 1e12) for key, value in flops.items()},
@@ -79,8 +81,8 @@ def _measure(seat: Seat, name: str, seconds: float) -> dict[str, Any]:
 class _Bench:
     """Timed kinds of work. `scale` makes them large enough to fill an accelerator."""
 
-    def __init__(self, job: Job, seconds: float, scale: int) -> None:
-        self.job, self.seconds, self.scale = job, seconds, scale
+    def __init__(self, ranks: DistContext, seconds: float, scale: int) -> None:
+        self.ranks, self.seconds, self.scale = ranks, seconds, scale
 
     def product_flops(self, dtype: torch.dtype) -> float:
         side = 768 * self.scale
@@ -116,7 +118,7 @@ class _Bench:
 
     def links(self) -> dict[str, dict[str, float] | None]:
         """Each link's figures; None where this job has no two ranks that it would join."""
-        ranks, per_node = range(self.job.seat.world_size), self.job.seat.local_ranks
+        ranks, per_node = range(self.ranks.world_size), self.ranks.local_world_size
         groups = {
             "within_node": [list(ranks[first : first + per_node]) for first in ranks[::per_node]],
             "between_nodes": [list(ranks[first::per_node]) for first in range(per_node)],
@@ -140,7 +142,7 @@ class _Bench:
         return {"gb_per_s": _rounded(speed / 1e9), "latency_us": _rounded(latency * 1e6)}
 
     def _random(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        return (1 + torch.rand(shape, device=self.job.device) / 100).to(dtype)
+        return (1 + torch.rand(shape, device=self.ranks.device) / 100).to(dtype)
 
     def _time(self, work: Callable[[], Tensor]) -> float:
         """The slowest rank's median time for `work`. All ranks repeat it equally often."""
@@ -153,10 +155,10 @@ class _Bench:
             return (time.perf_counter() - started) / repeats
 
         timed(1)
-        (once,) = self.job.largest(timed(1))
+        (once,) = self.ranks.all_max(timed(1))
         repeats = max(1, round(self.seconds / 5 / once))
-        self.job.tick()
-        return self.job.largest(statistics.median(timed(repeats) for _ in range(5)))[0]
+        self.ranks.heartbeat()
+        return self.ranks.all_max(statistics.median(timed(repeats) for _ in range(5)))[0]
 
 
 def _rounded(value: float) -> float:

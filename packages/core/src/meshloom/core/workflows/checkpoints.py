@@ -9,9 +9,9 @@ from meshloom.core.checkpoint import manifest
 from meshloom.core.checkpoint.reader import MODEL, checkpoint_name, stored_steps
 from meshloom.core.checkpoint.run_folder import RunFolder
 from meshloom.core.generation.inference_model import recipe_for
-from meshloom.core.model import key_mapping as keys
+from meshloom.core.model import key_mapping
 from meshloom.core.setup.model_loading import choose_weights
-from meshloom.core.setup.run_setup import design
+from meshloom.core.setup.run_setup import set_up_run
 from meshloom.core.setup.trained_model import find_checkpoint
 from meshloom.core.utils.console import log
 from meshloom.core.utils.files import replacing, write_json_files
@@ -43,7 +43,7 @@ def verify_checkpoints(path: str | Path) -> dict[str, str | None]:
         try:
             find_checkpoint(location)
             faults[location] = None
-        except manifest.DamagedError as error:
+        except manifest.DamagedCheckpointError as error:
             faults[location] = str(error)
     return faults
 
@@ -66,15 +66,15 @@ def convert_checkpoint(
 ) -> Path:
     """Write any `model.source` as a Hugging Face folder, checking each key against its family."""
     target, limit = exporting.new_folder(output), exporting.parse_size(shard_size)
-    plan = design(recipe_for(str(source)), 1)
-    assert plan.stored
-    tensors = keys.to_disk(choose_weights(plan, None)[0], plan.blueprint.family.keys)
+    setup = set_up_run(recipe_for(str(source)), 1)
+    assert setup.stored
+    tensors = key_mapping.to_disk(choose_weights(setup, None)[0], setup.spec.family.keys)
     with replacing(target) as folder:
-        model = exporting.PlainModel(plan.blueprint.config, plan.stored.generation_config, tensors)
-        exporting.write_model(model, folder, dtype, limit, exporting.exact_keys(plan))
-        write_json_files(folder, plan.processor_files)
+        model = exporting.PlainModel(setup.spec.config, setup.stored.generation_config, tensors)
+        exporting.write_model(model, folder, dtype, limit, exporting.exact_keys(setup))
+        write_json_files(folder, setup.processor_files)
         try:
-            plan.recipe.data.tokenizer(plan.recipe.data_context()).save(folder)
+            setup.recipe.data.tokenizer(setup.recipe.data_context()).save(folder)
         except api.UserError as error:
             log.warning("Converted without a tokenizer. %s", error)
     return target

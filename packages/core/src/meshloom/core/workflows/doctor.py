@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 
 from meshloom.core import api
-from meshloom.core.distributed import launcher as local
-from meshloom.core.distributed.context import join
-from meshloom.core.distributed.rank_info import Seat, choose_accelerator
+from meshloom.core.distributed import launcher
+from meshloom.core.distributed.context import init_distributed
+from meshloom.core.distributed.rank_info import RankInfo, choose_accelerator
 from meshloom.core.recipe import registry
 
 _LIBRARIES = ("torch", "transformers", "safetensors", "pydantic")
@@ -30,23 +30,23 @@ class Finding:
 
 def diagnose(nproc: int | None = None) -> list[Finding]:
     """Report versions, load every plugin, list the devices, and test collectives on real ranks."""
-    seat = Seat.from_environment()
+    rank_info = RankInfo.from_environment()
     findings = [*_versions(), *_plugins()]
     try:
-        name, accelerator = choose_accelerator("auto", nproc or seat.local_ranks)
+        name, accelerator = choose_accelerator("auto", nproc or rank_info.local_world_size)
         memory = f"{accelerator.memory() / 2**30:.0f} GiB"
         findings.append(
             Finding("devices", f"{accelerator.count()} {name} ({accelerator.describe()}), {memory}")
         )
-        if seat.world_size > 1:
-            findings.append(_collectives(seat, name))
+        if rank_info.world_size > 1:
+            findings.append(_collectives(rank_info, name))
         else:
-            local.warm_up([__name__])
+            launcher.preload([__name__])
             count = nproc or (2 if accelerator.shared else accelerator.count())
-            findings.append(local.run_ranks(count, _collectives, name)[0])
+            findings.append(launcher.run_ranks(count, _collectives, name)[0])
     except (api.UserError, api.RunError) as error:
         findings.append(Finding("collectives", str(error), ok=False))
-    return findings if seat.rank == 0 else []
+    return findings if rank_info.rank == 0 else []
 
 
 def _versions() -> Iterator[Finding]:
@@ -72,11 +72,11 @@ def _plugins() -> Iterator[Finding]:
     yield Finding("plugins", f"{loaded} load")
 
 
-def _collectives(seat: Seat, name: str) -> Finding:
-    _, accelerator = choose_accelerator(name, seat.local_ranks)
-    with join(seat, accelerator, _TIMEOUT_SECONDS, needs_group=True) as job:
-        ranks = seat.world_size
-        values = torch.full((_VALUES,), seat.rank + 1.0, device=job.device)
+def _collectives(rank_info: RankInfo, name: str) -> Finding:
+    _, accelerator = choose_accelerator(name, rank_info.local_world_size)
+    with init_distributed(rank_info, accelerator, _TIMEOUT_SECONDS, needs_group=True) as ranks:
+        ranks = rank_info.world_size
+        values = torch.full((_VALUES,), rank_info.rank + 1.0, device=ranks.device)
         traded = values.new_empty(ranks)
         dist.all_to_all_single(traded, values[:ranks])
         started = time.perf_counter()
@@ -84,7 +84,7 @@ def _collectives(seat: Seat, name: str) -> Finding:
         is_right = bool((values == ranks * (ranks + 1) / 2).all())
         seconds = time.perf_counter() - started
         is_right &= traded.tolist() == list(range(1, ranks + 1))
-        all_right = all(job.gather(is_right))
+        all_right = all(ranks.all_gather(is_right))
     detail = (
         f"all-to-all, and an all-reduce of 16 MiB in {seconds * 1000:.0f} ms, on {ranks} rank(s)"
     )

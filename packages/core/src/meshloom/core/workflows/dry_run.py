@@ -9,20 +9,20 @@ import numpy as np
 import torch
 
 from meshloom.core import api
-from meshloom.core.batching.packing import deal
+from meshloom.core.batching.packing import assign_micro_batches
 from meshloom.core.distributed.meshes import Meshes
 from meshloom.core.distributed.rank_info import choose_accelerator
 from meshloom.core.model import gradients
 from meshloom.core.model.parallelize import materialise, parallelize
 from meshloom.core.recipe.schema import Recipe
-from meshloom.core.setup import model_loading as building
+from meshloom.core.setup import model_loading
 from meshloom.core.setup.auto import Hardware, resolve
 from meshloom.core.setup.param_counts import summarise
-from meshloom.core.setup.run_setup import Design, design
+from meshloom.core.setup.run_setup import RunSetup, set_up_run
 from meshloom.core.setup.teacher import teacher_design
-from meshloom.core.training import reference as guides
+from meshloom.core.training import reference
 from meshloom.core.utils import torch_private
-from meshloom.core.utils.console import log, readable
+from meshloom.core.utils.console import format_bytes, log
 from meshloom.core.utils.tensor_memory import TensorMemory
 
 _MIB = 2**20
@@ -43,11 +43,13 @@ class DryRun:
     """The weights, gradients and optimizer state within the peak."""
 
     def describe(self) -> str:
-        state = ", ".join(f"{k} {readable(mb * _MIB)}" for k, mb in self.state_memory_mb.items())
+        state = ", ".join(
+            f"{k} {format_bytes(mb * _MIB)}" for k, mb in self.state_memory_mb.items()
+        )
         return (
             f"Rank {self.rank} of {self.world_size} ({self.layout}, {self.precision}, recompute "
             f"{self.recompute}, {self.micro_batch_tokens:,} tokens in a micro-batch)\n"
-            f"Peak memory: {readable(self.peak_memory_mb * _MIB)} of tensors ({state})"
+            f"Peak memory: {format_bytes(self.peak_memory_mb * _MIB)} of tensors ({state})"
         )
 
 
@@ -58,28 +60,28 @@ def dry_run(recipe: Recipe, world_size: int = 1, rank: int = 0) -> DryRun:
     """
     if rank >= world_size:
         raise api.UserError(f"--rank {rank} is not one of the {world_size} ranks.")
-    hardware = Hardware(*choose_accelerator(recipe.train.accelerator, 0), local_ranks=1)
+    hardware = Hardware(*choose_accelerator(recipe.train.accelerator, 0), local_world_size=1)
     if not hardware.accelerator.count():  # there is no such device here to ask
         guesses = {"precision": "bf16-mixed", "recompute": "none"}
         unset = {
             key: value for key, value in guesses.items() if getattr(recipe.train, key) == "auto"
         }
         recipe = recipe.with_values({f"train.{key}": value for key, value in unset.items()})
-    plan = design(recipe.with_values({"train.compile": False}), world_size)
-    if plan.image_tokens:
+    setup = set_up_run(recipe.with_values({"train.compile": False}), world_size)
+    if setup.image_tokens:
         log.warning("A dry run has no images. `meshloom plan` counts the tower's activations too.")
-    length = min(recipe.data.max_length, plan.size.positions or recipe.data.max_length)
-    plan = resolve(plan, hardware, steps=1, longest=length)
-    train = plan.recipe.train
+    length = min(recipe.data.max_length, setup.dims.positions or recipe.data.max_length)
+    setup = resolve(setup, hardware, steps=1, longest=length)
+    train = setup.recipe.train
     documents = (length, length) if recipe.objective.pairs else (length,)
     length = sum(documents)
     zeros = np.zeros(length, dtype=np.int64)
     examples = [api.Example(zeros, zeros, documents)] * train.batch_size
-    layout = plan.layout
-    dealt = deal(examples, layout, int(train.micro_batch_tokens), plan.size)
+    layout = setup.layout
+    dealt = assign_micro_batches(examples, layout, int(train.micro_batch_tokens), setup.dims)
     with torch_private.fake_process_group(rank, world_size):
-        peak = peak_of_a_step(plan, rank, examples, hardware.accelerator, fake=True)
-    state = summarise(plan, 1).memory_bytes
+        peak = peak_of_a_step(setup, rank, examples, hardware.accelerator, fake=True)
+    state = summarise(setup, 1).memory_bytes
     return DryRun(
         rank,
         world_size,
@@ -93,7 +95,7 @@ def dry_run(recipe: Recipe, world_size: int = 1, rank: int = 0) -> DryRun:
 
 
 def peak_of_a_step(
-    plan: Design,
+    setup: RunSetup,
     rank: int,
     examples: list[api.Example],
     accelerator: api.Accelerator,
@@ -102,32 +104,32 @@ def peak_of_a_step(
 ) -> int:
     """The most tensor bytes on this rank in a step that finds the optimizer's state in place."""
     # Offloading would only move what is counted, since both places are the CPU here.
-    layout = dataclasses.replace(plan.layout, cpu_offload=False)
-    plan = dataclasses.replace(
-        plan, recipe=plan.recipe.with_values({"train.share_prefixes": False})
+    layout = dataclasses.replace(setup.layout, cpu_offload=False)
+    setup = dataclasses.replace(
+        setup, recipe=setup.recipe.with_values({"train.share_prefixes": False})
     )
     meshes = Meshes(layout, rank, "cpu")
-    options = building.model_options(plan, torch.device("cpu"))
-    stages = parallelize(plan.blueprint, plan.stages, meshes, options)
-    source = plan.recipe.objective.teacher_source
-    if teacher := teacher_design(plan, source) if source else None:
+    options = model_loading.model_options(setup, torch.device("cpu"))
+    stages = parallelize(setup.spec, setup.stages, meshes, options)
+    source = setup.recipe.objective.teacher_source
+    if teacher := teacher_design(setup, source) if source else None:
         its_meshes = Meshes(dataclasses.replace(teacher.layout, cpu_offload=False), rank, "cpu")
-        its_stages = parallelize(teacher.blueprint, teacher.stages, its_meshes, options)
+        its_stages = parallelize(teacher.spec, teacher.stages, its_meshes, options)
         its_parts = its_stages, its_meshes, options
     memory = TensorMemory()
     with torch_private.fake_tensors() if fake else contextlib.nullcontext(), memory.counting():
-        model = materialise(plan.blueprint, stages, meshes, options)
-        stepper = building.make_stepper(plan, model, accelerator)
+        model = materialise(setup.spec, stages, meshes, options)
+        train_module = model_loading.make_stepper(setup, model, accelerator)
         if teacher:
-            taught = materialise(teacher.blueprint, *its_parts)
-            stepper.forward.guide = guides.Teacher(taught, accelerator.logits_per_slice)
-        elif plan.recipe.objective.needs_reference:  # its pass keeps nothing
-            stepper.forward.guide = guides.Recorded(collections.defaultdict(float))
+            taught = materialise(teacher.spec, *its_parts)
+            train_module.forward.guide = reference.Teacher(taught, accelerator.logits_per_slice)
+        elif setup.recipe.objective.needs_reference:  # its pass keeps nothing
+            train_module.forward.guide = reference.Recorded(collections.defaultdict(float))
         for shard in model.trainable:
             with torch.no_grad():
                 shard.parameter.grad = torch.zeros_like(shard.parameter)
-        stepper.update(0.0)
+        train_module.update(0.0)
         gradients.clear(model)
-        stepper.forward.backward(examples, 1.0)
-        stepper.update(0.0)
+        train_module.forward.backward(examples, 1.0)
+        train_module.update(0.0)
     return memory.peak

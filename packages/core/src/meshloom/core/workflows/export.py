@@ -10,12 +10,11 @@ import torch
 from meshloom.core import api
 from meshloom.core.checkpoint.reader import Checkpoint, checkpoint_name
 from meshloom.core.checkpoint.run_folder import RunFolder
-from meshloom.core.generation.inference_model import Standalone
-from meshloom.core.model import key_mapping as keys
-from meshloom.core.model import sources
+from meshloom.core.generation.inference_model import InferenceModel
+from meshloom.core.model import key_mapping, sources
 from meshloom.core.recipe import registry
-from meshloom.core.setup.run_setup import Design
-from meshloom.core.setup.trained_model import Trained
+from meshloom.core.setup.run_setup import RunSetup
+from meshloom.core.setup.trained_model import TrainedModel
 from meshloom.core.utils.console import log
 from meshloom.core.utils.files import replacing
 
@@ -50,10 +49,10 @@ def export(
     compares its logits before it is published.
     """
     limit = parse_size(shard_size)
-    trained, folder = Trained.open(str(run)), RunFolder(Path(run).expanduser())
+    trained, folder = TrainedModel.open(str(run)), RunFolder(Path(run).expanduser())
     if output is None and not folder.exists():
         raise api.UserError(f"{run} is a single checkpoint: say where it goes with --output.")
-    is_merged = merge and trained.design.blueprint.adapter is not None
+    is_merged = merge and trained.setup.spec.adapter is not None
     default = folder.path / "export-merged" if is_merged else folder.export
     target = default if output is None else new_folder(output)
     with replacing(target) as partial:
@@ -71,7 +70,7 @@ def export_run(folder: RunFolder, step: int) -> None:
     checkpoint = Checkpoint.open(folder.checkpoints(facts["checkpoints"]), checkpoint_name(step))
     with replacing(folder.export) as partial:
         limit = parse_size(api.DEFAULT_SHARD_SIZE)
-        _write(Trained(checkpoint, folder), partial, folder.export, "auto", limit, merge=False)
+        _write(TrainedModel(checkpoint, folder), partial, folder.export, "auto", limit, merge=False)
     folder.note(exported_step=step)
     log.info("Exported to %s", folder.export)
 
@@ -92,7 +91,7 @@ def new_folder(output: str | Path) -> Path:
 
 
 def _write(
-    trained: Trained,
+    trained: TrainedModel,
     folder: Path,
     target: Path,
     dtype: api.ExportDtype,
@@ -102,34 +101,34 @@ def _write(
     """Fill `folder`, which will become `target`. Return a whole model's dtype, else None."""
     for name, content in trained.checkpoint.other_files().items():
         (folder / name).write_bytes(content)
-    blueprint = trained.design.blueprint
-    adapter = None if merge else blueprint.adapter
+    spec = trained.setup.spec
+    adapter = None if merge else spec.adapter
     card = _model_card(trained, "peft" if adapter else "transformers")
     (folder / "README.md").write_text(card, "utf-8")
-    exact = exact_keys(trained.design)
+    exact = exact_keys(trained.setup)
     if not adapter:
         return write_model(trained, folder, dtype, shard_bytes, exact)
     if dtype not in ("auto", "float32"):
         log.warning("An adapter is always float32. For a whole model in %s, add --merge.", dtype)
-    base = str(blueprint.source)
+    base = str(spec.source)
     is_whole = trained.checkpoint.state.base_identity is None
-    is_changed = is_whole or blueprint.rewritten or trained.design.recipe.model.config
-    if is_changed or not _loads_as_trained(base, blueprint.config):
+    is_changed = is_whole or spec.rewritten or trained.setup.recipe.model.config
+    if is_changed or not _loads_as_trained(base, spec.config):
         log.info("PEFT cannot load the adapter's base model from model.source: exporting it too.")
-        own = {n: tensor for n, tensor in trained.parameters.items() if n not in blueprint.added}
-        tensors = keys.to_disk(own, blueprint.family.keys)
+        own = {n: tensor for n, tensor in trained.parameters.items() if n not in spec.added}
+        tensors = key_mapping.to_disk(own, spec.family.keys)
         (folder / "base").mkdir()
-        plain = PlainModel(blueprint.config, trained.generation_config, tensors)
+        plain = PlainModel(spec.config, trained.generation_config, tensors)
         write_model(plain, folder / "base", "auto", shard_bytes, exact)
         base = str(target.absolute() / "base")
     adapter.save(trained.parameters, folder, base)
     return None
 
 
-def exact_keys(design: Design) -> frozenset[str]:
+def exact_keys(setup: RunSetup) -> frozenset[str]:
     """A router's bias decides between near ties, and 16 bits would change its choices."""
-    buffers = (weight.name for weight in design.weights if weight.rule.buffer)
-    return frozenset(keys.renamed(name, design.blueprint.family.keys) for name in buffers)
+    buffers = (weight.name for weight in setup.weights if weight.rule.buffer)
+    return frozenset(key_mapping.renamed(name, setup.spec.family.keys) for name in buffers)
 
 
 def _loads_as_trained(source: str, config: api.Config) -> bool:
@@ -167,8 +166,8 @@ def _lossless_dtype(config: api.Config, tensors: api.Weights) -> torch.dtype:
     return dtype if fits else torch.float32
 
 
-def _model_card(trained: Trained, library: str) -> str:
-    recipe, progress = trained.design.recipe, trained.checkpoint.state.progress
+def _model_card(trained: TrainedModel, library: str) -> str:
+    recipe, progress = trained.setup.recipe, trained.checkpoint.state.progress
     source = recipe.model.source if recipe.model.pretrained else None
     is_public = source is not None and not Path(source).is_absolute()
     base = [f"base_model: {json.dumps(source)}"] if is_public else []
@@ -184,14 +183,14 @@ def _model_card(trained: Trained, library: str) -> str:
     return "\n".join(["---", *head, "---", "", "# A model trained with meshloom", "", *table, ""])
 
 
-def _verify(trained: Trained, folder: Path, dtype: torch.dtype | None) -> None:
-    size, family = trained.design.size, trained.design.blueprint.family
+def _verify(trained: TrainedModel, folder: Path, dtype: torch.dtype | None) -> None:
+    size, family = trained.setup.dims, trained.setup.spec.family
     tokens = min(size.positions or 32, 32)
     ids = torch.randint(size.vocabulary, (1, tokens), generator=torch.Generator().manual_seed(0))
-    expected = Standalone.of_trained(trained, rounded_to=dtype).logits(ids)
+    expected = InferenceModel.of_trained(trained, rounded_to=dtype).logits(ids)
     found = family.reference_logits(folder, ids) if dtype else None
     if found is None:
-        found = Standalone.of_source(str(folder), exact=True).logits(ids)
+        found = InferenceModel.of_source(str(folder), exact=True).logits(ids)
     error = float((found - expected).norm() / expected.norm())
     if not error <= _TOLERANCE:
         raise api.RunError(

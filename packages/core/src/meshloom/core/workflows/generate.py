@@ -8,10 +8,10 @@ import torch
 
 from meshloom.core import api
 from meshloom.core.checkpoint.run_folder import RunFolder
-from meshloom.core.generation.inference_model import Standalone, recipe_for
+from meshloom.core.generation.inference_model import InferenceModel, recipe_for
 from meshloom.core.model import sources
 from meshloom.core.recipe.loading import words
-from meshloom.core.setup.trained_model import Trained
+from meshloom.core.setup.trained_model import TrainedModel
 from meshloom.core.utils.console import log
 
 
@@ -36,7 +36,9 @@ class Conversation:
         source = str(source)
         self._chat = _was_trained_on_chats(source) if chat is None else chat
         self._model = (
-            Standalone.at_start(Trained.open(source)) if base else Standalone.of_source(source)
+            InferenceModel.at_start(TrainedModel.open(source))
+            if base
+            else InferenceModel.of_source(source)
         )
         recipe = recipe_for(source)
         self._tokenizer = recipe.data.tokenizer(sources.data_context(recipe))

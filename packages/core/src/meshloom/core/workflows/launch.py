@@ -7,14 +7,14 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from meshloom.core import api
-from meshloom.core.distributed import launcher as local
-from meshloom.core.distributed.context import Job
-from meshloom.core.distributed.rank_info import Seat, choose_accelerator
+from meshloom.core.distributed import launcher
+from meshloom.core.distributed.context import DistContext
+from meshloom.core.distributed.rank_info import RankInfo, choose_accelerator
 from meshloom.core.model import sources
 from meshloom.core.recipe import registry
 from meshloom.core.recipe.schema import Recipe
 from meshloom.core.setup.auto import Hardware
-from meshloom.core.setup.run_setup import Design, check_data, design
+from meshloom.core.setup.run_setup import RunSetup, check_data, set_up_run
 from meshloom.core.utils.console import log
 
 T = TypeVar("T")
@@ -30,20 +30,20 @@ def on_ranks(
 ) -> T:
     """Call `work(seat, recipe, *arguments)` here, or on `nproc` new ranks. Return the first's.
 
-    `config` is as for `design`, and `on_signal` as for `run_ranks`.
+    `config` is as for `setup`, and `on_signal` as for `run_ranks`.
     """
-    seat = Seat.from_environment()
+    rank_info = RankInfo.from_environment()
     if nproc < 1:
         raise api.UserError(f"nproc is {nproc}, and should be at least 1.")
     if nproc == 1:
-        return work(seat, recipe, *arguments)
-    if seat.world_size > 1:
+        return work(rank_info, recipe, *arguments)
+    if rank_info.world_size > 1:
         raise api.UserError("torchrun has already started the ranks: leave out --nproc.")
-    local.warm_up([*_plugin_modules(recipe), work.__module__])
+    launcher.preload([*_plugin_modules(recipe), work.__module__])
     choose_accelerator(recipe.train.accelerator, nproc)
-    with only_the_first_speaks(Seat(rank=-1)):
-        design(recipe, nproc, config)  # a layout that cannot work is refused before ranks start
-    return local.run_ranks(nproc, work, recipe, *arguments, on_signal=on_signal)[0]
+    with log_on_main_only(RankInfo(rank=-1)):
+        set_up_run(recipe, nproc, config)  # a layout that cannot work is refused before ranks start
+    return launcher.run_ranks(nproc, work, recipe, *arguments, on_signal=on_signal)[0]
 
 
 def _plugin_modules(recipe: Recipe) -> list[str]:
@@ -58,25 +58,27 @@ def _plugin_modules(recipe: Recipe) -> list[str]:
 
 
 @contextmanager
-def only_the_first_speaks(seat: Seat) -> Iterator[None]:
+def log_on_main_only(rank_info: RankInfo) -> Iterator[None]:
     """All ranks know the same things, so the others print errors alone."""
     level = log.level
-    log.setLevel(level if seat.rank == 0 else logging.ERROR)
+    log.setLevel(level if rank_info.rank == 0 else logging.ERROR)
     try:
         yield
     finally:
         log.setLevel(level)
 
 
-def find_hardware(recipe: Recipe, local_ranks: int) -> Hardware:
-    return Hardware(*choose_accelerator(recipe.train.accelerator, local_ranks), local_ranks)
+def find_hardware(recipe: Recipe, local_world_size: int) -> Hardware:
+    return Hardware(
+        *choose_accelerator(recipe.train.accelerator, local_world_size), local_world_size
+    )
 
 
-def agreed_data(plan: Design, job: Job) -> api.PreparedData:
+def agreed_data(setup: RunSetup, ranks: DistContext) -> api.PreparedData:
     """Prepare the data within the job, so that a host that lacks it stops the others."""
-    with job.unhurried():
-        data = prepare_data(plan, job.seat)
-        found = job.gather(data.train.fingerprint)
+    with ranks.no_timeout():
+        data = prepare_data(setup, ranks.rank_info)
+        found = ranks.all_gather(data.train.fingerprint)
     if others := [str(rank) for rank, one in enumerate(found) if one != found[0]]:
         raise api.UserError(
             f"The training data on rank {api.listing(others)} is not that on rank 0. "
@@ -85,10 +87,10 @@ def agreed_data(plan: Design, job: Job) -> api.PreparedData:
     return data
 
 
-def prepare_data(plan: Design, seat: Seat) -> api.PreparedData:
-    context = plan.recipe.data_context(show_progress=seat.rank == 0)
-    data = plan.recipe.data.build(dataclasses.replace(context, images=plan.image_tokens))
+def prepare_data(setup: RunSetup, rank_info: RankInfo) -> api.PreparedData:
+    context = setup.recipe.data_context(show_progress=rank_info.rank == 0)
+    data = setup.recipe.data.build(dataclasses.replace(context, images=setup.image_tokens))
     for note in data.notes:
         log.info("%s", note)
-    check_data(plan, data)
+    check_data(setup, data)
     return data

@@ -3,11 +3,11 @@
 from meshloom.core.recipe.schema import Recipe
 from meshloom.core.setup.auto import resolve
 from meshloom.core.setup.param_counts import Summary, summarise
-from meshloom.core.setup.run_setup import design
+from meshloom.core.setup.run_setup import set_up_run
 from meshloom.core.workflows.launch import find_hardware
 
 
 def summary(recipe: Recipe, world_size: int = 1, depth: int = 2) -> Summary:
     """Count the parameters of a recipe's model on `world_size` ranks, from its config alone."""
-    plan = design(recipe, world_size)
-    return summarise(resolve(plan, find_hardware(recipe, 1), steps=1, longest=1), depth)
+    setup = set_up_run(recipe, world_size)
+    return summarise(resolve(setup, find_hardware(recipe, 1), steps=1, longest=1), depth)

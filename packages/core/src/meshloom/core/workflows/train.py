@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from meshloom.core.checkpoint.run_folder import RunFolder
-from meshloom.core.distributed.context import join
-from meshloom.core.distributed.rank_info import Seat
+from meshloom.core.distributed.context import init_distributed
+from meshloom.core.distributed.rank_info import RankInfo
 from meshloom.core.recipe.changes import default_output
 from meshloom.core.recipe.schema import Recipe
 from meshloom.core.setup import planning
-from meshloom.core.setup.run_setup import Design, design
-from meshloom.core.training.build import open_session
+from meshloom.core.setup.run_setup import RunSetup, set_up_run
+from meshloom.core.training.build import build_trainer
 from meshloom.core.training.loop import run_loop
 from meshloom.core.utils.console import log, messages_by_default
-from meshloom.core.workflows import launch as ranks
+from meshloom.core.workflows import launch
 from meshloom.core.workflows.export import export_run
 
 
@@ -38,35 +38,37 @@ def train(recipe: Recipe, nproc: int = 1) -> TrainResult:
     """
     heard: list[int] = []
     with messages_by_default():
-        result = ranks.on_ranks(nproc, recipe, _train, on_signal=heard.append)
+        result = launch.on_ranks(nproc, recipe, _train, on_signal=heard.append)
     return dataclasses.replace(result, signal=heard[0]) if heard and result.signal else result
 
 
-def _train(seat: Seat, recipe: Recipe) -> TrainResult:
-    with ranks.only_the_first_speaks(seat), contextlib.ExitStack() as stack:
-        hardware = ranks.find_hardware(recipe, seat.local_ranks)
-        plan = design(recipe, seat.world_size)
-        plan = _with_output(plan, stack)
-        folder = RunFolder(Path(plan.recipe.output))
-        timeout, needs_group = plan.recipe.sizes.timeout, plan.layout.uses_fsdp
-        with join(seat, hardware.accelerator, timeout, needs_group=needs_group) as job:
-            data = ranks.agreed_data(plan, job)
-            job.on_first(lambda: stack.enter_context(folder.claimed()))
-            session = open_session(plan, data, hardware, job, folder)
+def _train(rank_info: RankInfo, recipe: Recipe) -> TrainResult:
+    with launch.log_on_main_only(rank_info), contextlib.ExitStack() as stack:
+        hardware = launch.find_hardware(recipe, rank_info.local_world_size)
+        setup = set_up_run(recipe, rank_info.world_size)
+        setup = _with_output(setup, stack)
+        folder = RunFolder(Path(setup.recipe.output))
+        timeout, needs_group = setup.recipe.sizes.timeout, setup.layout.uses_fsdp
+        with init_distributed(
+            rank_info, hardware.accelerator, timeout, needs_group=needs_group
+        ) as ranks:
+            data = launch.agreed_data(setup, ranks)
+            ranks.on_main(lambda: stack.enter_context(folder.claimed()))
+            session = build_trainer(setup, data, hardware, ranks, folder)
             signal, step = run_loop(session), session.progress.step
         del session
         if recipe.train.fast_dev_run:
-            return TrainResult(None, step, signal, seat.rank)
+            return TrainResult(None, step, signal, rank_info.rank)
         if signal:
             log.warning("Stopped and saved at step %d. The same command resumes.", step)
-        elif seat.rank == 0:
+        elif rank_info.rank == 0:
             planning.compare(folder)
             export_run(folder, step)
-        return TrainResult(folder.path, step, signal, seat.rank)
+        return TrainResult(folder.path, step, signal, rank_info.rank)
 
 
-def _with_output(plan: Design, stack: contextlib.ExitStack) -> Design:
-    recipe = plan.recipe
+def _with_output(setup: RunSetup, stack: contextlib.ExitStack) -> RunSetup:
+    recipe = setup.recipe
     output = default_output(recipe) if recipe.output == "auto" else recipe.output
     url = recipe.checkpoint.url
     if url and "://" not in url:
@@ -74,4 +76,4 @@ def _with_output(plan: Design, stack: contextlib.ExitStack) -> Design:
     if recipe.train.fast_dev_run:
         output, url = stack.enter_context(tempfile.TemporaryDirectory(prefix="meshloom-")), None
     values = {"output": str(Path(output).expanduser().absolute()), "checkpoint.url": url}
-    return dataclasses.replace(plan, recipe=recipe.with_values(values))
+    return dataclasses.replace(setup, recipe=recipe.with_values(values))

@@ -14,17 +14,17 @@ from torch import Tensor
 
 from meshloom.core import api
 from meshloom.core.batching.micro_batch import PackedBatch
-from meshloom.core.distributed import launcher as local
-from meshloom.core.distributed.context import join
+from meshloom.core.distributed import launcher
+from meshloom.core.distributed.context import init_distributed
 from meshloom.core.distributed.meshes import Meshes
-from meshloom.core.distributed.parallel_dims import Layout
-from meshloom.core.distributed.rank_info import Seat, choose_accelerator
-from meshloom.core.generation.inference_model import Standalone
-from meshloom.core.model import key_mapping as keys
+from meshloom.core.distributed.parallel_dims import ParallelDims
+from meshloom.core.distributed.rank_info import RankInfo, choose_accelerator
+from meshloom.core.generation.inference_model import InferenceModel
+from meshloom.core.model import key_mapping
 from meshloom.core.recipe import registry
 from meshloom.core.recipe.loading import parse_recipe, with_overrides
 from meshloom.core.recipe.schema import Recipe
-from meshloom.core.setup.run_setup import design
+from meshloom.core.setup.run_setup import set_up_run
 from meshloom.core.setup.trained_model import find_checkpoint
 from meshloom.core.utils.console import log
 from meshloom.core.workflows import export as exporting
@@ -45,24 +45,24 @@ class CoreWorkbench:
     def recipe(self, values: Mapping[str, Any], overrides: Sequence[str]) -> Recipe:
         return parse_recipe(with_overrides(values, overrides))
 
-    def blueprint(self, recipe: Recipe) -> api.Blueprint:
+    def spec(self, recipe: Recipe) -> api.ModelSpec:
         with _quiet():
-            return design(recipe, 1).blueprint
+            return set_up_run(recipe, 1).spec
 
-    def store(self, blueprint: api.Blueprint, tensors: Mapping[str, Tensor], folder: Path) -> None:
+    def store(self, spec: api.ModelSpec, tensors: Mapping[str, Tensor], folder: Path) -> None:
         lazy = {name: api.Computed(tuple(t.shape), t.__getitem__) for name, t in tensors.items()}
-        on_disk = keys.to_disk(lazy, blueprint.family.keys)
+        on_disk = key_mapping.to_disk(lazy, spec.family.keys)
         folder.mkdir()
         limit = exporting.parse_size(api.DEFAULT_SHARD_SIZE)
-        model = exporting.PlainModel(blueprint.config, {}, on_disk)
+        model = exporting.PlainModel(spec.config, {}, on_disk)
         exporting.write_model(model, folder, "float32", limit)
 
     def pack(self, examples: Sequence[api.Example]) -> api.MicroBatch:
-        return PackedBatch(examples, Meshes(Layout(), 0, "cpu"), torch.device("cpu"))
+        return PackedBatch(examples, Meshes(ParallelDims(), 0, "cpu"), torch.device("cpu"))
 
     def logits(self, source: str) -> Callable[[Tensor], Tensor]:
         with _quiet():
-            return Standalone.of_source(source, exact=True).logits
+            return InferenceModel.of_source(source, exact=True).logits
 
     def checkpoint_tensors(self, location: Path, prefix: str) -> api.Weights:
         return find_checkpoint(str(location)).tensors(prefix)
@@ -77,7 +77,7 @@ class CoreWorkbench:
             with tempfile.TemporaryDirectory(prefix="meshloom-") as folder, _quiet():
                 finished = str(Path(folder, "finished"))
                 try:
-                    local.run_ranks(count, _train_each, waiting, finished)
+                    launcher.run_ranks(count, _train_each, waiting, finished)
                     errors += [None] * len(waiting)
                 except (api.UserError, api.RunError) as error:
                     # A failure ends the ranks, so the recipes after it get new ones.
@@ -85,14 +85,14 @@ class CoreWorkbench:
                     errors += [None] * done + [str(error)]
         return errors
 
-    def warm_up(self, modules: Sequence[str]) -> None:
-        local.warm_up([__name__, "meshloom.core.model.pipeline", *modules])
+    def preload(self, modules: Sequence[str]) -> None:
+        launcher.preload([__name__, "meshloom.core.model.pipeline", *modules])
 
     def run_on_ranks(
         self, count: int, accelerator: str, timeout: float, function: Callable[..., Any]
     ) -> list[Any]:
         name, _ = choose_accelerator(accelerator, count)
-        return local.run_ranks(count, _connected, name, timeout, function)
+        return launcher.run_ranks(count, _connected, name, timeout, function)
 
 
 @contextmanager
@@ -105,18 +105,20 @@ def _quiet() -> Iterator[None]:
         log.setLevel(level)
 
 
-def _train_each(seat: Seat, recipes: Sequence[Recipe], finished: str) -> None:
+def _train_each(rank_info: RankInfo, recipes: Sequence[Recipe], finished: str) -> None:
     store = dist.FileStore(finished, -1)
     for index, recipe in enumerate(recipes):
-        training._train(dataclasses.replace(seat, store_file=f"{seat.store_file}-{index}"), recipe)
+        training._train(
+            dataclasses.replace(rank_info, store_file=f"{rank_info.store_file}-{index}"), recipe
+        )
         # The first rank exports alone. The others wait, or their next failure would be this one's.
-        if seat.rank == 0:
+        if rank_info.rank == 0:
             store.add("count", 1)
             store.set(str(index), "")
         store.wait([str(index)])
 
 
-def _connected(seat: Seat, name: str, timeout: float, function: Callable[..., Any]) -> Any:
-    _, accelerator = choose_accelerator(name, seat.local_ranks)
-    with join(seat, accelerator, timeout, needs_group=True) as job:
-        return function(job.device)
+def _connected(rank_info: RankInfo, name: str, timeout: float, function: Callable[..., Any]) -> Any:
+    _, accelerator = choose_accelerator(name, rank_info.local_world_size)
+    with init_distributed(rank_info, accelerator, timeout, needs_group=True) as ranks:
+        return function(ranks.device)

@@ -26,7 +26,7 @@ _INPUT_PROJECTIONS = re.compile(
 class AnyCausalModel(TransformersFamily):
     """Its anatomy and keys are found for each config, by `specialised`."""
 
-    anatomy: ClassVar[api.Anatomy] = api.Anatomy("", "", "", "", "", "", opaque=True)
+    anatomy: ClassVar[api.Anatomy] = api.Anatomy("", "", "", "", "", "", generic=True)
     tiny: ClassVar[api.Config] = {
         "model_type": "gpt_neox",
         "hidden_size": 32,
@@ -203,7 +203,7 @@ def _declarations(config_json: str) -> dict[str, object]:
         mlp="",
         lora_targets=_lora_targets(model.get_submodule(blocks), blocks, called),
         stored_buffers=structure.stored_buffers(model),
-        opaque=True,
+        generic=True,
     )
     return {"anatomy": anatomy, "keys": keys, "called": frozenset(called)}
 

@@ -58,7 +58,7 @@ def agrees(name: str, found: Sequence[Tensor], expected: Sequence[Tensor]) -> bo
     return close
 
 
-def trial_values(*shape: int) -> Tensor:
+def probe_values(*shape: int) -> Tensor:
     """Irregular values that draw nothing from the run's random state."""
     return torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from meshloom.core import api
 from meshloom.core.kernels.cpu import attention as bands
-from meshloom.core.kernels.cpu import compiler as library
+from meshloom.core.kernels.cpu import compiler
 from meshloom.core.kernels.cpu import native as tiles
 from meshloom.core.utils.tensors import without_autocast
 
@@ -19,7 +19,7 @@ def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    spans: api.Spans,
+    spans: api.SequenceLengths,
     scale: float | None,
     window: int | None,
 ) -> Tensor | None:
@@ -46,5 +46,5 @@ class CpuAttention(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         api.refuse_double_backward()
         saved = ctx.saved_tensors  # a hook may have put anything in their place
-        in_c = ctx.in_c and library.can_read(upstream, *saved)
+        in_c = ctx.in_c and compiler.can_read(upstream, *saved)
         return *(tiles.backward if in_c else bands.backward)(upstream, saved, ctx.reach), None

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from meshloom.core.kernels.cpu import compiler as library
+from meshloom.core.kernels.cpu import compiler
 
 _WIDEST_VECTOR = 16
 _LEAST_WIDTH = 256
@@ -19,19 +19,19 @@ def takes(gate: Tensor, *others: Tensor) -> bool:
     return (
         width >= _LEAST_WIDTH
         and width % _WIDEST_VECTOR == 0
-        and library.can_read(gate, *others)
+        and compiler.can_read(gate, *others)
         and all(x.shape == gate.shape and x.is_contiguous() for x in (gate, *others))
-        and library.load() is not None
+        and compiler.load() is not None
         and _works()
     )
 
 
 @functools.cache
 def _works() -> bool:
-    gate, up, upstream = library.trial_values(3, 4 * _WIDEST_VECTOR)
+    gate, up, upstream = compiler.probe_values(3, 4 * _WIDEST_VECTOR)
     found = forward(gate, up), *backward(gate, up, upstream)
     to_gate = torch.ops.aten.silu_backward(upstream, gate) * up
-    return library.agrees("SwiGLU", found, (silu(gate) * up, to_gate, silu(gate) * upstream))
+    return compiler.agrees("SwiGLU", found, (silu(gate) * up, to_gate, silu(gate) * upstream))
 
 
 def forward(gate: Tensor, up: Tensor) -> Tensor:
@@ -47,4 +47,4 @@ def backward(gate: Tensor, up: Tensor, upstream: Tensor) -> tuple[Tensor, Tensor
 
 def _call(name: str, *tensors: Tensor) -> None:
     sizes = map(ctypes.c_int64, (tensors[0].numel(), torch.get_num_threads()))
-    getattr(library.load(), name)(*sizes, *(ctypes.c_void_p(x.data_ptr()) for x in tensors))
+    getattr(compiler.load(), name)(*sizes, *(ctypes.c_void_p(x.data_ptr()) for x in tensors))

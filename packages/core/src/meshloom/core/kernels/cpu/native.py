@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from meshloom.core.kernels.cpu import attention as bands
-from meshloom.core.kernels.cpu import compiler as library
+from meshloom.core.kernels.cpu import compiler
 from meshloom.core.kernels.cpu.attention import Reach
 
 _SIZE_MULTIPLE = 32
@@ -37,8 +37,8 @@ def takes(query: Tensor, key: Tensor, value: Tensor, reach: Reach) -> bool:
         and (rows, keys) == (sum(reach.queries), sum(reach.keys))
         and all(0 <= own <= every for own, every in zip(reach.queries, reach.keys, strict=True))
         and (reach.window or 0) >= 0
-        and library.can_read(query, key, value)
-        and library.load() is not None
+        and compiler.can_read(query, key, value)
+        and compiler.load() is not None
         and _works()
     )
 
@@ -46,12 +46,12 @@ def takes(query: Tensor, key: Tensor, value: Tensor, reach: Reach) -> bool:
 @functools.cache
 def _works() -> bool:
     rows, reach = 50, Reach([43, 7], [43, 20], None, 30)
-    queries, keys = library.trial_values(63, 6, _SIZE_MULTIPLE).split([4, 2], dim=1)
+    queries, keys = compiler.probe_values(63, 6, _SIZE_MULTIPLE).split([4, 2], dim=1)
     (query, upstream), (key, value) = queries[:rows].chunk(2, dim=1), keys.chunk(2, dim=1)
     ours, theirs = forward(query, key, value, reach), bands.forward(query, key, value, reach)
     saved = query, key, value, *theirs
     found = *ours, *backward(upstream, saved, reach)
-    return library.agrees("attention", found, (*theirs, *bands.backward(upstream, saved, reach)))
+    return compiler.agrees("attention", found, (*theirs, *bands.backward(upstream, saved, reach)))
 
 
 def forward(query: Tensor, key: Tensor, value: Tensor, reach: Reach) -> tuple[Tensor, Tensor]:
@@ -76,7 +76,7 @@ def backward(upstream: Tensor, saved: Sequence[Tensor], reach: Reach) -> tuple[T
 
 
 def _call(reach: Reach, heads_per_task: int, **tensors: Tensor) -> None:
-    kernels = library.load()
+    kernels = compiler.load()
     assert kernels
     _, heads, size = tensors["query"].shape
     rows, keys = (itertools.accumulate(side, initial=0) for side in (reach.queries, reach.keys))
@@ -87,7 +87,7 @@ def _call(reach: Reach, heads_per_task: int, **tensors: Tensor) -> None:
     held = {name: tensor.contiguous() for name, tensor in tensors.items()}
     held["scratch"] = held["query"].new_empty(threads, each)
     held["spans"] = held["query"].new_tensor(spans, dtype=torch.int64)
-    job = _Job(
+    call = _Job(
         **{name: tensor.data_ptr() for name, tensor in held.items()},
         sequences=len(spans),
         heads=heads,
@@ -99,4 +99,4 @@ def _call(reach: Reach, heads_per_task: int, **tensors: Tensor) -> None:
         scratch_per_thread=each,
         scale=size**-0.5 if reach.scale is None else reach.scale,
     )
-    kernels.attention(ctypes.byref(job))
+    kernels.attention(ctypes.byref(call))

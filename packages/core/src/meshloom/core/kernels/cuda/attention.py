@@ -23,7 +23,7 @@ def flash(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    spans: api.Spans,
+    spans: api.SequenceLengths,
     scale: float | None,
     window: int | None,
 ) -> Tensor | None:
@@ -61,7 +61,7 @@ def _error(device: torch.device, window: int | None) -> float:
     q, k, v = fast = [part.to(device).requires_grad_() for part in states]
     plain = [part.float().requires_grad_() for part in states]
     edges = torch.tensor([[0, n[0], sum(n)] for n in (queries, keys)], dtype=torch.int32)
-    found = flash(q, k, v, api.Spans(queries, keys, edges.to(device)), None, window)
+    found = flash(q, k, v, api.SequenceLengths(queries, keys, edges.to(device)), None, window)
     assert found is not None
     parts = zip(plain[0].split(queries), plain[1].split(keys), plain[2].split(keys), strict=True)
     expected = torch.cat([_plain(*part, window) for part in parts])

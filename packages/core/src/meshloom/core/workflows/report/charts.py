@@ -51,11 +51,11 @@ class _Axis:
     def share(self, value: float) -> float:
         return min(max((value - self.low) / (self.high - self.low), 0), 1)
 
-    def label(self, tick: float) -> str:
+    def label(self, heartbeat: float) -> str:
         for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
-            if tick and self.grain >= size / 2 and self.high >= 5 * size:
-                return f"{tick / size:g}{suffix}"
-        return f"{tick:g}"
+            if heartbeat and self.grain >= size / 2 and self.high >= 5 * size:
+                return f"{heartbeat / size:g}{suffix}"
+        return f"{heartbeat:g}"
 
 
 def colour(index: int) -> str:
@@ -70,7 +70,7 @@ def chart(title: str, runs: Sequence[tuple[str, Series]], steps: int, zero: bool
         return None
     x = _Axis.over(0, max(steps, 1), least_grain=1)
     y = _value_axis([point for line in lines.values() for point in line], zero)
-    grid = "".join(f"M0 {_SIDE * (1 - y.share(tick)):.0f}H{_SIDE}" for tick in y.ticks())
+    grid = "".join(f"M0 {_SIDE * (1 - y.share(heartbeat)):.0f}H{_SIDE}" for heartbeat in y.ticks())
     drawing = tag(
         "svg",
         tag("path", d=grid, class_="grid"),
@@ -82,9 +82,9 @@ def chart(title: str, runs: Sequence[tuple[str, Series]], steps: int, zero: bool
         aria_label=f"{title}, by step",
     )
     labels = [
-        tag("span", axis.label(tick), class_=name, style=f"{side}:{axis.share(tick):.1%}")
+        tag("span", axis.label(heartbeat), class_=name, style=f"{side}:{axis.share(heartbeat):.1%}")
         for axis, name, side in ((x, "x", "left"), (y, "y", "bottom"))
-        for tick in axis.ticks()
+        for heartbeat in axis.ticks()
     ]
     return tag("figure", tag("figcaption", title), tag("div", drawing, *labels, class_="plot"))
 

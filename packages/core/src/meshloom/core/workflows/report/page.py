@@ -49,7 +49,7 @@ def page(runs: Sequence[Run]) -> str:
         _part("Loss spikes", *_spikes(runs)),
         _part(
             "Planned against measured",
-            _side_by_side(runs, tables.plan),
+            _side_by_side(runs, tables.setup),
             note="The plan counts tensors on the fullest device. On a CPU, the measured memory "
             "is that of the whole process.",
         ),

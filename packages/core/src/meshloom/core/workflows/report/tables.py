@@ -63,7 +63,7 @@ def _memory(mb: float | None) -> str | None:
     return f"{figure(mb / 1024)} GiB" if mb >= 1024 else f"{figure(mb)} MiB"
 
 
-def plan(run: Run) -> Column:
+def setup(run: Run) -> Column:
     """The latest steps count as measured: earlier ones warm up, or ran on another layout."""
     if not (predicted := section(run.facts, "predicted")):
         return {}

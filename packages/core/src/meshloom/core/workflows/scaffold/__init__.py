@@ -8,8 +8,7 @@ from pathlib import Path
 from string import Template
 
 from meshloom.core import api
-from meshloom.core.recipe import parsing as syntax
-from meshloom.core.recipe import registry
+from meshloom.core.recipe import parsing, registry
 
 _FILES = {
     "pyproject.toml": "pyproject.toml",
@@ -61,7 +60,7 @@ def _check_name(name: str) -> None:
             f"{name[:80]!r} cannot name a model family. Use at most {_LONGEST_NAME} lower-case "
             "letters, digits and single _ or - between them, starting with a letter: my_model."
         )
-    if syntax.parse(name, "the name") != name:
+    if parsing.parse(name, "the name") != name:
         raise api.UserError(f"A recipe would not read {name} as text. Choose another name.")
     for plugin in registry.MODELS.installed():
         if plugin.name.replace("-", "_") == name.replace("-", "_"):
