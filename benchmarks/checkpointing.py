@@ -66,7 +66,7 @@ def build_trainer(size: str, folder: Path, tokens: int, stack: contextlib.ExitSt
     )
     plan, hardware, run = (
         setup.setup(recipe, 1),
-        launch.find_hardware(recipe, 1),
+        find_hardware(recipe, 1),
         RunFolder(folder / "run"),
     )
     stack.enter_context(run.claimed())
@@ -81,7 +81,7 @@ def measure_saves(size: str, folder: Path, tokens: int, rounds: int) -> str:
 
     with contextlib.ExitStack() as stack:
         session = build_trainer(size, folder, tokens, stack)
-        model, saver, waits = session.train_module.forward.model.stages[0].model, session.saver, []
+        model, saver, waits = session.train_module.model.stages[0].model, session.saver, []
         wait = saver.before_update
         saver.before_update = lambda: waits.append(timed(wait))
         session.train_step()

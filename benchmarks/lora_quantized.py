@@ -24,7 +24,7 @@ def held_bytes(source: str, *keys: str) -> dict[str, int]:
     plan = set_up_run(api.load_recipe(words, needs_data=False), 1)
     model = model_loading.empty_model(plan, 0, torch.device("cpu"))
     model.load(model_loading.choose_weights(plan, None)[0])
-    return {s.weight.name: s.parameter.untyped_storage().nbytes() for s in model.shards}
+    return {s.weight.name: s.parameter.untyped_storage().nbytes() for s in model.params}
 
 
 def peer_bytes(values: int) -> int:

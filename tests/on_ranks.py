@@ -12,7 +12,7 @@ from meshloom.core.checkpoint.saver import Saver
 from meshloom.core.distributed.context import init_distributed
 from meshloom.core.model.local import local_tensor
 from meshloom.core.setup import model_loading
-from meshloom.core.setup.auto import resolve
+from meshloom.core.setup.auto import find_hardware, resolve
 from meshloom.core.setup.run_setup import set_up_run
 from meshloom.core.training.build import build_trainer
 from meshloom.core.utils.console import log
@@ -24,7 +24,7 @@ def allocator_peak(rank_info, recipe):
     """Train, and return the most bytes that torch's CPU allocator had handed out."""
 
     hardware, setup = (
-        launch.find_hardware(recipe, rank_info.local_world_size),
+        find_hardware(recipe, rank_info.local_world_size),
         set_up_run(recipe, rank_info.world_size),
     )
     data = launch.prepare_data(setup, rank_info)
@@ -33,9 +33,9 @@ def allocator_peak(rank_info, recipe):
     def steps(ranks):
         model = model_loading.empty_model(setup, rank_info.rank, ranks.device)
         model.load(model_loading.choose_weights(setup, None)[0])
-        train_module = model_loading.make_stepper(setup, model, hardware.accelerator)
+        train_module = TrainModule(model, setup.recipe, hardware.accelerator)
         for _ in range(recipe.train.steps):
-            train_module.step(data.train.read(0, 0, recipe.train.batch_size), 1e-3)
+            train_module.train_batch(data.train.read(0, 0, recipe.train.batch_size), 1e-3)
 
     with init_distributed(rank_info, hardware.accelerator, 120) as ranks:
         return memory.allocator_peak(lambda: steps(ranks))
@@ -45,7 +45,7 @@ def load_and_save(rank_info, recipe, other):
     """Resume, and at once save what was loaded into the run folder `other`."""
 
     hardware, setup = (
-        launch.find_hardware(recipe, rank_info.local_world_size),
+        find_hardware(recipe, rank_info.local_world_size),
         set_up_run(recipe, rank_info.world_size),
     )
     data = launch.prepare_data(setup, rank_info)
@@ -64,7 +64,7 @@ def values_held(rank_info, recipe):
     """The number of parameter values in its memory, as torch counts them."""
 
     with init_distributed(
-        rank_info, launch.find_hardware(recipe, rank_info.local_world_size).accelerator, 120
+        rank_info, find_hardware(recipe, rank_info.local_world_size).accelerator, 120
     ) as ranks:
         model = model_loading.empty_model(
             set_up_run(recipe, rank_info.world_size), rank_info.rank, ranks.device

@@ -8,7 +8,7 @@ import torch
 from meshloom.core.distributed.context import init_distributed
 from meshloom.core.model.local import local_tensor
 from meshloom.core.setup import model_loading
-from meshloom.core.setup.auto import resolve
+from meshloom.core.setup.auto import find_hardware, resolve
 from meshloom.core.setup.run_setup import set_up_run
 from meshloom.core.workflows import launch
 from meshloom.core.workflows import train as training
@@ -33,7 +33,7 @@ def train_compiled_by(rank_info, recipe, backend):
 def built(rank_info, recipe):
     """Yield this rank's stepper, and the first step's examples."""
     hardware, setup = (
-        launch.find_hardware(recipe, rank_info.local_world_size),
+        find_hardware(recipe, rank_info.local_world_size),
         set_up_run(recipe, rank_info.world_size),
     )
     with init_distributed(rank_info, hardware.accelerator, 120) as ranks:
@@ -41,24 +41,24 @@ def built(rank_info, recipe):
         setup = resolve(setup, hardware, recipe.train.steps, data.longest)
         model = model_loading.empty_model(setup, rank_info.rank, ranks.device)
         model.load(model_loading.choose_weights(setup, None)[0])
-        train_module = model_loading.make_stepper(setup, model, hardware.accelerator)
+        train_module = TrainModule(model, setup.recipe, hardware.accelerator)
         yield train_module, data.train.read(0, 0, recipe.train.batch_size)
 
 
 def attention_runs_per_block_call(rank_info, recipe):
     with built(rank_info, recipe) as (train_module, examples):
         outer, inner = [], []
-        for stage in train_module.forward.model.stages:
+        for stage in train_module.model.stages:
             for block in stage.blocks.values():
                 block.register_forward_pre_hook(lambda *_: outer.append(None))
                 block.self_attn.register_forward_pre_hook(lambda *_: inner.append(None))
-        train_module.step(examples, 0.1)
+        train_module.train_batch(examples, 0.1)
         return len(inner) / len(outer)
 
 
 def group_timeouts(rank_info, recipe):
     with built(rank_info, recipe) as (train_module, _):
-        meshes = train_module.forward.model.meshes
+        meshes = train_module.model.meshes
         groups = meshes.pp.get_group(), meshes.pipeline_ends
         backends = [group._get_backend(torch.device("cpu")) for group in groups]
         return [backend.options._timeout.total_seconds() for backend in backends]
@@ -66,5 +66,5 @@ def group_timeouts(rank_info, recipe):
 
 def step_with_a_damaged_replica(rank_info, recipe):
     with built(rank_info, recipe) as (train_module, examples):
-        local_tensor(train_module.forward.model.shards[-1].parameter).mul_(1 + rank_info.rank)
-        train_module.step(examples, 0.1)
+        local_tensor(train_module.model.params[-1].parameter).mul_(1 + rank_info.rank)
+        train_module.train_batch(examples, 0.1)

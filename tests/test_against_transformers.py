@@ -12,7 +12,7 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss
 import oracles
 import support
 from meshloom.core import export, generate, load_recipe
-from meshloom.core.generation.inference_model import InferenceModel
+from meshloom.core.setup import inference
 from meshloom.core.setup.trained_model import TrainedModel
 from support import LORA, SGD, SMOLLM
 
@@ -23,7 +23,7 @@ ROWS = support.token_rows(23)
 
 
 def _trainer_logits(run):
-    return InferenceModel.of_trained(TrainedModel.open(str(run)), None).logits(IDS)
+    return inference.load_trained(TrainedModel.open(str(run)), None).logits(IDS)
 
 
 @pytest.mark.parametrize("lora", [False, True])
@@ -177,7 +177,7 @@ def test_peft_loads_the_adapter_and_transformers_the_merged_model(tmp_path, fami
     assert support.relative_error(oracles.logits(oracles.load(base), IDS), expected) > 0.01
     for model in (oracles.load(base, run / "export"), oracles.load(export(run, merge=True))):
         assert support.relative_error(oracles.logits(model, IDS), expected) < 1e-5
-    as_source = InferenceModel.of_source(str(run / "export"), exact=True)
+    as_source = inference.load_source(str(run / "export"), exact=True)
     assert support.relative_error(as_source.logits(IDS), expected) < 1e-5
 
 

@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 import oracles
 import support
 from meshloom.core import api, export
-from meshloom.core.generation.inference_model import InferenceModel
 from meshloom.core.recipe import registry
+from meshloom.core.setup import inference
 from support import LORA, SGD
 
 FAMILIES = ("mistral", "qwen2", "gemma3_text", "gemma3", "phi3", "mixtral", "deepseek_v3")
@@ -112,7 +112,7 @@ def test_ranks_equal_transformers(tmp_path, family, sizes):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_generation_with_a_cache_passes_the_window_and_longrope(tmp_path, family):
     source, ids = save(tmp_path, family), torch.arange(5, 25)[None]
-    model, advance = load(source), InferenceModel.of_source(str(source), exact=True).next_logits()
+    model, advance = load(source), inference.load_source(str(source), exact=True).next_logits()
     for start, stop in [(0, 12), *((n, n + 1) for n in range(12, 20))]:
         expected = oracles.logits(model, ids[:, :stop])[0, -1]
         assert support.relative_error(advance(ids[:, start:stop]), expected) < 1e-5
@@ -149,11 +149,11 @@ def test_deepseeks_balancing_loss_takes_normalised_sigmoids(tmp_path):
 def test_deepseeks_blocks_for_further_tokens_are_reported(tmp_path, caplog):
     file = save(tmp_path, "deepseek_v3") / "model.safetensors"
     save_file(load_file(file) | {"model.layers.4.enorm.weight": torch.ones(32)}, file)
-    InferenceModel.of_source(str(file.parent))
+    inference.load_source(str(file.parent))
     assert "will not export: model.layers.4.enorm.weight" in caplog.text
     save_file(load_file(file) | {"model.layers.5.enorm.weight": torch.ones(32)}, file)
     with pytest.raises(api.UserError, match=r"1 unexpected: model\.layers\.5"):
-        InferenceModel.of_source(str(file.parent))
+        inference.load_source(str(file.parent))
 
 
 @pytest.mark.parametrize(

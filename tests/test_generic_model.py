@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 import oracles
 import support
 from meshloom.core import api, export, generate
-from meshloom.core.generation.inference_model import InferenceModel
+from meshloom.core.setup import inference
 from meshloom.core.setup.run_setup import set_up_run
 from meshloom.core.workflows.dry_run import dry_run
 from support import LORA, SGD
@@ -141,7 +141,7 @@ def test_an_adapter_on_a_tied_end_as_a_source(tmp_path, target, caplog):
     model = peft.get_peft_model(load(save(tmp_path, config_of("bloom"))), settings, revision="v1")
     model.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
     ids = torch.arange(5, 25)[None]
-    found = InferenceModel.of_source(str(tmp_path / "adapter"), exact=True).logits(ids)
+    found = inference.load_source(str(tmp_path / "adapter"), exact=True).logits(ids)
     assert support.relative_error(found, oracles.logits(model.eval(), ids)) < 1e-5
     assert "was trained on the revision 'v1' of its base" in caplog.text
 

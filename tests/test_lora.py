@@ -16,9 +16,9 @@ from peft.utils.incremental_pca import IncrementalPCA
 import oracles
 import support
 from meshloom.core import api, export
-from meshloom.core.generation.inference_model import InferenceModel
 from meshloom.core.model.initial_weights import initial_weights_of
 from meshloom.core.recipe.changes import check_changes
+from meshloom.core.setup import inference
 from meshloom.core.setup.run_setup import set_up_run
 from meshloom.core.setup.trained_model import TrainedModel
 from meshloom.lora.section import Lora
@@ -92,7 +92,7 @@ def _named(tensors):
 
 
 def _logits(run):
-    return InferenceModel.of_trained(TrainedModel.open(str(run)), None).logits(IDS)
+    return inference.load_trained(TrainedModel.open(str(run)), None).logits(IDS)
 
 
 def _assert_logits(found, expected):
@@ -104,7 +104,7 @@ def _assert_exports(run, source):
     assert support.relative_error(oracles.logits(oracles.load(source), IDS), expected) > 0.01
     for model in (oracles.load(source, run / "export"), oracles.load(export(run, merge=True))):
         _assert_logits(oracles.logits(model, IDS), expected)
-    _assert_logits(InferenceModel.of_source(str(run / "export"), exact=True).logits(IDS), expected)
+    _assert_logits(inference.load_source(str(run / "export"), exact=True).logits(IDS), expected)
 
 
 @pytest.mark.parametrize(
@@ -124,7 +124,7 @@ def test_an_adapter_by_peft_goes_on_with_pefts_gradients(tmp_path, sources, sour
     assert support.values_of(run) == [pytest.approx(oracles.backward(model, ROWS[:7]), rel=1e-6)]
     support.assert_close(support.first_gradients(run), _named(oracles.gradients(model)), 1e-5)
     expected = oracles.logits(model, IDS)
-    _assert_logits(InferenceModel.of_source(str(folder), exact=True).logits(IDS), expected)
+    _assert_logits(inference.load_source(str(folder), exact=True).logits(IDS), expected)
     _assert_exports(run, sources[source])
 
 
@@ -365,7 +365,7 @@ def test_stored_tokens_must_be_in_the_config_and_in_the_vocabulary(tmp_path, sou
     for ids, message in [([1], "no adapter_config.json with their"), ([1, 263], "fit no layer")]:
         path.write_text(json.dumps(config | {"trainable_token_indices": ids}))
         with pytest.raises(api.UserError, match=message):
-            InferenceModel.of_source(str(tmp_path))
+            inference.load_source(str(tmp_path))
 
 
 def test_what_is_frozen_already_gets_no_adapter(tmp_path, sources):
@@ -453,13 +453,13 @@ def test_an_adapter_of_another_model_is_refused(tmp_path, sources):
         _train(tmp_path, sources["llama"], lora | {"pretrained_lora_path": str(folder)})
     (folder / "base").symlink_to(sources["llama"])
     with pytest.raises(api.UserError, match=r"fit no layer: model.norm.weight, .*up_proj"):
-        InferenceModel.of_source(str(folder))
+        inference.load_source(str(folder))
 
 
 def test_an_adapter_on_a_base_that_is_stored_without_its_head(tmp_path, sources):
     oracles.load(sources["gpt2"]).transformer.save_pretrained(base := tmp_path / "base")
     model = _random_peft(base, {"target_modules": ["c_proj", "lm_head"]}, tmp_path / "adapter")
-    found = InferenceModel.of_source(str(tmp_path / "adapter"), exact=True).logits(IDS)
+    found = inference.load_source(str(tmp_path / "adapter"), exact=True).logits(IDS)
     _assert_logits(found, oracles.logits(model, IDS))
 
 

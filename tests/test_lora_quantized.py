@@ -14,8 +14,8 @@ from bitsandbytes import functional
 import oracles
 import support
 from meshloom.core import api, dry_run, evaluate, export, generate
-from meshloom.core.generation.inference_model import InferenceModel
 from meshloom.core.recipe import registry
+from meshloom.core.setup import inference
 from meshloom.core.setup.param_counts import summarise
 from meshloom.core.setup.run_setup import set_up_run
 from meshloom.core.setup.trained_model import TrainedModel
@@ -58,7 +58,7 @@ def _train(folder, source, lora, *overrides):
 
 
 def _logits(run):
-    return InferenceModel.of_trained(TrainedModel.open(str(run)), None).logits(IDS)
+    return inference.load_trained(TrainedModel.open(str(run)), None).logits(IDS)
 
 
 def _assert_logits(found, expected):
@@ -156,7 +156,7 @@ def test_gradients_and_exports_are_those_of_peft_on_a_quantised_base(
     assert support.relative_error(unquantised, expected) > 1e-3
     _assert_logits(_logits(run), expected)
     _assert_logits(oracles.logits(oracles.load(export(run, merge=True)), IDS), expected)
-    _assert_logits(InferenceModel.of_source(str(run / "export"), exact=True).logits(IDS), expected)
+    _assert_logits(inference.load_source(str(run / "export"), exact=True).logits(IDS), expected)
 
 
 @pytest.mark.parametrize(
@@ -232,7 +232,7 @@ def test_interrupt_resume_evaluate_generate_and_export(tmp_path, sources, source
     export(run, tmp_path / "verified", verify=True)
     merged = export(run, merge=True)
     _assert_logits(oracles.logits(oracles.load(merged), IDS), _logits(run))
-    held = InferenceModel.of_source(str(run)).model.shards
+    held = inference.load_source(str(run)).model.params
     assert any(shard.parameter.dtype == torch.uint8 for shard in held)
     replies = {generate(model, "ab", max_new_tokens=3, chat=False) for model in (run, merged)}
     assert len(replies) == 1
@@ -363,4 +363,4 @@ def test_an_export_records_its_quantisation(tmp_path, sources, caplog):
     ]:
         (folder / "quantization.json").write_text(json.dumps(record | change))
         with pytest.raises(api.UserError, match=message):
-            InferenceModel.of_source(str(folder))
+            inference.load_source(str(folder))

@@ -112,7 +112,7 @@ def test_fusing_keeps_less_for_the_backward_pass(tmp_path):
 
 def test_a_result_that_was_changed_in_place_is_kept_and_not_remade():
     layer, hidden = torch.nn.Linear(4, 2), torch.randn(3, 4, requires_grad=True)
-    normed = pointwise.rms_norm(hidden, torch.ones(4), 1e-6, remade=True).mul_(3)
+    normed = pointwise.rms_norm(hidden, torch.ones(4), 1e-6, recomputable=True).mul_(3)
     projections.project(normed, layer)[0].sum().backward()
     torch.testing.assert_close(layer.weight.grad, normed.detach().sum(0).expand(2, 4))
 

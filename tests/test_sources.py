@@ -16,7 +16,7 @@ from safetensors.torch import load, save_file
 import oracles
 import support
 from meshloom.core import api, convert_checkpoint, export
-from meshloom.core.generation.inference_model import InferenceModel
+from meshloom.core.setup import inference
 from support import SGD
 
 STILL = (*SGD, "optimizer.lr=0", "train.steps=1")
@@ -144,7 +144,7 @@ def test_an_adapter_written_by_peft_as_a_source(tmp_path):
         oracles.load(oracles.save_tiny(tmp_path / "model", "gpt2")), settings
     )
     model.save_pretrained(folder := tmp_path / "adapter")
-    found = InferenceModel.of_source(str(folder), exact=True).logits(IDS)
+    found = inference.load_source(str(folder), exact=True).logits(IDS)
     assert support.relative_error(found, oracles.logits(model.eval(), IDS)) < 1e-5
 
 

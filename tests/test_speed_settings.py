@@ -17,8 +17,8 @@ from meshloom.core.distributed.rank_info import RankInfo
 from meshloom.core.recipe import registry
 from meshloom.core.setup.run_setup import set_up_run
 from meshloom.core.training import tuning
+from meshloom.core.training.metrics import FlopCounter
 from meshloom.core.training.prefetch import Prefetcher
-from meshloom.core.training.work import FlopCounter
 
 AUTO = "train.micro_batch_tokens=auto"
 
@@ -31,7 +31,7 @@ def test_the_products_are_counted_as_torch_counts_them(tmp_path, family):
         probes.built(RankInfo(), recipe) as (train_module, examples),
         FlopCounterMode(display=False, custom_mapping=extra) as counter,
     ):
-        result = train_module.step(examples, 0.1)
+        result = train_module.train_batch(examples, 0.1)
     counts = counter.get_flop_counts()["Global"]
     products = sum(
         count

@@ -13,10 +13,9 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention, silu
 
 from meshloom.core.kernels import pointwise
-from meshloom.core.kernels.cpu import compiler, gate
-from meshloom.core.kernels.cpu import native as tiles
-from meshloom.core.kernels.cpu.attention import Reach
-from meshloom.core.kernels.cpu.cpu_attention import CpuAttention
+from meshloom.core.kernels.cpu import attention, compiler, native
+from meshloom.core.kernels.cpu.attention import CpuAttention
+from meshloom.core.kernels.cpu.native import VarlenArgs
 
 pytestmark = pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
 
@@ -37,20 +36,20 @@ def _case(seed):
     queries = rng.choices([1, 5, 31, 32, 33, 64, 107], k=rng.choice([1, 3, 9]))
     keys = [rows + rng.choice([0, 0, 1, 40]) for rows in queries]
     (heads, kv_heads), size = rng.choice([(2, 2), (6, 2), (3, 1)]), rng.choice([32, 96])
-    reach = Reach(queries, keys, rng.choice([None, 0.3]), rng.choice([None, None, 1, 7, 45]))
+    args = VarlenArgs(queries, keys, rng.choice([None, 0.3]), rng.choice([None, None, 1, 7, 45]))
     shapes = (sum(queries), heads), (sum(keys), kv_heads), (sum(keys), kv_heads)
     # Views, as a family with one projection for q, k and v has them.
     states = [torch.randn(*shape, 2 * size, generator=generator)[..., :size] for shape in shapes]
-    return states, reach
+    return states, args
 
 
-def _each_alone(query, key, value, reach):
+def _each_alone(query, key, value, args):
     outputs = []
-    for parts in zip(query.split(reach.queries), *(x.split(reach.keys) for x in (key, value))):  # noqa: B905
+    for parts in zip(query.split(args.queries), *(x.split(args.keys) for x in (key, value))):  # noqa: B905
         q, k, v = (part.transpose(0, 1) for part in parts)
         back = torch.arange(k.shape[1])[-q.shape[1] :, None] - torch.arange(k.shape[1])
-        visible = (back >= 0) & (back < (reach.window or 999))
-        output = scaled_dot_product_attention(q, k, v, visible, scale=reach.scale, enable_gqa=True)
+        visible = (back >= 0) & (back < (args.window or 999))
+        output = scaled_dot_product_attention(q, k, v, visible, scale=args.scale, enable_gqa=True)
         outputs.append(output.transpose(0, 1))
     return torch.cat(outputs)
 
@@ -64,20 +63,20 @@ def _with_gradients(function, inputs, dtype, *settings):
 
 @pytest.mark.parametrize("seed", range(25))
 def test_attention_and_its_gradients(lanes, seed):
-    states, reach = _case(seed)
-    assert tiles.takes(*states, reach)
-    found = _with_gradients(CpuAttention.apply, states, torch.float32, reach)
-    expected = _with_gradients(_each_alone, states, torch.float64, reach)
+    states, args = _case(seed)
+    assert attention.runs_in_c(*states, args)
+    found = _with_gradients(CpuAttention.apply, states, torch.float32, args)
+    expected = _with_gradients(_each_alone, states, torch.float64, args)
     for one, other in zip(found, expected, strict=True):
         torch.testing.assert_close(one, other, rtol=0, atol=1e-5 * max(other.abs().max().item(), 1))
-    again = _with_gradients(CpuAttention.apply, states, torch.float32, reach)
+    again = _with_gradients(CpuAttention.apply, states, torch.float32, args)
     assert all(map(torch.equal, found, again))
 
 
 def test_scores_far_apart_do_not_overflow(lanes):
-    (query, *others), reach = _case(0)
-    found = CpuAttention.apply(query * 1e4, *others, reach)
-    expected = _each_alone(query.double() * 1e4, *(x.double() for x in others), reach)
+    (query, *others), args = _case(0)
+    found = CpuAttention.apply(query * 1e4, *others, args)
+    expected = _each_alone(query.double() * 1e4, *(x.double() for x in others), args)
     torch.testing.assert_close(found.double(), expected, rtol=0, atol=1e-2)
 
 
@@ -86,30 +85,30 @@ def test_scores_far_apart_do_not_overflow(lanes):
 def test_attention_does_not_hide_a_value_that_is_not_finite(lanes, damaged, value):
     states = [torch.ones(40, 1, 32) for _ in range(3)]
     states[damaged][35, 0, 3] = value
-    output = CpuAttention.apply(*states, Reach([40], [40], None, None))
+    output = CpuAttention.apply(*states, VarlenArgs([40], [40], None, None))
     assert not output[35].isfinite().all()
 
 
 @pytest.mark.parametrize(
-    ("query", "key", "reach"),
+    ("query", "key", "args"),
     [
-        ((4, 2, 16), (4, 2, 16), Reach([4], [4], None, None)),
-        ((4, 3, 32), (4, 2, 32), Reach([4], [4], None, None)),
-        ((4, 2, 64), (4, 2, 32), Reach([4], [4], None, None)),
-        ((4, 2, 32), (4, 2, 32), Reach([4], [5], None, None)),
-        ((4, 2, 32), (4, 2, 32), Reach([3, 1], [2, 2], None, None)),
-        ((4, 2, 32), (4, 2, 32), Reach([4], [4], None, -1)),
+        ((4, 2, 16), (4, 2, 16), VarlenArgs([4], [4], None, None)),
+        ((4, 3, 32), (4, 2, 32), VarlenArgs([4], [4], None, None)),
+        ((4, 2, 64), (4, 2, 32), VarlenArgs([4], [4], None, None)),
+        ((4, 2, 32), (4, 2, 32), VarlenArgs([4], [5], None, None)),
+        ((4, 2, 32), (4, 2, 32), VarlenArgs([3, 1], [2, 2], None, None)),
+        ((4, 2, 32), (4, 2, 32), VarlenArgs([4], [4], None, -1)),
     ],
 )
-def test_what_does_not_fit_never_reaches_c(query, key, reach):
-    assert not tiles.takes(torch.ones(query), torch.ones(key), torch.ones(key), reach)
+def test_what_does_not_fit_never_reaches_c(query, key, args):
+    assert not attention.runs_in_c(torch.ones(query), torch.ones(key), torch.ones(key), args)
 
 
 @pytest.mark.parametrize("spread", [0.1, 4, 200])
 def test_the_gate_and_its_gradients(lanes, spread):
     inputs = torch.randn(2, 5, 272, generator=torch.Generator().manual_seed(1)) * spread
     inputs[0, 0, :2] = torch.tensor([0.0, torch.nan])
-    assert gate.takes(*inputs)
+    assert native.takes_gate(*inputs)
     found = _with_gradients(pointwise.gated, inputs, torch.float32)
     expected = _with_gradients(lambda a, b: silu(a) * b, inputs, torch.float64)
     torch.testing.assert_close(found, expected, rtol=3e-6, atol=1e-6 * spread, equal_nan=True)
@@ -123,8 +122,8 @@ def unbuilt(tmp_path, monkeypatch):
 
 
 def _attention_is_right():
-    states, reach = _case(1)
-    torch.testing.assert_close(CpuAttention.apply(*states, reach), _each_alone(*states, reach))
+    states, args = _case(1)
+    torch.testing.assert_close(CpuAttention.apply(*states, args), _each_alone(*states, args))
 
 
 def test_without_gcc_torch_does_the_work(unbuilt, monkeypatch, tmp_path, caplog):
@@ -157,21 +156,29 @@ def test_a_damaged_library_is_built_again_by_the_next_run(unbuilt, caplog):
     assert compiler.load() is not None
 
 
-@pytest.mark.parametrize("kernel", [tiles, gate])
-def test_a_kernel_that_computes_something_else_is_not_used(unbuilt, monkeypatch, caplog, kernel):
-    states, reach = _case(1)
-    arguments = (*states, reach) if kernel is tiles else torch.ones(2, 3, 256)
-    right = kernel.backward
-    monkeypatch.setattr(kernel, "_works", kernel._works.__wrapped__)
-    assert kernel.takes(*arguments)
-    monkeypatch.setattr(kernel, "backward", lambda *given: [x * 1.01 for x in right(*given)])
-    assert not kernel.takes(*arguments)
+@pytest.mark.parametrize(
+    ("kernel", "module", "check", "takes"),
+    [
+        ("attention", attention, "_c_is_right", attention.runs_in_c),
+        ("gate", native, "_gate_is_right", native.takes_gate),
+    ],
+)
+def test_a_kernel_that_computes_something_else_is_not_used(
+    unbuilt, monkeypatch, caplog, kernel, module, check, takes
+):
+    states, args = _case(1)
+    arguments = (*states, args) if kernel == "attention" else torch.ones(2, 3, 256)
+    right = getattr(native, backward := f"{kernel}_backward")
+    monkeypatch.setattr(module, check, getattr(module, check).__wrapped__)
+    assert takes(*arguments)
+    monkeypatch.setattr(native, backward, lambda *given: [x * 1.01 for x in right(*given)])
+    assert not takes(*arguments)
     assert "failed its check" in caplog.text
 
 
 def test_saved_tensors_that_a_hook_narrowed_do_not_reach_c():
-    states, reach = _case(1)
+    states, args = _case(1)
     with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.bfloat16, lambda kept: kept):
-        output = CpuAttention.apply(*(x.clone().requires_grad_() for x in states), reach)
+        output = CpuAttention.apply(*(x.clone().requires_grad_() for x in states), args)
     with pytest.raises(RuntimeError, match="BFloat16"):
         output.sum().backward()

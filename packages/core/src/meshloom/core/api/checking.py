@@ -6,11 +6,12 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol, cast
 
 from meshloom.core.api.component import Component
 from meshloom.core.api.data import Example
 from meshloom.core.api.model import MicroBatch, ModelSpec
+from meshloom.core.api.services import service
 from meshloom.core.api.weights import Weights
 
 if TYPE_CHECKING:
@@ -83,6 +84,4 @@ class Workbench(Protocol):
 
 def workbench() -> Workbench:
     """Return core's. This imports torch."""
-    from meshloom.core.workflows.workbench import CoreWorkbench
-
-    return CoreWorkbench()
+    return cast(Workbench, service("workbench")())

@@ -6,10 +6,11 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from meshloom.core.api.component import Component
 from meshloom.core.api.model import Config
+from meshloom.core.api.services import service
 
 if TYPE_CHECKING:
     from meshloom.core.recipe.schema import Recipe
@@ -37,9 +38,7 @@ class Workload:
     @staticmethod
     def of(recipe: Recipe, *, read_data: bool) -> Workload:
         """Describe a recipe before it runs. Unread examples count as `data.max_length` long."""
-        from meshloom.core.setup import planning
-
-        return planning.describe(recipe, read_data=read_data)
+        return cast(Workload, service("describe_workload")(recipe, read_data=read_data))
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
-"""A micro-batch: examples end to end, each common prefix once, with attention within each."""
+"""Micro-batches: examples end to end without padding, and their tensors on the device."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -8,16 +9,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from meshloom.core.api import IGNORE, Accelerator, Example, RunError
-from meshloom.core.batching import prefixes
-from meshloom.core.batching.packing import document_lengths, sequences_of
+from meshloom.core.api import IGNORE, Accelerator, Dimensions, Example, RunError
+from meshloom.core.batching import packing
+from meshloom.core.batching.packing import document_lengths
 from meshloom.core.distributed.context_parallel import attend_across
 from meshloom.core.distributed.meshes import Meshes
-from meshloom.core.kernels.attention import Attention
+from meshloom.core.kernels.attention import PackedCausalAttention
 
 
 def targets_of(example: Example) -> NDArray[np.int64]:
-    """For each token, the label that it predicts. The last of each part predicts nothing."""
+    """For each token, the label that it predicts. The last token of each document predicts nothing."""
     targets = np.roll(np.asarray(example.labels, dtype=np.int64), -1)
     targets[np.cumsum(document_lengths(example)) - 1] = IGNORE
     return targets
@@ -40,8 +41,20 @@ def _filler(tokens: int) -> Example:
 class PackedBatch:
     """Implements `api.MicroBatch`. Its tensors hold this context-parallel rank's tokens.
 
-    With `share`, one position may stand for a token of several examples. What is kept for each
-    label or for each of the examples' tokens then refers to that position more than once.
+    With `share`, a prefix that several examples share is computed once, and the indices below
+    may then name a position more than once. A row is an example, or the padding at the end.
+
+    Attributes:
+        labelled: [labels], the position whose hidden state predicts each label.
+        targets: [labels], each label's token.
+        document_of_label: [labels], the index of each label's document.
+        label_indices: [labels], each label's index among those of all context ranks. On the host.
+        document_labels: [documents], the number of labels in each, on all context ranks.
+        row_of_token: For each token of the examples, the index of its row.
+        position_of_token: For each token of the examples, its position. None without sharing.
+        row_sizes, row_labels, row_is_real: [rows], their tokens, labels, and 0 for the padding.
+        computed_tokens: The tokens of all context ranks, with each shared prefix once.
+        attended_pairs: How often one of those tokens attends to another.
     """
 
     def __init__(
@@ -57,8 +70,7 @@ class PackedBatch:
         self.examples, self.meshes = examples, meshes
         self._device, self._accelerator = device, accelerator
         tokens = sum(len(example.input_ids) for example in examples)
-        found = prefixes.find_shared_prefixes(sequences_of(examples)) if share else {}
-        found = found if prefixes.is_worth_it(found, tokens) else {}
+        found = packing.find_shared_prefixes(packing.sequences_of(examples)) if share else {}
         self.computed_tokens = tokens = tokens - sum(one.length for one in found.values())
         total = padded_length(tokens, meshes)
         rows = [*examples, _filler(total - tokens)] if total > tokens else list(examples)
@@ -69,40 +81,40 @@ class PackedBatch:
         self.held = slice(meshes.coords.cp * width, (meshes.coords.cp + 1) * width)
         self.tokens_between_blocks = width // meshes.layout.tp
 
-        places = prefixes.token_positions(self._lengths, found)
-        borrowed = [found[n].length if n in found else 0 for n in range(len(places))]
-        real = zip(self._lengths, borrowed[: len(borrowed) - (total > tokens)], strict=False)
-        self.pairs = sum(n * (n + 1) - lent * (lent + 1) for n, lent in real) // 2
-        """How often one token attends to another."""
+        positions = packing.token_positions(self._lengths, found)
+        prefix_lens = [found[n].length if n in found else 0 for n in range(len(positions))]
+        real = zip(self._lengths, prefix_lens[: len(prefix_lens) - (total > tokens)], strict=False)
+        self.attended_pairs = sum(n * (n + 1) - shared * (shared + 1) for n, shared in real) // 2
         kernel = accelerator.packed_attention(device) if accelerator and fuse else None
-        self._attention = Attention(places, borrowed, self._upload, kernel)
-        self._lay_out(rows, np.concatenate(places), total)
+        self._attention = PackedCausalAttention(positions, prefix_lens, self._upload, kernel)
+        self._lay_out(rows, np.concatenate(positions), total)
 
-    def _lay_out(self, rows: Sequence[Example], places: NDArray[np.int64], total: int) -> None:
+    def _lay_out(self, rows: Sequence[Example], positions: NDArray[np.int64], total: int) -> None:
         inputs = np.empty((2, 1, total), np.int64)
-        inputs[0, 0, places] = np.concatenate([row.input_ids for row in rows])
-        inputs[1, 0, places] = np.concatenate([*map(np.arange, self._lengths)])
+        inputs[0, 0, positions] = np.concatenate([row.input_ids for row in rows])
+        inputs[1, 0, positions] = np.concatenate([*map(np.arange, self._lengths)])
         self.input_ids, self.position_ids = self._upload(inputs[..., self.held])
 
-        here = (places >= self.held.start) & (places < self.held.stop)
-        local = places[here] - self.held.start
+        here = (positions >= self.held.start) & (positions < self.held.stop)
+        local = positions[here] - self.held.start
         every = np.concatenate([targets_of(row) for row in rows])
         targets = every[here]
         documents = np.repeat(np.arange(len(self._lengths)), self._lengths)
         by_label = np.stack([local, targets, documents[here]])[:, targets != IGNORE]
         self.labelled, self.targets, self.document_of_label = self._upload(by_label)
+        self.label_indices = np.flatnonzero(here[every != IGNORE])
         real = sum(len(document_lengths(example)) for example in self.examples)
         self.document_labels = self._upload(np.bincount(documents[every != IGNORE], minlength=real))
 
         sizes = [len(row.input_ids) for row in rows]
         self.row_of_token = self._upload(np.repeat(np.arange(len(rows)), sizes)[here])
-        self.place_of_token = self._upload(local) if self._shares else None
+        self.position_of_token = self._upload(local) if self._shares else None
         by_row = sizes, list(map(count_labels, rows)), np.arange(len(rows)) < len(self.examples)
         self.row_sizes, self.row_labels, self.row_is_real = self._upload(np.array(by_row))
 
     def _upload(self, values: NDArray[np.integer]) -> Tensor:
         tensor = torch.from_numpy(np.ascontiguousarray(values, np.int64))
-        if self._accelerator:
+        if self._accelerator and tensor.device != self._device:
             return self._accelerator.upload(tensor, self._device)
         return tensor.to(self._device)
 
@@ -130,3 +142,37 @@ class PackedBatch:
         if self.meshes.cp:
             return attend_across(self.meshes.cp, attention, query, key, value)
         return attention(query, key, value)
+
+
+@dataclass(frozen=True)
+class MicroBatcher:
+    """Splits a global batch into this rank's micro-batches. Every rank passes the same examples."""
+
+    meshes: Meshes
+    dims: Dimensions
+    device: torch.device
+    accelerator: Accelerator
+    max_tokens: int
+    packs: bool
+    """False for a generic model, which takes one document at a time."""
+    shares_prefixes: bool
+    has_dropout: bool
+    fuse: bool
+
+    def units(self, examples: Sequence[Example]) -> Sequence[Example]:
+        """What a micro-batch is made of: whole examples, or their documents."""
+        return examples if self.packs else packing.documents_of(examples)
+
+    def split(self, examples: Sequence[Example], *, training: bool) -> list[PackedBatch]:
+        # Equal tokens must mean equal states: not so under dropout, or where images differ.
+        has_images = any(example.extras.get("images") for example in examples)
+        share = self.shares_prefixes and not (has_images or (training and self.has_dropout))
+        budget = self.max_tokens if self.packs else 1
+        by_rank = packing.assign_micro_batches(
+            self.units(examples), self.meshes.layout, budget, self.dims, share
+        )
+        where = self.meshes, self.device, self.accelerator
+        return [
+            PackedBatch(own, *where, share=share, fuse=self.fuse)
+            for own in by_rank[self.meshes.coords.dp]
+        ]

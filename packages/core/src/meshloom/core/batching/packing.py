@@ -1,4 +1,7 @@
-"""Deal a step's examples out to ranks and micro-batches. Every rank computes the same deal."""
+"""Split a global batch over data-parallel ranks and micro-batches, with shared prefixes once.
+
+Every rank loads the whole batch and splits it in the same way, then keeps its own micro-batches.
+"""
 
 import bisect
 import heapq
@@ -7,13 +10,17 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+from numpy.typing import NDArray
+
 from meshloom.core.api import Dimensions, Example
-from meshloom.core.batching import prefixes
 from meshloom.core.distributed.parallel_dims import ParallelDims
 
-Deal = list[list[list[Example]]]
-"""By data-parallel rank, then by micro-batch."""
+LEAST_PREFIX = 8
+LEAST_SAVING = 0.03
+"""Below this share of the tokens, gathering the keys would cost more than it saves."""
 
+Tokens = NDArray[np.integer]
 _Weigh = Callable[[Sequence[Example]], float]
 _KEPT_WIDTHS = 10
 """What a block keeps of a token for the backward pass, in multiples of the hidden size."""
@@ -33,36 +40,83 @@ def documents_of(examples: Sequence[Example]) -> list[Example]:
     ]
 
 
-def sequences_of(examples: Sequence[Example]) -> list[prefixes.Tokens]:
+def sequences_of(examples: Sequence[Example]) -> list[Tokens]:
     """The tokens of each run that attend to each other."""
     return [document.input_ids for document in documents_of(examples)]
 
 
 @dataclass(frozen=True)
-class _Scale:
-    """Weighs a group of examples. With `share`, a common prefix counts once."""
+class SharedPrefix:
+    """A sequence takes its first `length` tokens from the sequence with the index `source`."""
 
-    size: Dimensions
+    source: int
+    length: int
+
+
+def _sort_key(tokens: Tokens) -> bytes:
+    """Sorted by this, each sequence is next to the one with which it has most in common."""
+    return np.asarray(tokens, np.int32).tobytes()
+
+
+def find_shared_prefixes(sequences: Sequence[Tokens]) -> dict[int, SharedPrefix]:
+    """Find each sequence's longest prefix in common with another, by the sequence's index.
+
+    A source that has a shared prefix itself comes first in the result. The result is empty when
+    sharing would save too little.
+    """
+    keys = list(map(_sort_key, sequences))
+    order, found = sorted(range(len(keys)), key=keys.__getitem__), dict[int, SharedPrefix]()
+    for source, index in itertools.pairwise(order):
+        if keys[source][: 4 * LEAST_PREFIX] == keys[index][: 4 * LEAST_PREFIX]:
+            length = _common(sequences[source], sequences[index])
+            found |= {index: SharedPrefix(source, length)} if length >= LEAST_PREFIX else {}
+    saved = sum(prefix.length for prefix in found.values())
+    return found if saved >= LEAST_SAVING * sum(map(len, sequences)) else {}
+
+
+def _common(first: Tokens, second: Tokens) -> int:
+    size = min(len(first), len(second))
+    differs = first[:size] != second[:size]
+    return int(differs.argmax()) if differs.any() else size
+
+
+def token_positions(
+    lengths: Sequence[int], found: dict[int, SharedPrefix]
+) -> list[NDArray[np.int64]]:
+    """For each token of each sequence, its position when each shared prefix is laid out once."""
+    positions, start = [], 0
+    for index, length in enumerate(lengths):
+        skipped = found[index].length if index in found else 0
+        positions.append(np.arange(start - skipped, start := start + length - skipped))
+    for index, prefix in found.items():
+        positions[index][: prefix.length] = positions[prefix.source][: prefix.length]
+    return positions
+
+
+@dataclass(frozen=True)
+class _Cost:
+    """Estimates the time and the memory of a group of examples. With `share`, a common prefix counts once."""
+
+    dims: Dimensions
     share: bool
 
     def _parts(self, group: Sequence[Example]) -> list[tuple[int, int]]:
-        """Each sequence's length, and how much of it is borrowed."""
+        """Each sequence's length, and that of its shared prefix."""
         lengths = [int(n) for example in group for n in document_lengths(example)]
-        found = prefixes.find_shared_prefixes(sequences_of(group)) if self.share else {}
-        found = found if prefixes.is_worth_it(found, sum(lengths)) else {}
+        found = find_shared_prefixes(sequences_of(group)) if self.share else {}
         return [(n, found[i].length if i in found else 0) for i, n in enumerate(lengths)]
 
     def time(self, group: Sequence[Example]) -> float:
         # Per token, a block's products take about 24 h² operations and its attention 2 h n.
-        wide = 12 * self.size.hidden
-        return sum((n - lent) * (1 + (n + lent) / wide) for n, lent in self._parts(group))
+        wide = 12 * self.dims.hidden
+        return sum((n - shared) * (1 + (n + shared) / wide) for n, shared in self._parts(group))
 
     def memory(self, group: Sequence[Example]) -> float:
-        """In tokens. A borrowed one keeps a copy of its keys and values, or of its queries too."""
-        keys = 2 * self.size.kv_heads / self.size.heads
+        """In tokens. A shared one keeps a copy of its keys and values, or of its queries too."""
+        keys = 2 * self.dims.kv_heads / self.dims.heads
         return sum(
-            n - lent + lent * (keys + 2 * (2 * lent <= n)) / _KEPT_WIDTHS
-            for n, lent in self._parts(group)
+            n - shared + shared * (keys + 2 * (2 * shared <= n)) / _KEPT_WIDTHS
+            for n, shared in self._parts(group)
         )
 
 
@@ -70,37 +124,36 @@ def assign_micro_batches(
     examples: Sequence[Example],
     layout: ParallelDims,
     budget: int,
-    size: Dimensions,
+    dims: Dimensions,
     share: bool = False,
-) -> Deal:
+) -> list[list[list[Example]]]:
     """Balance the cost over ranks, then fill the fewest micro-batches of `budget` tokens.
+
+    Returns the examples by data-parallel rank, then by micro-batch.
 
     All ranks get the same number of micro-batches, some perhaps empty, because they take part
     in the same collectives. An example longer than the budget is a micro-batch of its own, unless
     others fit beside it for less than the step's longest.
     """
-    tokens = sum(len(example.input_ids) for example in examples)
-    share = share and prefixes.is_worth_it(
-        prefixes.find_shared_prefixes(sequences_of(examples)), tokens
-    )
-    scale = _Scale(size, share)
+    share = share and bool(find_shared_prefixes(sequences_of(examples)))
+    cost = _Cost(dims, share)
     if share:
         budget = max(budget, *(len(example.input_ids) for example in examples))
     if layout.shares_samples:
         shares = [list(examples)] * layout.dp
     else:
-        shares = _divide(examples, layout.dp, scale.time, share)
+        shares = _divide(examples, layout.dp, cost.time, share)
 
     def least(group: Sequence[Example]) -> int:
         capped = (min(len(example.input_ids), budget) for example in group)
-        return math.ceil((scale.memory(group) if share else sum(capped)) / budget)
+        return math.ceil((cost.memory(group) if share else sum(capped)) / budget)
 
     count = max(map(least, shares))
     while True:
-        count = layout.micro_batches(count)
-        dealt = [_divide(group, count, scale.memory, share) for group in shares]
-        if all(len(b) < 2 or scale.memory(b) <= budget for rank in dealt for b in rank):
-            return dealt
+        count = layout.micro_batches(count) if layout.pp > 1 else max(count, 1)
+        assigned = [_divide(group, count, cost.memory, share) for group in shares]
+        if all(len(b) < 2 or cost.memory(b) <= budget for rank in assigned for b in rank):
+            return assigned
         count += 1 + count // 16
 
 
@@ -128,7 +181,7 @@ def _spread(examples: Sequence[Example], bins: int, weigh: _Weigh) -> list[list[
 
 def _cut(examples: Sequence[Example], bins: int, weigh: _Weigh) -> list[list[Example]]:
     """Sort by tokens, and cut into runs of which the heaviest is about as light as can be."""
-    order = sorted(examples, key=lambda example: prefixes.sort_key(example.input_ids))
+    order = sorted(examples, key=lambda example: _sort_key(example.input_ids))
     alone = [weigh([example]) for example in order]
     pairs = zip(itertools.pairwise(order), alone, strict=False)
     added = [0.0, *(weigh(pair) - before for pair, before in pairs)]

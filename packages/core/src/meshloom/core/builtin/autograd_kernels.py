@@ -119,7 +119,7 @@ class AttentionOnCpu(api.AutogradFunction):
     device_types: ClassVar[tuple[str, ...]] = ("cpu",)
 
     def build(self) -> type[torch.autograd.Function]:
-        from meshloom.core.kernels.cpu.cpu_attention import CpuAttention
+        from meshloom.core.kernels.cpu.attention import CpuAttention
 
         return CpuAttention
 
@@ -131,13 +131,13 @@ class AttentionOnCpu(api.AutogradFunction):
             yield draw.floats(sum(queries), 2, size), key, value, queries, keys, window
 
     def call(self, *arguments: Any) -> Any:
-        from meshloom.core.kernels.cpu.attention import Reach
+        from meshloom.core.kernels.cpu.native import VarlenArgs
         from meshloom.core.utils.tensors import without_autocast
 
         query, key, value, queries, keys, window = arguments
-        reach = Reach(queries, keys, 0.7, window)
+        args = VarlenArgs(queries, keys, 0.7, window)
         with without_autocast(query):
-            return self.build().apply(query.to(key.dtype), key, value, reach)
+            return self.build().apply(query.to(key.dtype), key, value, args)
 
     def reference(self, *arguments: Any) -> Any:
         import torch

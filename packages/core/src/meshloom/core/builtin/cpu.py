@@ -40,9 +40,9 @@ class Cpu(api.Accelerator):
         return torch.device("cpu")
 
     def packed_attention(self, device: torch.device) -> api.PackedAttention:
-        from meshloom.core.kernels.cpu import cpu_attention
+        from meshloom.core.kernels.cpu import attention
 
-        return cpu_attention.attend
+        return attention.attend
 
     def describe(self) -> str:
         return f"{_cpu_info('model name') or platform.machine()}, {os.cpu_count()} cores"

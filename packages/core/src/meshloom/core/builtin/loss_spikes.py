@@ -9,8 +9,8 @@ from pydantic import Field
 
 from meshloom.core import api
 from meshloom.core.checkpoint.run_folder import RunFolder
+from meshloom.core.training.metrics import append_line
 from meshloom.core.utils.console import log
-from meshloom.core.utils.files import append_line
 
 _LEAST_STEPS = 10
 _DEVIATIONS_PER_MAD = 1.4826

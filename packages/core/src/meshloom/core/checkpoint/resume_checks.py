@@ -5,7 +5,6 @@ from meshloom.core.checkpoint.manifest import RunState, TrainProgress
 from meshloom.core.checkpoint.run_folder import RunFolder
 from meshloom.core.recipe.changes import check_changes, is_allowed
 from meshloom.core.recipe.schema import Recipe
-from meshloom.core.setup.run_setup import RunSetup
 from meshloom.core.utils.console import log
 
 
@@ -51,24 +50,25 @@ def progress_of(recipe: Recipe, data: api.PreparedData, stored: RunState | None)
     return progress
 
 
-def check_resume(setup: RunSetup, data: api.PreparedData, stored: RunState, last_step: int) -> None:
+def check_resume(
+    recipe: Recipe, config: api.Config, data: api.PreparedData, stored: RunState, last_step: int
+) -> None:
     """Refuse changes of the recipe, the model and the data that the user has not allowed."""
-    recipe = setup.recipe
     for change in check_changes(recipe, stored.recipe):
         log.warning("Continuing with a change: %s", change)
-    _check_config(setup, stored)
+    _check_config(recipe, config, stored)
     _check_data(recipe, data, stored)
     _announce(recipe, stored.progress.step, last_step)
 
 
-def _check_config(setup: RunSetup, stored: RunState) -> None:
+def _check_config(recipe: Recipe, new: api.Config, stored: RunState) -> None:
     # Only keys that both have: a newer transformers adds its own.
-    old, new = stored.config, setup.spec.config
+    old = stored.config
     keys = [key for key in old if key in new and not key.endswith("_version")]
     changes = [f"{key}: {old[key]} -> {new[key]}" for key in keys if old[key] != new[key]]
-    if changes and not is_allowed(setup.recipe, "model.config"):
+    if changes and not is_allowed(recipe, "model.config"):
         raise api.UserError(
-            f"The model's config is not that of the run in {setup.recipe.output} "
+            f"The model's config is not that of the run in {recipe.output} "
             f"({api.listing(changes)}). Restore it, choose another output, or go on with "
             "'checkpoint.allow_changes=[model.config]'."
         )

@@ -16,7 +16,6 @@ from meshloom.core.checkpoint import manifest
 from meshloom.core.checkpoint.storage import Storage, open_storage
 from meshloom.core.recipe.schema import Recipe
 from meshloom.core.utils.files import (
-    append_line,
     read_lines,
     replacing,
     write_atomically,
@@ -32,6 +31,8 @@ _OUR_NAMES = ("recipe.yaml", "metrics.jsonl", "spikes.jsonl", "export", "tokeniz
 
 @dataclass(frozen=True)
 class RunFolder:
+    """A run's `output`: its recipe, metrics, checkpoints, tokenizer, export and run.json."""
+
     path: Path
 
     @property
@@ -148,9 +149,6 @@ class RunFolder:
 
     def read_metrics(self) -> list[dict[str, Any]]:
         return read_lines(self.metrics)
-
-    def append_metrics(self, line: Mapping[str, Any]) -> None:
-        append_line(self.metrics, line)
 
     def sync_metrics(self) -> None:
         """Make the lines durable, so that no checkpoint is ahead of them."""

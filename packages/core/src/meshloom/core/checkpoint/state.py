@@ -15,8 +15,8 @@ def local_pieces(
 ) -> list[LocalPiece]:
     """Views of the live tensors, keyed so that no layout shows in them."""
     pieces: list[LocalPiece] = []
-    for shard in model.shards if with_frozen else model.own:
-        name = shard.weight.name
+    for shard in model.params if with_frozen else model.own:
+        name = shard.info.name
         pieces += _boxes(MODEL + name, shard, shard.parameter)
         state = optimizer.state.get(shard.parameter, {}) if optimizer else {}
         for kind, value in state.items():
@@ -46,7 +46,7 @@ def restore_optimizer(
     shards: dict[str, list[LocalParam]] = {}
     dtype = optimizer.defaults.get("state_dtype")
     for shard in model.trainable:
-        shards.setdefault(shard.weight.name, []).append(shard)
+        shards.setdefault(shard.info.name, []).append(shard)
     for prefix in (STATE, SCALAR):
         for key, stored in checkpoint.tensors(prefix).items():
             name, _, kind = key.rpartition("/")

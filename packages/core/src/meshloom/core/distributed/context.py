@@ -23,7 +23,11 @@ _DOWNLOAD_PATIENCE = datetime.timedelta(days=7)
 
 @dataclass(frozen=True)
 class DistContext:
-    """All ranks call the methods that communicate, in the same order."""
+    """This process's connection to the other ranks of its job.
+
+    `all_max`, `all_gather`, `on_main` and `untimed_section` are collective: every rank calls them,
+    in the same order.
+    """
 
     rank_info: RankInfo
     device: torch.device
@@ -31,8 +35,16 @@ class DistContext:
     """Tells the watchdog that this rank is making progress."""
     no_timeout: Callable[[], AbstractContextManager[None]] = nullcontext
     """A block that may take longer than the timeout. Failures of other ranks still end it."""
-    patient: dist.ProcessGroup | None = None
-    """For `gather`. Only the watchdog limits its waits, so that `no_timeout` can lift the limit."""
+    untimed_group: dist.ProcessGroup | None = None
+    """For `all_gather`. Only the watchdog limits its waits, so that `no_timeout` can lift the limit."""
+
+    @property
+    def rank(self) -> int:
+        return self.rank_info.rank
+
+    @property
+    def world_size(self) -> int:
+        return self.rank_info.world_size
 
     @property
     def is_main(self) -> bool:
@@ -41,20 +53,20 @@ class DistContext:
     def all_max(self, *values: float) -> list[float]:
         """For each value, the largest that any rank has."""
         found = torch.tensor(values, dtype=torch.float64)
-        if self.rank_info.world_size > 1:
+        if self.world_size > 1:
             dist.all_reduce(found, dist.ReduceOp.MAX)
         return cast(list[float], found.tolist())
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         """Every rank's value, by rank."""
-        values: list[Any] = [value] * self.rank_info.world_size
-        if self.rank_info.world_size > 1:
-            dist.all_gather_object(values, value, self.patient)
+        values: list[Any] = [value] * self.world_size
+        if self.world_size > 1:
+            dist.all_gather_object(values, value, self.untimed_group)
         return values
 
     @contextmanager
     def untimed_section(self) -> Iterator[None]:
-        """An unhurried block that all leave together: one host may download what another has."""
+        """A block without a timeout that all ranks leave together, such as a download."""
         with self.no_timeout():
             yield
             self.all_gather(None)
@@ -103,8 +115,8 @@ def init_distributed(
             world_size=rank_info.world_size,
             timeout=patience,
         )
-        patient = dist.new_group(backend="gloo", timeout=_DOWNLOAD_PATIENCE)
-        yield DistContext(rank_info, device, watchdog.heartbeat, watchdog.paused, patient)
+        untimed_group = dist.new_group(backend="gloo", timeout=_DOWNLOAD_PATIENCE)
+        yield DistContext(rank_info, device, watchdog.heartbeat, watchdog.paused, untimed_group)
         dist.all_reduce(torch.zeros(1))
     except Exception as error:
         _fail(error, rank_info, watchdog)

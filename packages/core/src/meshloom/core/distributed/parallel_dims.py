@@ -2,6 +2,8 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
 
 from meshloom.core.recipe.sections import ParallelSection
 
@@ -45,8 +47,8 @@ class ParallelDims:
     shares_samples: bool = False
 
     @classmethod
-    def of(cls, sizes: ParallelSection, world_size: int) -> "Layout":
-        """Fill in what the recipe leaves open. `checks.check_layout` says whether it can work."""
+    def of(cls, sizes: ParallelSection, world_size: int) -> Self:
+        """Fill in what the recipe leaves open. `check_layout` says whether it can work."""
         rest = world_size // (sizes.pp * sizes.dp_replicate * sizes.cp * sizes.tp)
         return cls(
             sizes.pp,
@@ -67,7 +69,7 @@ class ParallelDims:
     def world_size(self) -> int:
         return self.pp * self.dp * self.cp * self.tp
 
-    @property
+    @cached_property
     def dp(self) -> int:
         """The groups of ranks that read different examples."""
         return self.dp_replicate * self.dp_shard

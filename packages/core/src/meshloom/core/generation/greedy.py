@@ -4,45 +4,46 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from meshloom.core import api
-from meshloom.core.batching.micro_batch import count_labels, targets_of
+from meshloom.core.batching.micro_batch import MicroBatcher, count_labels
 from meshloom.core.distributed import fsdp
 from meshloom.core.kernels.cross_entropy import Head
-from meshloom.core.loss.predictions import Predictions
-from meshloom.core.training.forward import Forward
-from meshloom.core.training.reference import Onlooker
+from meshloom.core.loss.predictions import HeadPredictions
+from meshloom.core.model.no_grad import NoGradForward
 
 
 class Greedy:
-    """All ranks call it with the same examples, and get the same answer."""
+    """Finds the likeliest token at each label, among the first `vocabulary` tokens."""
 
-    def __init__(self, forward: Forward, vocabulary: int) -> None:
-        self._forward, self._vocabulary = forward, vocabulary
-        self._onlooker = Onlooker(forward.model, forward.logits_per_slice)
+    def __init__(self, forward: NoGradForward, batcher: MicroBatcher, vocabulary: int) -> None:
+        self._forward, self._batcher, self._vocabulary = forward, batcher, vocabulary
 
     def __call__(self, examples: Sequence[api.Example]) -> list[list[int]]:
-        counts = [count_labels(example) for example in examples]
-        starts = np.cumsum([0, *counts[:-1]])
-        numbered = [_numbered(*pair) for pair in zip(examples, starts, strict=True)]
-        batches = self._forward.micro_batches(numbered, training=False)
-        tokens = torch.zeros(sum(counts), dtype=torch.int64)
-        for batch, found in self._onlooker.look(batches, self._likeliest).items():
-            assert isinstance(found, Tensor)
-            tokens[batch.targets.cpu()] = found.cpu()
+        """Return each example's tokens. Collective: all ranks pass and get the same."""
+        # Splitting reorders the examples, so each carries the places of its labels in the result.
+        units, total = [], 0
+        for unit in self._batcher.units(examples):
+            places = range(total, total := total + count_labels(unit))
+            units.append(dataclasses.replace(unit, extras={**unit.extras, "label_places": places}))
+        batches = self._batcher.split(units, training=False)
+        tokens = torch.zeros(total, dtype=torch.int64)
+        for batch, found in self._forward(batches, self._likeliest).items():
+            every = [place for unit in batch.examples for place in unit.extras["label_places"]]
+            tokens[[every[index] for index in batch.label_indices]] = found.cpu()
         fsdp.release(self._forward.model.stages)
         if dist.is_initialized():
             dist.all_reduce(tokens, dist.ReduceOp.MAX)
-        return [own.tolist() for own in tokens.split(counts)]
+        return [own.tolist() for own in tokens.split(list(map(count_labels, examples)))]
 
-    def _likeliest(self, seen: Predictions) -> Tensor:
-        slices = math.ceil(seen.label_count * seen.head.size.vocabulary / seen.logits_per_slice)
-        parts = seen.rows.tensor_split(max(slices, 1))
-        return torch.cat([self._argmax(seen.head, rows) for rows in parts])
+    def _likeliest(self, predictions: HeadPredictions) -> Tensor:
+        head = predictions.head
+        logits = predictions.label_count * head.dims.vocabulary
+        parts = predictions.rows.tensor_split(math.ceil(logits / predictions.logits_per_slice) or 1)
+        return torch.cat([self._argmax(head, rows) for rows in parts])
 
     def _argmax(self, head: Head, rows: Tensor) -> Tensor:
         logits, start = head.layer(rows).float(), head.held.start
@@ -50,12 +51,5 @@ class Greedy:
         own, column = logits.max(1)
         best = head.over_ranks(own.clone(), dist.ReduceOp.MAX)
         # Of equal logits the lowest token wins, as it does without tensor parallelism.
-        tokens = torch.where(own < best, head.size.vocabulary, column + start)
+        tokens = torch.where(own < best, head.dims.vocabulary, column + start)
         return head.over_ranks(tokens, dist.ReduceOp.MIN)
-
-
-def _numbered(example: api.Example, start: int) -> api.Example:
-    """Put each label's place in the answer in its stead: it follows wherever the token is dealt."""
-    is_label = np.roll(targets_of(example) != api.IGNORE, 1)
-    places = np.where(is_label, start + np.cumsum(is_label) - 1, api.IGNORE)
-    return dataclasses.replace(example, labels=places)

@@ -11,9 +11,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from meshloom.core import api
-from meshloom.core.kernels.cpu.attention import causal_mask
-from meshloom.core.kernels.remaking import offer
-from meshloom.core.utils.tensors import compute_dtype
+from meshloom.core.kernels.projections import mark_recomputable
+from meshloom.core.utils.tensors import causal_mask, compute_dtype
 from meshloom.core.utils.torch_private import is_fake
 
 _SMALLEST_BAND, _LARGEST_BAND = 16, 512
@@ -21,29 +20,34 @@ _SMALLEST_BAND, _LARGEST_BAND = 16, 512
 Transfer = Callable[[NDArray[np.integer]], Tensor]
 
 
-class Attention:
-    """For one micro-batch and all layers.
+class PackedCausalAttention:
+    """The attention of one micro-batch, for all layers.
 
-    `places` says where each sequence's tokens lie, and `borrowed` how many of them it takes from
-    another. Those give it keys, and their own outputs are the lender's to compute.
+    Args:
+        positions: For each sequence, where its tokens lie in the micro-batch.
+        shared_prefix_lens: For each sequence, how many leading tokens it shares with another.
+            Those tokens give it keys and values, and the other sequence computes their outputs.
+        transfer: Copies an index array to the device.
+        kernel: The accelerator's kernel. Without one, torch runs a sequence at a time.
     """
 
     def __init__(
         self,
-        places: Sequence[NDArray[np.int64]],
-        borrowed: Sequence[int],
+        positions: Sequence[NDArray[np.int64]],
+        shared_prefix_lens: Sequence[int],
         transfer: Transfer,
         kernel: api.PackedAttention | None = None,
     ) -> None:
         self._kernel, self._transfer = kernel, transfer
         self._masks: dict[tuple[object, ...], Tensor] = {}
-        self._parts = [(at, n) for at, n in zip(places, borrowed, strict=True) if n < len(at)]
-        self._keys = (
-            transfer(np.concatenate([at for at, _ in self._parts])) if any(borrowed) else None
-        )
+        pairs = zip(positions, shared_prefix_lens, strict=True)
+        self._parts = [(at, n) for at, n in pairs if n < len(at)]
+        self._keys = None
+        if any(shared_prefix_lens):
+            self._keys = transfer(np.concatenate([at for at, _ in self._parts]))
 
     @cached_property
-    def _spans(self) -> api.SequenceLengths:
+    def _lengths(self) -> api.SequenceLengths:
         sizes = np.array([(0, 0), *((len(at) - n, len(at)) for at, n in self._parts)]).T
         queries, keys = sizes[:, 1:].tolist()
         return api.SequenceLengths(queries, keys, self._transfer(sizes.cumsum(1)).int())
@@ -81,14 +85,14 @@ class Attention:
         k, v = _gathered(k, self._keys), _gathered(v, self._keys)
         # A dry run keeps the same tensors either way, and would be slow in a kernel's loops.
         if self._kernel and not dropout and not is_fake(q):
-            output = self._kernel(q, k, v, self._spans, scale, window)
+            output = self._kernel(q, k, v, self._lengths, scale, window)
             if output is not None:
                 return output.unsqueeze(0)
         attention = partial(scaled_dot_product_attention, dropout_p=dropout, scale=scale)
         outputs = self._one_by_one(attention, _gathered(q, self._queries), k, v, window)
         if len(outputs) == 1:
             return outputs[0].unsqueeze(0)
-        return offer(_joined(*outputs), _joined, *outputs).unsqueeze(0)
+        return mark_recomputable(_joined(*outputs), _joined, *outputs).unsqueeze(0)
 
     def _one_by_one(
         self, attention: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, window: int | None

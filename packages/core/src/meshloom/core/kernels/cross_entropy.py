@@ -21,23 +21,26 @@ _CPU_COLUMNS = 2048
 
 @dataclass(frozen=True)
 class Head:
-    """The output layer. Under tensor parallelism it holds a slice of the vocabulary."""
+    """The output layer and its loss. Under tensor parallelism, a slice of the vocabulary.
+
+    With `tp`, every method that computes a loss is collective over the tensor ranks.
+    """
 
     layer: Callable[[Tensor], Tensor]
-    size: Dimensions
+    dims: Dimensions
     tp: DeviceMesh | None
 
     @property
     def held(self) -> range:
         ranks, rank = (self.tp.size(), self.tp.get_local_rank()) if self.tp else (1, 0)
-        return even_part(self.size.vocabulary, ranks, rank)
+        return even_part(self.dims.vocabulary, ranks, rank)
 
     def cross_entropy(
         self, hidden: Tensor, targets: Tensor, logits_per_slice: int, *, each: bool = False
     ) -> Tensor:
         """The loss of `hidden` [n, h], summed or for `each` row, with few logits at a time."""
         # From the whole vocabulary, so that all tensor ranks make the same number of slices.
-        logits = len(targets) * self.size.vocabulary / (self.tp.size() if self.tp else 1)
+        logits = len(targets) * self.dims.vocabulary / (self.tp.size() if self.tp else 1)
         slices = max(math.ceil(logits / logits_per_slice), 1)
         layer = self.layer
         if type(layer) is nn.Linear and layer.bias is None:

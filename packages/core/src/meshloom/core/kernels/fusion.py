@@ -1,9 +1,8 @@
 """Give the modules that a family has declared a fused `forward`."""
 
 from functools import partial
-from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from meshloom.core import api
 from meshloom.core.kernels import pointwise, projections
@@ -14,22 +13,17 @@ class _Kernels:
     rotate = staticmethod(pointwise.rotate)
 
 
-def fuse(block: nn.Module, family: api.ModelFamily, declared: api.Shortcuts, remade: bool) -> None:
-    """`remade` must be false if a recomputed region starts between a norm and its projections:
-    the second pass would keep other tensors than the first.
+def fuse(
+    block: nn.Module, family: api.ModelFamily, declared: api.Shortcuts, *, recompute_norms: bool
+) -> None:
+    """Replace the `forward` of the block's norms and MLPs, and let the family fuse the rest.
+
+    `recompute_norms` must be false if a checkpointed region starts between a norm and its
+    projections: the second pass would keep other tensors than the first.
     """
     for module in block.modules():
         if eps := declared.norms.get(type(module)):
-            module.forward = partial(_norm, module, eps, remade)
+            module.forward = partial(pointwise.norm_forward, module, eps, recompute_norms)
         if names := declared.gated_mlps.get(type(module)):
-            module.forward = partial(_gated_mlp, module, names)
+            module.forward = partial(pointwise.mlp_forward, module, names)
     family.fuse(block, _Kernels())
-
-
-def _norm(module: Any, eps: str, remade: bool, hidden: Tensor) -> Tensor:
-    return pointwise.rms_norm(hidden, module.weight, getattr(module, eps), remade=remade)
-
-
-def _gated_mlp(module: nn.Module, names: tuple[str, str, str], hidden: Tensor) -> Tensor:
-    gate, up, down = map(module.get_submodule, names)
-    return projections.project(pointwise.gated(*projections.project(hidden, gate, up)), down)[0]

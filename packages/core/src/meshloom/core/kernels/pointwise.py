@@ -1,22 +1,33 @@
-"""The norm, the gate and the rotation, each keeping only its inputs for the backward pass."""
+"""RMSNorm, SwiGLU and rotary positions. Each keeps only its inputs for the backward pass."""
 
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import silu
 
 from meshloom.core import api
-from meshloom.core.kernels.cpu import gate as native
-from meshloom.core.kernels.remaking import offer
+from meshloom.core.kernels.cpu import native
+from meshloom.core.kernels.projections import mark_recomputable, project
 from meshloom.core.utils.tensors import at_least_fp32, without_autocast
 
 
-def rms_norm(hidden: Tensor, weight: Tensor, eps: float, *, remade: bool) -> Tensor:
-    """With `remade`, a projection of the result computes it again and does not keep it."""
+def norm_forward(module: Any, eps: str, recomputable: bool, hidden: Tensor) -> Tensor:
+    """The fused `forward` of an RMSNorm module, whose attribute `eps` holds its epsilon."""
+    return rms_norm(hidden, module.weight, getattr(module, eps), recomputable=recomputable)
+
+
+def mlp_forward(module: nn.Module, names: tuple[str, str, str], hidden: Tensor) -> Tensor:
+    """The fused `forward` of a SwiGLU MLP, whose gate, up and down layers have these names."""
+    gate, up, down = map(module.get_submodule, names)
+    return project(gated(*project(hidden, gate, up)), down)[0]
+
+
+def rms_norm(hidden: Tensor, weight: Tensor, eps: float, *, recomputable: bool) -> Tensor:
+    """With `recomputable`, a projection of the result computes it again and does not keep it."""
     with without_autocast(hidden):
         normed, inverse = RmsNorm.apply(hidden, weight, eps)  # type: ignore[no-untyped-call]
-    return offer(normed, _normed, hidden, inverse, weight) if remade else normed
+    return mark_recomputable(normed, _normed, hidden, inverse, weight) if recomputable else normed
 
 
 def _normed(hidden: Tensor, inverse: Tensor, weight: Tensor) -> Tensor:
@@ -53,11 +64,11 @@ class RmsNorm(torch.autograd.Function):
 
 def gated(gate: Tensor, up: Tensor) -> Tensor:
     """`silu(gate) * up`."""
-    return offer(Gate.apply(gate, up), _gated, gate, up)  # type: ignore[no-untyped-call]
+    return mark_recomputable(Gate.apply(gate, up), _gated, gate, up)  # type: ignore[no-untyped-call]
 
 
 def _gated(gate: Tensor, up: Tensor) -> Tensor:
-    return native.forward(gate, up) if native.takes(gate, up) else silu(gate).mul_(up)
+    return native.gate_forward(gate, up) if native.takes_gate(gate, up) else silu(gate).mul_(up)
 
 
 class Gate(torch.autograd.Function):
@@ -70,8 +81,8 @@ class Gate(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:
         api.refuse_double_backward()
         gate, up = ctx.saved_tensors
-        if native.takes(gate, up, upstream):
-            return native.backward(gate, up, upstream)
+        if native.takes_gate(gate, up, upstream):
+            return native.gate_backward(gate, up, upstream)
         return torch.ops.aten.silu_backward(upstream, gate).mul_(up), _gated(gate, upstream)
 
 

@@ -2,20 +2,53 @@
 
 The input is read once for all the updates, each update is added in place, and the input's
 gradient is summed in place. The weights are not joined: FSDP and the checkpoints keep each apart.
+
+To save memory, the outputs of RMSNorm and SwiGLU are not stored. They are marked with
+`mark_recomputable`, and the backward pass of the projection that reads them recomputes them.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from meshloom.core import api
-from meshloom.core.kernels.remaking import Remake, offered
 from meshloom.core.utils.tensors import compute_dtype, without_autocast
-from meshloom.core.utils.torch_private import has_hooks
+from meshloom.core.utils.torch_private import has_hooks, version_of, view_base
 
 _FIELDS = 4
+_MARK = "meshloom_recompute"
+
+
+@dataclass(frozen=True)
+class RecomputeMark:
+    """How to compute a tensor again, from tensors that autograd keeps anyway."""
+
+    function: Callable[..., Tensor]
+    """Returns the same values in the same order, in any shape."""
+    sources: tuple[Tensor, ...]
+    version: int
+    """The tensor's version counter when it was marked."""
+
+
+def mark_recomputable(result: Tensor, function: Callable[..., Tensor], *sources: Tensor) -> Tensor:
+    """Mark `result` as equal to `function(*sources)`, and return it."""
+    if result.requires_grad:
+        kept = tuple(source.detach() for source in sources)
+        setattr(result, _MARK, RecomputeMark(function, kept, version_of(result)))
+    return result
+
+
+def _mark_of(tensor: Tensor) -> RecomputeMark | None:
+    """The mark of `tensor`, or of the tensor that it reshapes, unless that has changed since."""
+    for marked in (tensor, view_base(tensor)):
+        mark: RecomputeMark | None = getattr(marked, _MARK, None)
+        if mark and marked is not None and marked.numel() == tensor.numel():
+            in_order = marked.is_contiguous() and tensor.is_contiguous()
+            return mark if in_order and version_of(marked) == mark.version else None
+    return None
 
 
 def project(hidden: Tensor, *layers: nn.Module) -> tuple[Tensor, ...]:
@@ -32,7 +65,7 @@ def grouped(hidden: Tensor, found: Sequence[api.Factors]) -> tuple[Tensor, ...]:
     tensors = [None if tensor is None else tensor.to(dtype) for tensor in given]
     rows, scales = hidden.flatten(0, -2).to(dtype), tuple(one.scale for one in found)
     with without_autocast(hidden):
-        outputs = Projections.apply(rows, offered(hidden), scales, *tensors)  # type: ignore[no-untyped-call]
+        outputs = Projections.apply(rows, _mark_of(hidden), scales, *tensors)  # type: ignore[no-untyped-call]
     return tuple(output.unflatten(0, hidden.shape[:-1]) for output in outputs)
 
 
@@ -60,11 +93,11 @@ def _stacked(layers: Sequence[api.Factors]) -> tuple[Tensor | None, list[int]]:
 
 
 class Projections(torch.autograd.Function):
-    """Takes rows, how to remake them, the scales, and each layer's weight, bias, A and B."""
+    """Takes rows [tokens, in], their mark, the scales, and each layer's weight, bias, A and B."""
 
     @staticmethod
     def forward(
-        ctx: Any, rows: Tensor, remake: Remake | None, scales: Sequence[float], *tensors: Any
+        ctx: Any, rows: Tensor, mark: RecomputeMark | None, scales: Sequence[float], *tensors: Any
     ) -> tuple[Tensor, ...]:
         layers = _layers(tensors, scales)
         stacked, ranks = _stacked(layers)
@@ -75,8 +108,8 @@ class Projections(torch.autograd.Function):
             if layer.b is not None:
                 outputs[-1].addmm_(own, layer.b.T, alpha=layer.scale)
         wanted = ctx.needs_input_grad[3:]
-        kept = () if not any(wanted[::2]) else remake.sources if remake else (rows,)
-        ctx.scales, ctx.remake = scales, remake.function if remake else None
+        kept = () if not any(wanted[::2]) else mark.sources if mark else (rows,)
+        ctx.scales, ctx.recompute = scales, mark.function if mark else None
         ctx.save_for_backward(low, *tensors, *kept)
         return tuple(outputs)
 
@@ -87,7 +120,7 @@ class Projections(torch.autograd.Function):
         layers, kept = _layers(saved, ctx.scales), saved[len(ctx.scales) * _FIELDS :]
         rows: Any = None
         if kept:
-            whole = ctx.remake(*kept) if ctx.remake else kept[0]
+            whole = ctx.recompute(*kept) if ctx.recompute else kept[0]
             rows = whole.reshape(len(low), layers[0].weight.shape[1]).to(low.dtype)
         stacked, ranks = _stacked(layers)
         pairs = list(zip(layers, upstream, strict=True))

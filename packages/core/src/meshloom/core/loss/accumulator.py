@@ -1,4 +1,4 @@
-"""What happens at the end of each stage's forward pass, and the sums that a step collects."""
+"""The sums that a step collects over its micro-batches."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,18 +6,28 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn.functional import pad
 
 from meshloom.core import api
 from meshloom.core.batching.micro_batch import PackedBatch
 from meshloom.core.distributed.parallel_dims import ParallelDims
 from meshloom.core.kernels.cross_entropy import Head
 from meshloom.core.loss.balance import Route, balance_loss
-from meshloom.core.loss.predictions import Guidance, Predictions
+from meshloom.core.loss.predictions import HeadPredictions, ReferenceOutput
 
 _REPLICA_TOLERANCE = 1e-3
-_FIXED = 5
-"""The fields of `StepStats` before the experts' loads."""
+
+
+@dataclass(frozen=True)
+class LossSpec:
+    """What every step of a run computes its loss from."""
+
+    function: api.Loss
+    recorded: Sequence[str]
+    """The names of the objective's own sums."""
+    dims: api.Dimensions
+    routed_layers: Sequence[int]
+    """The positions of the blocks that have experts."""
+    logits_per_slice: int
 
 
 @dataclass(frozen=True)
@@ -26,11 +36,13 @@ class StepStats:
 
     loss: float
     weight: float
+    """What the objective divides its loss by, such as the number of labels."""
     balance: float
+    """The load-balancing loss."""
     computed_tokens: int
     """With each shared prefix once."""
-    pairs: int
-    """How often one of them attends to another."""
+    attended_pairs: int
+    """How often one of those tokens attends to another."""
     expert_load: list[list[float]]
     """Tokens, by layer with experts and by expert."""
     recorded: dict[str, float]
@@ -38,75 +50,63 @@ class StepStats:
 
 
 class LossAccumulator:
-    """One pass over a step's micro-batches.
+    """Adds up the losses of one pass over a global batch. The sums stay on the device.
 
-    Each loss is multiplied by `factor` before its backward. A pipeline sets `capacity`, the
-    fixed number of tokens that stages send to each other.
+    Args:
+        spec: The objective's function, and the model's sizes.
+        batches: This rank's micro-batches.
+        references: The output of the reference model or the teacher, by micro-batch.
+        factor: Multiplies each loss before its backward pass.
+        weight_per_label: The objective's weight over the number of labels, because the
+            load-balancing loss is a mean over labels.
     """
 
     def __init__(
         self,
-        objective: api.Loss,
-        size: api.Dimensions,
-        routed_layers: list[int],
-        logits_per_slice: int,
-        device: torch.device,
-        factor: float = 1.0,
-        recorded: Sequence[str] = (),
+        spec: LossSpec,
+        batches: Sequence[PackedBatch],
+        references: Mapping[PackedBatch, ReferenceOutput],
+        factor: float,
+        weight_per_label: float,
     ) -> None:
-        self._objective, self._size, self._routed_layers = objective, size, routed_layers
-        self._logits_per_slice, self._factor = logits_per_slice, factor
-        self._recorded, self._own = recorded, _FIXED + len(routed_layers) * size.experts
-        self._sums = torch.zeros(self._own + len(recorded), device=device)
-        self.guidance: Mapping[PackedBatch, Guidance] = {}
-        self.balance_scale = 1.0
-        """The objective's weight for each label: the balancing loss is a mean over labels."""
-        self._tokens = self._pairs = self.capacity = 0
+        self.objective = spec.function
+        self._spec, self._batches, self._references = spec, batches, references
+        self._factor, self._weight_per_label = factor, weight_per_label
+        self._coords, device = batches[0].meshes.coords, batches[0].input_ids.device
+        self._loss, self._weight, self._balance = (torch.zeros((), device=device) for _ in range(3))
+        self._expert_load = torch.zeros(len(spec.routed_layers), spec.dims.experts, device=device)
+        self._recorded = torch.zeros(len(spec.recorded), device=device)
 
-    def count(self, batches: Sequence[PackedBatch]) -> None:
-        at = batches[0].meshes.coords
-        if at.pp == at.cp == at.tp == 0:
-            self._tokens = sum(batch.computed_tokens for batch in batches)
-            self._pairs = sum(batch.pairs for batch in batches)
-
-    def balance(self, routes: dict[int, Route], batch: PackedBatch) -> Tensor:
-        """The balancing loss of a stage's layers, as a tensor of one element."""
-        total = self._sums.new_zeros(1)
+    def add_balance_loss(self, routes: Mapping[int, Route], batch: PackedBatch) -> Tensor:
+        """Add the load-balancing loss of a stage's layers, and return it with the shape [1]."""
+        total, layers = self._balance.new_zeros(1), self._spec.routed_layers
         for layer, route in routes.items():
-            loss, load = balance_loss(route, batch, self._size)
-            total = total + loss * self.balance_scale / len(self._routed_layers)
-            start = _FIXED + self._routed_layers.index(layer) * len(load)
-            self._sums[start : start + len(load)] += load
-        self._sums[2:3] += total.detach()
+            loss, load = balance_loss(route, batch, self._spec.dims)
+            total = total + loss * self._weight_per_label / len(layers)
+            self._expert_load[layers.index(layer)] += load
+        self._balance += total.detach()[0]
         return total
 
-    def hand_over(self, hidden: Tensor, balance: Tensor) -> tuple[Tensor, Tensor]:
-        """What a stage sends on. Only the message is padded; the next stage cuts it back."""
-        hidden = pad(hidden, (0, 0, 0, self.capacity - hidden.shape[1]))
-        if torch.is_grad_enabled():
-            # A stage with nothing to train must still take part in the backward pass.
-            hidden, balance = hidden.requires_grad_(), balance.requires_grad_()
-        return hidden, balance
+    def predictions(self, hidden: Tensor, head: Head, batch: PackedBatch) -> HeadPredictions:
+        """What the objective gets for one micro-batch."""
+        slice_size, reference = self._spec.logits_per_slice, self._references.get(batch)
+        return HeadPredictions(hidden, head, batch, slice_size, reference, self._record)
 
-    def loss(self, hidden: Tensor, head: Head, balance: Tensor, batch: PackedBatch) -> Tensor:
-        """The number whose gradient is wanted."""
+    def _record(self, name: str, total: Tensor) -> None:
+        if self._coords.tp == 0:
+            self._recorded[self._spec.recorded.index(name)] += total.detach()
 
-        def record(name: str, total: Tensor) -> None:
-            if batch.meshes.coords.tp == 0:
-                self._sums[self._own + self._recorded.index(name)] += total.detach()
-
-        guidance = self.guidance.get(batch)
-        predictions = Predictions(hidden, head, batch, self._logits_per_slice, guidance, record)
-        loss, weight = self._objective(predictions, batch)
-        if batch.meshes.coords.tp == 0:  # every tensor rank has the same loss
-            self._sums[0] += loss.detach()
-            self._sums[1] += weight
-        return (loss + self._size.balance_coefficient * balance.sum()) * self._factor
+    def add_loss(self, loss: Tensor, weight: float, balance: Tensor) -> Tensor:
+        """Add what the objective returned, and return the scalar to differentiate."""
+        if self._coords.tp == 0:  # every tensor rank has the same loss
+            self._loss += loss.detach()
+            self._weight += weight
+        return (loss + self._spec.dims.balance_coefficient * balance.sum()) * self._factor
 
     def check_replicas(self, layout: ParallelDims) -> None:
-        """Ranks that differ only in their data-parallel place ran the same samples."""
+        """Raise unless all data-parallel ranks have the same loss. Collective."""
         losses = [torch.zeros(1) for _ in range(layout.world_size)]
-        dist.all_gather(losses, self._sums[:1].cpu())
+        dist.all_gather(losses, self._loss.view(1).cpu())
         by_dp = [0.0] * layout.dp
         for rank, loss in enumerate(losses):
             by_dp[layout.coordinates(rank).dp] += loss.item()
@@ -117,13 +117,19 @@ class LossAccumulator:
                 "different weights or images, or one of the devices is faulty."
             )
 
-    def totals(self) -> StepStats:
-        """Add up over all ranks, which call this together."""
-        sums = self._sums.cpu().double()
-        sums[3], sums[4] = self._tokens, self._pairs
+    def all_reduce(self) -> StepStats:
+        """Add up the sums of all ranks. Collective."""
+        at = self._coords
+        own = self._batches if at.pp == at.cp == at.tp == 0 else ()
+        counts = sum(b.computed_tokens for b in own), sum(b.attended_pairs for b in own)
+        scalars = torch.stack([self._loss, self._weight, self._balance])
+        parts = scalars, self._expert_load.flatten(), self._recorded
+        on_host = torch.cat(parts).cpu().double()
+        sums = torch.cat([on_host, on_host.new_tensor(counts)])
         if dist.is_initialized():
             dist.all_reduce(sums)
-        loss, weight, balance, tokens, pairs = sums[:_FIXED].tolist()
-        load = sums[_FIXED : self._own].view(len(self._routed_layers), self._size.experts)
-        recorded = dict(zip(self._recorded, sums[self._own :].tolist(), strict=True))
-        return StepStats(loss, weight, balance, int(tokens), int(pairs), load.tolist(), recorded)
+        scalars, load, recorded, counted = sums.split([*map(len, parts), len(counts)])
+        (loss, weight, balance), (tokens, pairs) = scalars.tolist(), counted.long().tolist()
+        by_name = dict(zip(self._spec.recorded, recorded.tolist(), strict=True))
+        by_layer = load.view(self._expert_load.shape).tolist()
+        return StepStats(loss, weight, balance, tokens, pairs, by_layer, by_name)

@@ -5,13 +5,9 @@ over a whole batch would change with the micro-batch size, and one over all laye
 pipeline. An example counts as much as it has labels, like its cross-entropy.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
-
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from meshloom.core.api import Dimensions
@@ -21,45 +17,24 @@ Route = tuple[Tensor, Tensor]
 """A router's logits [tokens, experts] and its choices [tokens, k]."""
 
 
-class Routing:
-    """Collects what a stage's routers decide."""
-
-    def __init__(self) -> None:
-        self._routes: dict[int, Route] | None = None
-
-    @contextmanager
-    def recording(self) -> Iterator[dict[int, Route]]:
-        """Routers also run when a block is recomputed; only the first pass is recorded."""
-        self._routes = {}
-        try:
-            yield self._routes
-        finally:
-            self._routes = None
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def record(self, layer: int, router: nn.Module, args: Any, output: tuple[Tensor, ...]) -> None:
-        if self._routes is not None:
-            self._routes[layer] = output[0], output[-1]
-
-
-def balance_loss(route: Route, batch: PackedBatch, size: Dimensions) -> tuple[Tensor, Tensor]:
+def balance_loss(route: Route, batch: PackedBatch, dims: Dimensions) -> tuple[Tensor, Tensor]:
     """This rank's part of one layer's loss sum, and how many tokens each expert got.
 
     For one example the loss is experts * sum(share of the choices * mean probability).
     It is 1 when the load is even.
     """
     logits, chosen = route
-    if (places := batch.place_of_token) is not None:
-        logits, chosen = logits[places], chosen[places]
+    if (positions := batch.position_of_token) is not None:
+        logits, chosen = logits[positions], chosen[positions]
     rows = batch.row_of_token
-    counts = torch.zeros(len(batch.row_sizes), size.experts, device=logits.device)
-    cells = (rows.unsqueeze(1) * size.experts + chosen).flatten()
+    counts = torch.zeros(len(batch.row_sizes), dims.experts, device=logits.device)
+    cells = (rows.unsqueeze(1) * dims.experts + chosen).flatten()
     counts.view(-1).index_add_(0, cells, counts.new_ones(len(cells)))
     load = (counts * batch.row_is_real.unsqueeze(1)).sum(0)
     if batch.meshes.cp:
         dist.all_reduce(counts, group=batch.meshes.cp.get_group())
-    factor = size.experts * batch.row_labels / (batch.row_sizes**2 * chosen.shape[1])
-    scores = logsigmoid(logits.float()) if size.sigmoid_router else logits.float()
+    factor = dims.experts * batch.row_labels / (batch.row_sizes**2 * chosen.shape[1])
+    scores = logsigmoid(logits.float()) if dims.sigmoid_router else logits.float()
     loss = (scores.softmax(-1) * (counts * factor.unsqueeze(1))[rows]).sum()
     # Every tensor rank routes the same tokens.
     return loss / batch.meshes.layout.tp, load / batch.meshes.layout.tp

@@ -14,26 +14,26 @@ from meshloom.core.kernels.cross_entropy import DistillationHead, Head
 
 @dataclass(frozen=True)
 class TeacherOutput:
-    """A teacher's view of a micro-batch. Its logits are formed a slice at a time, from these."""
+    """A teacher's hidden states [labels, hidden] and its head, which give its logits in slices."""
 
     rows: Tensor
     head: Callable[[Tensor], Tensor]
 
 
-Guidance = Tensor | TeacherOutput | None
-"""What another model made of a micro-batch: its log-probabilities, or a lesson."""
+ReferenceOutput = Tensor | TeacherOutput
+"""A reference model's log-probability of each document of a micro-batch, or a teacher's output."""
 
 
 @dataclass(frozen=True)
-class Predictions:
-    """Implements `api.Predictions`."""
+class HeadPredictions:
+    """Implements `api.Predictions`, from the hidden states [1, tokens, hidden] and the head."""
 
     hidden: Tensor
     head: Head
     batch: PackedBatch
     logits_per_slice: int
-    guidance: Guidance
-    record: Callable[[str, Tensor], None]
+    reference: ReferenceOutput | None = None
+    record: Callable[[str, Tensor], None] = lambda name, total: None
 
     @property
     def label_count(self) -> int:
@@ -45,7 +45,7 @@ class Predictions:
 
     @property
     def rows(self) -> Tensor:
-        """The hidden states that predict a label."""
+        """The hidden states that predict a label: [labels, hidden]."""
         return self.hidden.squeeze(0).index_select(0, self.batch.labelled)
 
     def cross_entropy(self) -> Tensor:
@@ -68,14 +68,14 @@ class Predictions:
         return self.batch.document_labels
 
     def reference_log_probabilities(self) -> Tensor:
-        if not isinstance(self.guidance, torch.Tensor):
+        if not isinstance(self.reference, torch.Tensor):
             raise api.RunError("The objective asks for a reference, and must set needs_reference.")
-        return self.guidance
+        return self.reference
 
     def divergence(self, temperature: float) -> Tensor:
-        if not isinstance(lesson := self.guidance, TeacherOutput):
+        if not isinstance(teacher := self.reference, TeacherOutput):
             raise api.RunError("The objective asks for a teacher, and must name a teacher_source.")
         own = self.head
-        head = DistillationHead(own.layer, own.size, own.tp, lesson.head, temperature)
+        head = DistillationHead(own.layer, own.dims, own.tp, teacher.head, temperature)
         # The teacher's logits lie beside the student's.
-        return head.cross_entropy(self.rows, lesson.rows, self.logits_per_slice // 2)
+        return head.cross_entropy(self.rows, teacher.rows, self.logits_per_slice // 2)

@@ -31,7 +31,7 @@ _EXAMPLES_PER_READ = 16
 
 
 @dataclass(frozen=True)
-class ActivationObserver:
+class Calibration:
     """Implements `api.ActivationObserver`."""
 
     spec: api.ModelSpec
@@ -57,7 +57,7 @@ class ActivationObserver:
         model = self._model()
         for name in functions:
             model.get_submodule(name).register_forward_pre_hook(partial(show, name))
-        with torch.no_grad(), self._showing_images(model, batch):
+        with torch.no_grad(), self._with_images(model, batch):
             hidden = family.forward(model, batch)
             if family.anatomy.head in functions.keys() - results:
                 show(family.anatomy.head, None, (hidden,))
@@ -66,14 +66,14 @@ class ActivationObserver:
             dist.broadcast_object_list(shared, src=0, device=torch.device("cpu"))
         return shared[0]
 
-    def _showing_images(self, model: nn.Module, batch: PackedBatch) -> AbstractContextManager[None]:
+    def _with_images(self, model: nn.Module, batch: PackedBatch) -> AbstractContextManager[None]:
         if not isinstance(family := self.spec.family, api.VisionFamily):
             return nullcontext()
         blocks = dict(enumerate(model.get_submodule(family.anatomy.blocks).children()))
         vision_inputs = VisionInputs(family, self.spec.config, StagePlan(0, True, True, {}))
         vision_inputs.connect(blocks)
         blocks[0].register_forward_pre_hook(on_hidden(vision_inputs.embed), with_kwargs=True)
-        return vision_inputs.showing(vision_inputs.look(model, batch), batch)
+        return vision_inputs.inserting(vision_inputs.encode(model, batch), batch)
 
     def _first_examples(self, tokens: int) -> list[api.Example]:
         examples = []

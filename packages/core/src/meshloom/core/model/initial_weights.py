@@ -9,10 +9,11 @@ from meshloom.core import api
 from meshloom.core.model import key_mapping, sources
 from meshloom.core.model.meta_model import build_meta_model
 from meshloom.core.model.parameters import ParamInfo, param_infos
-from meshloom.core.model.random_init import RandomTensor, derive_seed
+from meshloom.core.model.random_init import RandomTensor
 from meshloom.core.recipe import registry
 from meshloom.core.recipe.sections import ModelSection
 from meshloom.core.utils.console import log
+from meshloom.core.utils.tensors import derive_seed
 
 
 @dataclass(frozen=True)

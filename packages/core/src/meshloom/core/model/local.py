@@ -1,9 +1,11 @@
-"""The model as one rank holds it."""
+"""The model as one rank holds it: its stages, its parameter shards and their gradients."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
@@ -38,7 +40,7 @@ def fill(target: Tensor, placement: Placement, source: api.LazyTensor) -> None:
 class LocalParam:
     """A rank's part of one parameter."""
 
-    weight: ParamInfo
+    info: ParamInfo
     parameter: nn.Parameter
     placement: Placement
     copies: int
@@ -49,27 +51,34 @@ class LocalParam:
 
 @dataclass(frozen=True)
 class LocalModel:
+    """One rank's stages and parameters. `parallelize.assemble` builds it, and `load` fills it."""
+
     spec: api.ModelSpec
     meshes: Meshes
     stages: list[Stage]
-    shards: list[LocalParam]
+    params: list[LocalParam]
     device: torch.device
     compute_dtype: torch.dtype
     own_dropout: bool
+    """Whether the dropout in the model's config is on."""
+
+    @property
+    def dims(self) -> api.Dimensions:
+        return self.stages[0].dims
 
     @property
     def trainable(self) -> list[LocalParam]:
-        return [shard for shard in self.shards if shard.weight.trainable]
+        return [shard for shard in self.params if shard.info.trainable]
 
     @property
     def own(self) -> list[LocalParam]:
         """What every checkpoint holds: also the frozen parameters that transforms added."""
-        return [shard for shard in self.shards if shard.weight.is_own]
+        return [shard for shard in self.params if shard.info.is_own]
 
     def load(self, weights: api.Weights, heartbeat: Callable[[], None] = lambda: None) -> None:
         """Read this rank's part of each parameter. `heartbeat` is called after each."""
-        for shard in self.shards:
-            values, codec = weights[shard.weight.name], shard.weight.codec
+        for shard in self.params:
+            values, codec = weights[shard.info.name], shard.info.codec
             fill(shard.parameter, shard.placement, codec.encoded(values) if codec else values)
             heartbeat()
 
@@ -87,3 +96,51 @@ class LocalModel:
         return torch.autocast(
             self.device.type, self.compute_dtype if mixed else None, mixed, cache_enabled=False
         )
+
+    def sync_gradients(self) -> None:
+        """Sum the gradients that FSDP does not: over tensor ranks, and of tied ends. Collective."""
+        if self.meshes.tp:
+            unsplit = [shard for shard in self.trainable if not shard.info.rule.split]
+            _sum_together(_gradients(unsplit), self.meshes.tp.get_group())
+        tied = [shard for shard in self.trainable if shard.on_both_ends]
+        for name in dict.fromkeys(shard.info.name for shard in tied):
+            here, *others = _gradients([shard for shard in tied if shard.info.name == name])
+            if others:  # a V-shaped schedule has both ends on one rank
+                others[0].copy_(here.add_(others[0]))
+            else:
+                dist.all_reduce(here, group=self.meshes.pipeline_ends)
+
+    def grad_norm(self) -> float:
+        """The L2 norm of the whole model's gradient, the same on every rank. Collective."""
+        # Row by row: one fp32 sum over millions of values loses digits, differently on each layout.
+        squares = [
+            torch.linalg.vector_norm(gradient, dim=-1).square().sum() / shard.copies
+            for shard in self.trainable
+            for gradient in _gradients([shard])
+        ]
+        total = (torch.stack(squares).cpu() if squares else torch.zeros(1)).double().sum()
+        if dist.is_initialized():
+            dist.all_reduce(total)
+        return math.sqrt(total.item())
+
+    def scale_gradients(self, factor: float) -> None:
+        if factor != 1:
+            for gradient in _gradients(self.trainable):
+                gradient.mul_(factor)
+
+    def zero_grad(self) -> None:
+        for shard in self.trainable:
+            shard.parameter.grad = None
+
+
+def _gradients(shards: Sequence[LocalParam]) -> list[Tensor]:
+    return [local_tensor(s.parameter.grad) for s in shards if s.parameter.grad is not None]
+
+
+def _sum_together(tensors: list[Tensor], group: dist.ProcessGroup) -> None:
+    if not tensors:
+        return
+    flat = torch.cat([tensor.flatten() for tensor in tensors])
+    dist.all_reduce(flat, group=group)
+    for tensor, summed in zip(tensors, flat.split([t.numel() for t in tensors]), strict=True):
+        tensor.copy_(summed.view_as(tensor))

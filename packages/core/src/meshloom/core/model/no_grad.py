@@ -1,53 +1,43 @@
-"""Run a step's micro-batches through the model, one after the other."""
+"""A forward pass without gradients and without a loss, on any layout."""
 
-import math
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
+from torch import Tensor
 
 from meshloom.core.batching.micro_batch import PackedBatch
-from meshloom.core.distributed import fsdp
-from meshloom.core.loss.accumulator import LossAccumulator
+from meshloom.core.kernels.cross_entropy import Head
+from meshloom.core.loss.predictions import HeadPredictions
 from meshloom.core.model.local import LocalModel
-from meshloom.core.model.parameters import param_infos
+from meshloom.core.model.pipeline import Pipeline
+
+T = TypeVar("T")
 
 
-class Engine(Protocol):
-    def run(self, batches: Sequence[PackedBatch], run: LossAccumulator) -> None:
-        """Forward each micro-batch and, where gradients are enabled, backward."""
+class NoGradForward:
+    """Runs a model in evaluation mode, for a reference model, a teacher or generation."""
 
+    def __init__(self, model: LocalModel, logits_per_slice: int) -> None:
+        self.model, self._logits_per_slice = model, logits_per_slice
+        # Not the training pipeline, or its schedule would be built twice in every step.
+        self._pipeline = Pipeline(model) if model.meshes.pp else None
 
-class Accumulation:
-    """The engine without a pipeline."""
+    def __call__(
+        self, batches: Sequence[PackedBatch], keep: Callable[[HeadPredictions], T]
+    ) -> dict[PackedBatch, T]:
+        """Return `keep` of each micro-batch's predictions: empty but on the last stage. Collective."""
+        kept: dict[PackedBatch, T] = {}
 
-    def __init__(self, model: LocalModel) -> None:
-        self._model = model
-        self._hold = _has_room_for_whole_gradients(model)
+        def on_output(hidden: Tensor, head: Head, batch: PackedBatch) -> None:
+            kept[batch] = keep(HeadPredictions(hidden, head, batch, self._logits_per_slice))
 
-    def run(self, batches: Sequence[PackedBatch], run: LossAccumulator) -> None:
-        (stage,) = self._model.stages
-        for batch in batches:
-            with self._model.autocast():
-                loss = stage(batch=batch, run=run)
-            if torch.is_grad_enabled():
-                last = batch is batches[-1]
-                fsdp.before_backward(stage, self._model.meshes, last=last, hold=self._hold)
-                loss.backward()
-
-
-def engine_of(model: LocalModel) -> Engine:
-    if not model.meshes.pp:
-        return Accumulation(model)
-    from meshloom.core.model.pipeline import Pipeline  # slow to import
-
-    return Pipeline(model)
-
-
-def _has_room_for_whole_gradients(model: LocalModel) -> bool:
-    """Below ZeRO stage 2, or when they are no larger than a shard of the model, as with LoRA."""
-    layout = model.meshes.layout
-    sizes = [(math.prod(w.rule.shape), w.trainable) for w in param_infos(model.spec)]
-    trained = sum(size for size, trainable in sizes if trainable)
-    small = trained * layout.shards <= sum(size for size, _ in sizes)
-    return not layout.cpu_offload and (layout.zero_stage < 2 or small)
+        self.model.set_training(False)
+        with torch.no_grad():
+            if self._pipeline:
+                self._pipeline.run(batches, on_output=on_output)
+            else:
+                with self.model.autocast():
+                    for batch in batches:
+                        self.model.stages[0](batch=batch, on_output=on_output)
+        return kept

@@ -1,4 +1,4 @@
-"""Turn a blueprint into one rank's part of the model. This file fixes the order of the steps."""
+"""Turn a `ModelSpec` into one rank's part of the model. This file fixes the order of the steps."""
 
 import copy
 import operator
@@ -54,8 +54,8 @@ def parallelize(
         # Compiled by torch 2.11, the fused operations would give zero gradients.
         if options.fuse and not options.compile and not stage.plan.splits_backward:
             for position, block in stage.blocks.items():
-                remade = plans[index].blocks[position] != "selective"
-                fuse(block, spec.family, spec.shortcuts, remade)
+                is_selective = plans[index].blocks[position] == "selective"
+                fuse(block, spec.family, spec.shortcuts, recompute_norms=not is_selective)
         _add_model_parallelism(stage, meshes)
         _compile_and_recompute(stage, options.compile)
         for block in stage.tower_blocks if options.recompute_tower else ():
@@ -100,7 +100,7 @@ def _add_model_parallelism(stage: Stage, meshes: Meshes) -> None:
     for block in stage.blocks.values():
         tensor_parallel.split_block(block, anatomy, meshes.tp)
     if stage.plan.first:
-        held = placement.even_part(stage.size.vocabulary, meshes.layout.tp, meshes.coords.tp)
+        held = placement.even_part(stage.dims.vocabulary, meshes.layout.tp, meshes.coords.tp)
         tensor_parallel.split_embedding(
             stage.model.get_submodule(anatomy.embedding), held, meshes.tp
         )

@@ -9,10 +9,9 @@ from torch.distributed import pipelining
 
 from meshloom.core.batching.micro_batch import PackedBatch
 from meshloom.core.distributed import fsdp
-from meshloom.core.loss.accumulator import LossAccumulator
 from meshloom.core.model.local import LocalModel
 from meshloom.core.model.stage import Stage
-from meshloom.core.utils.torch_private import IndexedStage
+from meshloom.core.utils.torch_private import CAN_SPLIT_BACKWARD, IndexedStage
 
 _SINGLE = {"gpipe": pipelining.ScheduleGPipe, "1f1b": pipelining.Schedule1F1B}
 _MULTIPLE = {
@@ -21,12 +20,10 @@ _MULTIPLE = {
     "zbv": pipelining.ScheduleZBVZeroBubble,
     "dualpipev": pipelining.ScheduleDualPipeV,
 }
-# Earlier releases can count a weight's gradient twice, and 2.11 takes only tensors as arguments.
-_CAN_SPLIT_BACKWARD = torch.__version__ >= "2.13"
 
 
 class Pipeline:
-    """The engine for `parallel.pp` above 1.
+    """Runs micro-batches through the stages of all ranks, for `parallel.pp` above 1.
 
     Every stage has the micro-batches, so only hidden states travel. A schedule fixes their
     size and the number of micro-batches, and is built again when either changes.
@@ -36,10 +33,13 @@ class Pipeline:
         self._model = model
         self._shape: tuple[int, int, bool] | None = None
         self._schedule: Any = None
-        self._batches: Sequence[PackedBatch] = ()
-        self._pass: LossAccumulator | None = None
+        self._arguments: list[dict[str, Any]] = []
 
-    def run(self, batches: Sequence[PackedBatch], run: LossAccumulator) -> None:
+    def run(self, batches: Sequence[PackedBatch], **arguments: Any) -> None:
+        """Forward each micro-batch and, where gradients are enabled, backward. Collective.
+
+        `arguments` go to `Stage.forward`.
+        """
         # Building a schedule drops gathered weights, and only some data-parallel ranks may build
         # one now. All must start alike, or they would gather different things.
         fsdp.release(self._model.stages)
@@ -47,11 +47,11 @@ class Pipeline:
         longest = max(batch.tokens_between_blocks for batch in batches)
         # Round up, by at most an eighth, so that most steps can reuse the schedule.
         grain = 1 << max(longest.bit_length() - 4, 0)
-        run.capacity = -(-longest // grain) * grain
-        if self._shape != (shape := (len(batches), run.capacity, training)):
+        capacity = -(-longest // grain) * grain
+        if self._shape != (shape := (len(batches), capacity, training)):
             self._schedule = None  # its buffers go first
             self._schedule, self._shape = self._build(*shape), shape
-        self._batches, self._pass = batches, run
+        self._arguments = [{"batch": batch, "pad_to": capacity, **arguments} for batch in batches]
         step = self._schedule.step if training else self._schedule.eval
         # The schedule wants targets to split; the last stage returns the loss itself.
         step(target=torch.empty(len(batches)), return_outputs=False)
@@ -69,10 +69,10 @@ class Pipeline:
             return torch.empty(shape, dtype=dtype, device="meta", requires_grad=training)
 
         def message(blocks_done: int) -> tuple[Tensor, Tensor]:
-            shape = stage.message_rows(blocks_done), capacity, stage.size.hidden
+            shape = stage.message_rows(blocks_done), capacity, stage.dims.hidden
             return example(*shape, dtype=stage.hidden_dtype), example(1)
 
-        meshes, splits = self._model.meshes, stage.plan.splits_backward and _CAN_SPLIT_BACKWARD
+        meshes, splits = self._model.meshes, stage.plan.splits_backward and CAN_SPLIT_BACKWARD
         assert meshes.pp
         return IndexedStage(
             stage,
@@ -84,6 +84,6 @@ class Pipeline:
             group=meshes.pp.get_group(),
             # With a `dw_builder`, torch does all the work in the first half of a backward pass.
             dw_builder=None if splits else lambda: lambda: None,
-            arguments=lambda index: {"batch": self._batches[index], "run": self._pass},
+            arguments=lambda index: self._arguments[index],
             context=self._model.autocast,
         )

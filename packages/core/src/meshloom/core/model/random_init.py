@@ -4,18 +4,13 @@ import math
 from dataclasses import dataclass
 
 import torch
-import xxhash
 
 from meshloom.core.api import Box, Init, LazyTensor
+from meshloom.core.utils.tensors import derive_seed
 
 # Each run of rows of about this many values has its own seed, so a rank draws only the runs
 # that it touches. Changing the number changes every seeded model.
 _VALUES_PER_DRAW = 1 << 18
-
-
-def derive_seed(*parts: object) -> int:
-    """A seed that depends on `parts` alone: not on the process, the layout or earlier draws."""
-    return xxhash.xxh3_64_intdigest("/".join(map(str, parts)).encode()) >> 1
 
 
 @dataclass

@@ -4,12 +4,14 @@ The model keeps its own forward. What other stages run is replaced with modules 
 nothing, and the hidden state is swapped in before the first block.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.nn.functional import pad
 
 from meshloom.core import api
 from meshloom.core.batching.micro_batch import PackedBatch
@@ -17,9 +19,12 @@ from meshloom.core.distributed.pipeline_stages import StagePlan
 from meshloom.core.distributed.tensor_parallel import on_hidden
 from meshloom.core.kernels.cross_entropy import Head
 from meshloom.core.loss.accumulator import LossAccumulator
-from meshloom.core.loss.balance import Routing
+from meshloom.core.loss.balance import Route
 from meshloom.core.model.parameters import on_stage, submodule
 from meshloom.core.model.vision import VisionInputs
+
+OnOutput = Callable[[Tensor, Head, PackedBatch], None]
+"""Takes the final hidden states [1, tokens, hidden] of a pass that computes no loss."""
 
 
 class _Skip(nn.Module):
@@ -52,7 +57,15 @@ class _Exit(nn.Module):
 
 
 class Stage(nn.Module):
-    """Takes over `model`, which must be a copy of the blueprint's."""
+    """One pipeline stage, from a micro-batch to its loss or to the next stage's input.
+
+    Args:
+        model: A copy of `spec.module`, which the stage takes over.
+        spec: The model's description.
+        plan: The blocks that this stage runs.
+        tp: The tensor-parallel ranks, if there are several.
+        hidden_dtype: The dtype of the residual stream.
+    """
 
     def __init__(
         self,
@@ -64,21 +77,19 @@ class Stage(nn.Module):
     ) -> None:
         super().__init__()
         self.model, self.family, self.plan, self.tp = model, spec.family, plan, tp
-        self.size = self.family.dimensions(spec.config)
+        self.dims = self.family.dimensions(spec.config)
         self.hidden_dtype = hidden_dtype
-        self.routing = Routing()
         self.tower, self.vision_inputs = None, None
         if isinstance(self.family, api.VisionFamily):
-            self.tower, self.vision_inputs = (
-                self.family.tower,
-                VisionInputs(self.family, spec.config, plan),
-            )
+            self.tower = self.family.tower
+            self.vision_inputs = VisionInputs(self.family, spec.config, plan)
+        self._routes: dict[int, Route] | None = None
         self._received: Tensor | None = None
         self._remove_other_stages()
 
     def _remove_other_stages(self) -> None:
         anatomy = self.family.anatomy
-        blank = _Blank(self.size.hidden, self.hidden_dtype)
+        blank = _Blank(self.dims.hidden, self.hidden_dtype)
         stand_ins: dict[str, nn.Module] = {
             **dict.fromkeys((anatomy.embedding, *anatomy.positions), blank),
             **{f"{anatomy.blocks}.{i}": _Skip() for i in range(len(self._all_blocks))},
@@ -120,7 +131,7 @@ class Stage(nn.Module):
         return [*self.tower_blocks, *map(self.model.get_submodule, names)]
 
     def message_rows(self, blocks_done: int) -> int:
-        """Beside the hidden state travel the images' features that later blocks add."""
+        """The rows of a message: the hidden state, and the image features that later blocks add."""
         return 1 + (len(self.vision_inputs.pending(blocks_done)) if self.vision_inputs else 0)
 
     def connect(self) -> None:
@@ -133,7 +144,15 @@ class Stage(nn.Module):
         if declared := self.family.anatomy.experts:
             for index, block in self.blocks.items():
                 if router := submodule(block, declared.router):
-                    router.register_forward_hook(partial(self.routing.record, index))
+                    router.register_forward_hook(partial(self._record_route, index))
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _record_route(
+        self, layer: int, _: nn.Module, args: Any, output: tuple[Tensor, ...]
+    ) -> None:
+        # Routers run again when a block is recomputed. Only the first pass is recorded.
+        if self._routes is not None:
+            self._routes[layer] = output[0], output[-1]
 
     def _enter(self, embedded: Tensor) -> Tensor:
         if self._received is not None:
@@ -146,33 +165,64 @@ class Stage(nn.Module):
         """Run the language model, with the features that the tower made of the batch's images."""
         if self.vision_inputs is None or features is None:
             return self.family.forward(self.model, batch)
-        with self.vision_inputs.showing(features, batch):
+        with self.vision_inputs.inserting(features, batch):
             return self.family.forward(self.model, batch)
 
     def forward(
-        self, *received: Tensor, batch: PackedBatch, run: LossAccumulator
+        self,
+        *received: Tensor,
+        batch: PackedBatch,
+        losses: LossAccumulator | None = None,
+        on_output: OnOutput | None = None,
+        pad_to: int = 0,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        """Run a micro-batch: from the last stage its loss, from the others what they send on.
+        """Run one micro-batch. Collective over the ranks that shard this stage.
 
-        `received` and what is sent on are the hidden state and the balancing loss so far.
+        Args:
+            received: The message of the stage before: the hidden state and the balancing loss.
+            batch: The micro-batch.
+            losses: Holds the objective, and takes the losses. Without it, none is computed.
+            on_output: Called by the last stage with the final hidden states.
+            pad_to: The number of tokens in a message, which the pipeline fixes.
+
+        Returns:
+            From the last stage the scalar to differentiate, and from the others their message.
         """
-        features: Tensor | None
+        features: Tensor | None = None
         if received:
             message = received[0][:, : batch.tokens_between_blocks]
             self._received, features = message[:1], message[1:]
-        else:
-            features = self.vision_inputs.look(self.model, batch) if self.vision_inputs else None
-        with self.routing.recording() as routes:
+        elif self.vision_inputs:
+            features = self.vision_inputs.encode(self.model, batch)
+        self._routes = routes = {}
+        try:
             hidden = self.hidden(batch, features)
-        self._received = None
-        balance = run.balance(routes, batch)
+        finally:
+            self._received = self._routes = None
+        zero = hidden.new_zeros(1, dtype=torch.float32)
+        balance = losses.add_balance_loss(routes, batch) if losses else zero
         balance = balance + received[1] if received else balance
-        if self.plan.last:
-            head = Head(self.family.head(self.model), self.size, self.tp)
-            return run.loss(hidden, head, balance, batch)
+        if not self.plan.last:
+            return self._message(features, balance, pad_to)
+        head = Head(self.family.head(self.model), self.dims, self.tp)
+        if on_output:
+            on_output(hidden, head, batch)
+        if not losses:
+            return zero[0]
+        loss, weight = losses.objective(losses.predictions(hidden, head, batch), batch)
+        return losses.add_loss(loss, weight, balance)
+
+    def _message(
+        self, features: Tensor | None, balance: Tensor, pad_to: int
+    ) -> tuple[Tensor, Tensor]:
+        """Only the message is padded. The next stage cuts it back."""
         stand_in = self.model.get_submodule(self.family.anatomy.norm)
         assert isinstance(stand_in, _Exit)
         hidden = stand_in.kept.pop().to(self.hidden_dtype)
         if self.vision_inputs and features is not None:
-            hidden = self.vision_inputs.beside(hidden, features)
-        return run.hand_over(hidden, balance)
+            hidden = self.vision_inputs.append_pending(hidden, features)
+        hidden = pad(hidden, (0, 0, 0, pad_to - hidden.shape[1]))
+        if torch.is_grad_enabled():
+            # A stage with nothing to train must still take part in the backward pass.
+            hidden, balance = hidden.requires_grad_(), balance.requires_grad_()
+        return hidden, balance

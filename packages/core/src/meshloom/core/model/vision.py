@@ -34,7 +34,10 @@ class _View:
 
 
 class VisionInputs:
-    """One stage's part. The first runs the tower, and each sends on the levels of later blocks."""
+    """Runs the vision encoder and inserts its features at the image tokens, for one stage.
+
+    The first stage runs the encoder. Each stage sends on the features that later blocks add.
+    """
 
     def __init__(self, family: api.VisionFamily, config: api.Config, plan: StagePlan) -> None:
         self._family, self._config, self._plan = family, config, plan
@@ -51,7 +54,7 @@ class VisionInputs:
             if index + 1 < self._levels:
                 block.register_forward_hook(partial(self._add_level, index + 1))
 
-    def look(self, model: nn.Module, batch: PackedBatch) -> Tensor:
+    def encode(self, model: nn.Module, batch: PackedBatch) -> Tensor:
         """Run the tower. Returns [levels, this rank's image tokens, hidden]."""
         if is_fake(batch.input_ids):  # a tower may read its input's values; a dry run has none
             hidden = self._family.dimensions(self._config).hidden
@@ -67,8 +70,8 @@ class VisionInputs:
         return features[:, view.rows]
 
     @contextmanager
-    def showing(self, features: Tensor, batch: PackedBatch) -> Iterator[None]:
-        """Within this, the model sees `features`: the last levels, from `look` or received."""
+    def inserting(self, features: Tensor, batch: PackedBatch) -> Iterator[None]:
+        """Within this, the model sees `features`: the last levels, from `encode` or received."""
         slots = self._view(batch).slots
         self._slots = torch.from_numpy(slots).to(batch.input_ids.device, non_blocking=True)
         self._features = dict(enumerate(features[:, : len(slots)], self._levels - len(features)))
@@ -87,7 +90,7 @@ class VisionInputs:
             return hidden
         return hidden.index_add(1, self._slots, self._features[level][None].to(hidden.dtype))
 
-    def beside(self, hidden: Tensor, features: Tensor) -> Tensor:
+    def append_pending(self, hidden: Tensor, features: Tensor) -> Tensor:
         """The message to the next stage: the hidden state, then the levels that are left."""
         if not (left := len(self.pending(self._plan.stop))):
             return hidden

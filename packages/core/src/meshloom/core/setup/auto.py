@@ -6,7 +6,9 @@ from typing import Any
 
 from meshloom.core import api
 from meshloom.core.checkpoint.manifest import RunState
+from meshloom.core.distributed.rank_info import choose_accelerator
 from meshloom.core.model.parameters import blocks_of
+from meshloom.core.recipe.schema import Recipe
 from meshloom.core.recipe.sections import Recompute
 from meshloom.core.setup import planning
 from meshloom.core.setup.param_counts import summarise
@@ -19,6 +21,8 @@ _USABLE_MEMORY = 0.8
 
 @dataclasses.dataclass(frozen=True)
 class Hardware:
+    """The accelerator that a run uses, and how many ranks share this host."""
+
     name: str
     accelerator: api.Accelerator
     local_world_size: int
@@ -34,6 +38,11 @@ class Hardware:
         )
 
 
+def find_hardware(recipe: Recipe, local_world_size: int) -> Hardware:
+    name, accelerator = choose_accelerator(recipe.train.accelerator, local_world_size)
+    return Hardware(name, accelerator, local_world_size)
+
+
 def resolve(
     setup: RunSetup,
     hardware: Hardware,
@@ -42,7 +51,7 @@ def resolve(
     stored: RunState | None = None,
     tuner: Callable[[RunSetup], dict[str, Any]] | None = None,
 ) -> RunSetup:
-    """Return the design with no `auto` left, taking what a resumed run has already settled.
+    """Return the setup with no `auto` left, taking what a resumed run has already settled.
 
     `tuner` measures better values than the usual ones.
     """

@@ -1,4 +1,4 @@
-"""Build a design's model on this rank, and choose the weights that go into it."""
+"""Build a run's model on this rank, and choose the weights that go into it."""
 
 import torch
 
@@ -7,14 +7,11 @@ from meshloom.core.checkpoint.reader import MODEL, Checkpoint
 from meshloom.core.distributed.context import DistContext, collective_timeout
 from meshloom.core.distributed.meshes import Meshes
 from meshloom.core.model import sources
-from meshloom.core.model.calibration import ActivationObserver
+from meshloom.core.model.calibration import Calibration
 from meshloom.core.model.initial_weights import InitialWeights, initial_weights_of
 from meshloom.core.model.local import LocalModel
 from meshloom.core.model.parallelize import DTYPES, BuildOptions, assemble
 from meshloom.core.setup.run_setup import RunSetup
-from meshloom.core.training.forward import Forward
-from meshloom.core.training.loss_scale import LossScale
-from meshloom.core.training.train_module import TrainModule
 
 
 def model_options(setup: RunSetup, device: torch.device) -> BuildOptions:
@@ -30,40 +27,13 @@ def model_options(setup: RunSetup, device: torch.device) -> BuildOptions:
 
 
 def empty_model(setup: RunSetup, rank: int, device: torch.device) -> LocalModel:
-    """All ranks call this together, with a resolved design."""
+    """Build this rank's part of the model, without values. Collective, with no `auto` left."""
     meshes = Meshes(setup.layout, rank, device.type)
     meshes.set_timeout(collective_timeout(setup.recipe.sizes.timeout))
     return assemble(setup.spec, setup.stages, meshes, model_options(setup, device))
 
 
-def make_forward(setup: RunSetup, model: LocalModel, accelerator: api.Accelerator) -> Forward:
-    budget = int(setup.recipe.train.micro_batch_tokens)
-    share = setup.recipe.train.share_prefixes
-    return Forward(
-        model, setup.recipe.objective, budget, accelerator, share, setup.recipe.train.fuse
-    )
-
-
-def make_stepper(setup: RunSetup, model: LocalModel, accelerator: api.Accelerator) -> TrainModule:
-    train = setup.recipe.train
-    scale = LossScale(train.loss_scale) if train.precision == "16-mixed" else None
-    forward = make_forward(setup, model, accelerator)
-    return TrainModule(forward, setup.recipe.optimizer, scale, _lr_factors(setup))
-
-
-def _lr_factors(setup: RunSetup) -> dict[str, float]:
-    """Those of the transforms, times that of the image encoder."""
-    factors, family = dict(setup.spec.lr_factors), setup.spec.family
-    vision, peak = setup.recipe.model.vision, float(setup.recipe.optimizer.lr)
-    if vision and vision.lr is not None and isinstance(family, api.VisionFamily):
-        if not peak:
-            raise api.UserError("model.vision.lr follows the schedule of optimizer.lr, which is 0.")
-        for name in filter(family.tower.encodes, (weight.name for weight in setup.weights)):
-            factors[name] = factors.get(name, 1.0) * vision.lr / peak
-    return factors
-
-
-def start_of(setup: RunSetup) -> InitialWeights:
+def source_weights(setup: RunSetup) -> InitialWeights:
     """The source's weights, and random ones where it has none."""
     model, stored = setup.recipe.model, None
     if model.source and model.pretrained:
@@ -83,32 +53,30 @@ def choose_weights(
         saved = {n: codecs[n].decoded(data) if n in codecs else data for n, data in saved.items()}
         if checkpoint.state.base_identity is None:
             return saved, None
-    start, source = start_of(setup), setup.recipe.model.source
+    start, source = source_weights(setup), setup.recipe.model.source
     if checkpoint and start.identity != checkpoint.state.base_identity:
         raise api.UserError(
             f"The checkpoint {checkpoint.location} holds only what was trained, and the weights of "
             f"{source} are not those that it was trained on. Restore the original model."
         )
-    relies_on_base = start.complete and not all(weight.is_own for weight in setup.weights)
+    relies_on_base = start.complete and not all(weight.is_own for weight in setup.params)
     return {**start.weights, **saved}, start.identity if relies_on_base else None
 
 
-def first_weights(
+def run_initializers(
     setup: RunSetup, weights: api.Weights, data: api.Examples, ranks: DistContext
 ) -> api.Weights:
     """Let the transforms change the values that a new run starts from."""
-    for starter in setup.spec.initializers:
-        observer = ActivationObserver(setup.spec, weights, data, ranks.device, ranks.heartbeat)
-        weights = {
-            **weights,
-            **starter(api.InitContext(weights, setup.recipe.train.seed, observer)),
-        }
+    for initializer in setup.spec.initializers:
+        observer = Calibration(setup.spec, weights, data, ranks.device, ranks.heartbeat)
+        context = api.InitContext(weights, setup.recipe.train.seed, observer)
+        weights = {**weights, **initializer(context)}
     return weights
 
 
 def _check_fit(setup: RunSetup, saved: api.Weights, checkpoint: Checkpoint) -> None:
     has_frozen = checkpoint.state.base_identity is None
-    wanted = {w.name: w.held.shape for w in setup.weights if w.is_own or has_frozen}
+    wanted = {w.name: w.held.shape for w in setup.params if w.is_own or has_frozen}
     found = {name: tensor.shape for name, tensor in saved.items()}
     if wrong := [name for name in wanted | found if wanted.get(name) != found.get(name)]:
         shapes = (f"{n} (stored {found.get(n)}, model {wanted.get(n)})" for n in wrong)

@@ -72,12 +72,12 @@ def _count(setup: RunSetup, weights: Sequence[ParamInfo]) -> Counts:
 def summarise(setup: RunSetup, depth: int = 2) -> Summary:
     """Count the parameters of each module down to `depth`."""
     groups: dict[str, list[ParamInfo]] = {}
-    parameters = [weight for weight in setup.weights if not weight.rule.buffer]
+    parameters = [weight for weight in setup.params if not weight.rule.buffer]
     for weight in parameters:
         module = weight.name.split(".")[:-1] or [weight.name]
         groups.setdefault(".".join(module[:depth]), []).append(weight)
     whole = _count(setup, parameters)
-    trained = held_by_rank(setup, [weight for weight in setup.weights if weight.trainable])
+    trained = held_by_rank(setup, [weight for weight in setup.params if weight.trainable])
     frozen_bytes = 4 if setup.recipe.train.precision in ("fp32", "auto") else 2
     plain = held_by_rank(setup, [weight for weight in parameters if not weight.codec])
     encoded = held_by_rank(setup, [w for w in parameters if w.codec], encoded=True)

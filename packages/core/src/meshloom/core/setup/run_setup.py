@@ -4,7 +4,7 @@ import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 from meshloom.core import api
 from meshloom.core.distributed.parallel_dims import ParallelDims
@@ -20,6 +20,8 @@ from meshloom.core.setup import planning
 
 @dataclass(frozen=True)
 class RunSetup:
+    """A recipe with its model on the meta device and a checked layout. The same on every rank."""
+
     recipe: Recipe
     stored: api.StoredModel | None
     spec: api.ModelSpec
@@ -28,14 +30,14 @@ class RunSetup:
     """Whether the planner chose the layout."""
 
     @cached_property
-    def weights(self) -> list[ParamInfo]:
+    def params(self) -> list[ParamInfo]:
         return param_infos(self.spec)
 
     @property
     def dims(self) -> api.Dimensions:
         return self.spec.family.dimensions(self.spec.config)
 
-    def frozen(self) -> "Design":
+    def frozen(self) -> Self:
         """With nothing to train, and so with no weight held in fp32."""
         module = copy.deepcopy(self.spec.module).requires_grad_(False)
         return replace(self, spec=replace(self.spec, module=module))
@@ -98,6 +100,8 @@ def _check_vision(recipe: Recipe, family: api.ModelFamily, name: str) -> None:
             "model.vision.lr is set, and the image encoder is frozen. Remove it, or set "
             "model.vision.freeze=false."
         )
+    elif vision and vision.lr is not None and recipe.optimizer.lr == 0:
+        raise api.UserError("model.vision.lr follows the schedule of optimizer.lr, which is 0.")
 
 
 def check_data(setup: RunSetup, data: api.PreparedData) -> None:

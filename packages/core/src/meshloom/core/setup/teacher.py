@@ -10,7 +10,7 @@ from meshloom.core.setup.run_setup import RunSetup, set_up_run
 _PROBE = "The 3 quick foxes' café, naïvely:\n\tdef f(x): return x**2  # 你好"
 
 
-def teacher_design(student: RunSetup, source: str) -> RunSetup:
+def set_up_teacher(student: RunSetup, source: str) -> RunSetup:
     """Refuse a teacher that cannot teach this student, before any weight is read."""
     recipe = student.recipe
     vision = recipe.model.vision and VisionSection(processor=recipe.model.vision.processor)

@@ -85,7 +85,7 @@ class TrainedModel:
         found = choose_weights(self.setup, self.checkpoint)[0]
         return {
             w.name: w.codec.rounded(found[w.name]) if w.codec else found[w.name]
-            for w in self.setup.weights
+            for w in self.setup.params
         }
 
     @property

@@ -1,6 +1,7 @@
-"""Open a training session: new, or where the run folder's newest checkpoint left off."""
+"""Build the `Trainer` of a new run, or of one that resumes from its newest checkpoint."""
 
 import itertools
+import uuid
 from functools import partial
 from typing import Any
 
@@ -13,16 +14,17 @@ from meshloom.core.checkpoint.saver import Saver
 from meshloom.core.checkpoint.state import restore_optimizer
 from meshloom.core.checkpoint.storage import Storage
 from meshloom.core.distributed.context import DistContext
+from meshloom.core.recipe.changes import default_output
+from meshloom.core.recipe.schema import Recipe
 from meshloom.core.setup import model_loading, planning
 from meshloom.core.setup.auto import Hardware, resolve
 from meshloom.core.setup.param_counts import summarise
 from meshloom.core.setup.run_setup import RunSetup
-from meshloom.core.training import reference_cache, reference_setup, schedule, tuning
+from meshloom.core.training import reference_cache, schedule, tuning
 from meshloom.core.training.callbacks import CallbackList
-from meshloom.core.training.prefetch import Prefetcher
+from meshloom.core.training.reference_setup import build_reference
 from meshloom.core.training.train_module import TrainModule
 from meshloom.core.training.trainer import Trainer
-from meshloom.core.training.work import FlopCounter
 from meshloom.core.utils.console import log
 from meshloom.core.utils.files import writing
 
@@ -34,47 +36,48 @@ def build_trainer(
     ranks: DistContext,
     folder: RunFolder,
 ) -> Trainer:
-    """Every check comes before the first write, so a refused resume leaves the run as it was."""
-    rank_info = ranks.rank_info
-    storage = folder.checkpoints(setup.recipe.checkpoint.url)
+    """Settle each `auto`, load the model, and restore the newest checkpoint. Collective.
+
+    Every check comes before the first write, so a refused resume leaves the run as it was.
+    """
+    storage, accelerator = folder.checkpoints(setup.recipe.checkpoint.url), hardware.accelerator
     with ranks.no_timeout():
-        checkpoint = newest_intact(storage, rank_info.rank, rank_info.world_size, ranks.all_gather)
+        checkpoint = newest_intact(storage, ranks.rank, ranks.world_size, ranks.all_gather)
     stored = checkpoint.state if checkpoint else None
     ranks.on_main(lambda: resume_checks.check_place(setup.recipe, folder, stored))
     progress = resume_checks.progress_of(setup.recipe, data, stored)
     last_step = schedule.last_step(setup.recipe.train, len(data.train), progress)
-    tuner = partial(_tuned, hardware.accelerator, ranks, data.train, last_step - progress.step)
+    tuner = partial(_tuned, accelerator, ranks, data.train, last_step - progress.step)
     setup = resolve(setup, hardware, last_step, data.longest, stored, tuner)
+    recipe = setup.recipe
     if stored:
-        resume_checks.check_resume(setup, data, stored, last_step)
+        resume_checks.check_resume(recipe, setup.spec.config, data, stored, last_step)
     predicted = planning.forecast(setup, data, hardware)
     with ranks.untimed_section():  # the weights may have to be downloaded
         weights, base_identity = model_loading.choose_weights(setup, checkpoint)
     if not checkpoint:
-        weights = model_loading.first_weights(setup, weights, data.train, ranks)
-    log.info("%s", summarise(setup).table())
-    if setup.layout.shares_samples:
-        log.warning(
-            "parallel.vision.share_samples_across_dp is a self-check: all %d data-parallel ranks "
-            "run the same samples, so they are no faster than one. Turn it off for real runs.",
-            setup.layout.dp,
-        )
+        weights = model_loading.run_initializers(setup, weights, data.train, ranks)
+    _announce(setup)
 
-    model = model_loading.empty_model(setup, rank_info.rank, ranks.device)
-    train_module = model_loading.make_stepper(setup, model, hardware.accelerator)
-    ahead = reference_cache.coming(data.train, progress, setup.recipe.train.batch_size, last_step)
-    examples = itertools.chain(ahead, reference_cache.every(data.eval))
+    model = model_loading.empty_model(setup, ranks.rank, ranks.device)
+    examples = itertools.chain(
+        reference_cache.remaining_examples(
+            data.train, progress, recipe.train.batch_size, last_step
+        ),
+        reference_cache.all_examples(data.eval),
+    )
     earlier = folder if checkpoint else None
-    reference_setup.attach(
-        train_module.forward, setup, data, examples, ranks, earlier=earlier, keep_in=folder
+    reference = build_reference(
+        model, setup, accelerator, data, examples, ranks, earlier=earlier, keep_in=folder
     )
     model.load(weights, ranks.heartbeat)
-    listeners = CallbackList(setup.recipe.callbacks, active=ranks.is_main)
+    train_module = TrainModule(model, recipe, accelerator, reference)
+    callbacks = CallbackList(recipe.callbacks, active=ranks.is_main)
     if checkpoint:
-        _restore(train_module, listeners, checkpoint)
+        _restore(checkpoint, recipe, train_module, callbacks)
     state = RunState(
         progress=progress,
-        recipe=setup.recipe.as_dict(),
+        recipe=recipe.as_dict(),
         hardware=hardware.describe(setup),
         config=dict(setup.spec.config),
         generation_config=_generation_config(setup, data),
@@ -83,29 +86,33 @@ def build_trainer(
         loss_scale=None,
         callbacks={},
     )
-    ranks.on_main(lambda: _begin(folder, storage, setup, data, progress.step))
-    ranks.on_main(lambda: folder.note(predicted=predicted))
-    keep = setup.recipe.checkpoint.keep
+    run_id = ranks.on_main(lambda: _begin(folder, storage, setup, data, progress.step))
+    ranks.on_main(lambda: folder.note(predicted=predicted, last_step=last_step))
+    keep = recipe.checkpoint.keep
+    saver = Saver(storage, keep, ranks.rank, ranks.world_size, lambda n: folder.note(saved_step=n))
     return Trainer(
-        recipe=setup.recipe,
-        ranks=ranks,
-        accelerator=hardware.accelerator,
-        folder=folder,
-        data=data,
+        setup=setup,
         train_module=train_module,
-        saver=Saver(
-            storage, keep, rank_info.rank, rank_info.world_size, lambda n: folder.note(saved_step=n)
-        ),
-        listeners=listeners,
+        data=data,
+        ranks=ranks,
+        accelerator=accelerator,
+        folder=folder,
+        saver=saver,
+        callbacks=callbacks,
         state=state,
-        first_step=progress.step + 1,
         last_step=last_step,
-        saved_step=progress.step,
-        prefetcher=Prefetcher(data.train, setup.recipe.train.batch_size, last_step),
-        work=FlopCounter.of(setup),
-        peak_flops=tuning.peak_flops(hardware.accelerator, ranks.device, model.compute_dtype)
-        * rank_info.world_size,
+        run_id=run_id,
     )
+
+
+def _announce(setup: RunSetup) -> None:
+    log.info("%s", summarise(setup).table())
+    if setup.layout.shares_samples:
+        log.warning(
+            "parallel.vision.share_samples_across_dp is a self-check: all %d data-parallel ranks "
+            "run the same samples, so they are no faster than one. Turn it off for real runs.",
+            setup.layout.dp,
+        )
 
 
 def _tuned(
@@ -115,18 +122,20 @@ def _tuned(
     steps: int,
     setup: RunSetup,
 ) -> dict[str, Any]:
-    """Every rank takes the first one's timings."""
+    """Every rank takes the main rank's timings."""
     return ranks.on_main(lambda: tuning.tuned(setup, accelerator, ranks.device, data, steps))
 
 
-def _restore(train_module: TrainModule, listeners: CallbackList, checkpoint: Checkpoint) -> None:
+def _restore(
+    checkpoint: Checkpoint, recipe: Recipe, train_module: TrainModule, callbacks: CallbackList
+) -> None:
     state = checkpoint.state
-    same_optimizer = state.recipe["optimizer"]["type"] == train_module.settings.type
+    same_optimizer = state.recipe["optimizer"]["type"] == recipe.optimizer.type
     if train_module.optimizer and same_optimizer:
-        restore_optimizer(train_module.forward.model, train_module.optimizer, checkpoint)
+        restore_optimizer(train_module.model, train_module.optimizer, checkpoint)
     if train_module.loss_scale and state.loss_scale:
         train_module.loss_scale.value, train_module.loss_scale.good_steps = state.loss_scale
-    listeners.load_state_dict(state.callbacks)
+    callbacks.load_state_dict(state.callbacks)
 
 
 def _generation_config(setup: RunSetup, data: api.PreparedData) -> dict[str, Any]:
@@ -139,9 +148,16 @@ def _generation_config(setup: RunSetup, data: api.PreparedData) -> dict[str, Any
 
 def _begin(
     folder: RunFolder, storage: Storage, setup: RunSetup, data: api.PreparedData, step: int
-) -> None:
+) -> str:
+    """Make the folder ready to go on from `step`, and return the run's id."""
     with writing(folder.path):
         storage.sweep()
         for damaged in (newer for newer in stored_steps(storage) if newer > step):
             storage.set_aside(checkpoint_name(damaged))
         folder.begin(setup.recipe, data, step, setup.processor_files)
+    # A folder without a checkpoint may be taken over by another recipe, or by other data.
+    facts, made_of = folder.facts(), [default_output(setup.recipe), data.train.fingerprint]
+    goes_on = "id" in facts and (step or facts.get("id_of") == made_of)
+    run_id: str = facts["id"] if goes_on else uuid.uuid4().hex
+    folder.note(id=run_id, id_of=made_of)
+    return run_id

@@ -14,7 +14,7 @@ _RESERVED = ("step", "loss", "eval_loss", "step_time_s")
 
 
 class CallbackList:
-    """Sends each event to every callback, and joins their requests."""
+    """Sends each event to every callback, and joins their requests. Empty off the main rank."""
 
     def __init__(self, callbacks: Mapping[str, api.Callback], *, active: bool) -> None:
         chosen = {"progress": registry.CALLBACKS.load("progress")(), **callbacks} if active else {}

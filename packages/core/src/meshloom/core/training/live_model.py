@@ -1,9 +1,8 @@
-"""Lend the model to the callbacks: they run on the first rank, and it lies on all of them."""
+"""The model as callbacks use it: they run on the main rank, and the model lies on all ranks."""
 
 import dataclasses
 import itertools
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -12,31 +11,40 @@ import torch.distributed as dist
 from meshloom.core import api
 from meshloom.core.batching.packing import documents_of
 from meshloom.core.distributed.context import DistContext
+from meshloom.core.generation.decoding import decode
 from meshloom.core.generation.greedy import Greedy
+from meshloom.core.model.no_grad import NoGradForward
 from meshloom.core.recipe.schema import Recipe
-from meshloom.core.training.forward import Forward
+from meshloom.core.training.train_module import TrainModule
 
 T = TypeVar("T")
 
 
 class SharedModel:
-    """Implements `api.LiveModel`. The first rank sends the others the examples of each pass."""
+    """Implements `api.LiveModel`. The main rank sends the others the examples of each pass."""
 
     def __init__(
-        self, forward: Forward, data: api.PreparedData, recipe: Recipe, ranks: DistContext
+        self,
+        train_module: TrainModule,
+        data: api.PreparedData,
+        recipe: Recipe,
+        ranks: DistContext,
+        accelerator: api.Accelerator,
     ) -> None:
-        self.tokenizer, self._data, self._job = data.tokenizer, data, ranks
+        self.tokenizer, self._data, self._ranks = data.tokenizer, data, ranks
         self._batch_size, self._pairs = recipe.train.batch_size, recipe.objective.pairs
-        self._positions = forward.model.stages[0].size.positions or math.inf
-        self._greedy = Greedy(forward, max(data.tokenizer.vocab_size, data.largest_id + 1))
+        self._positions = train_module.model.dims.positions
+        forward = NoGradForward(train_module.model, accelerator.logits_per_slice)
+        vocabulary = max(data.tokenizer.vocab_size, data.largest_id + 1)
+        self._greedy = Greedy(forward, train_module.batcher, vocabulary)
 
-    def lend(self, work: Callable[[], T]) -> T | None:
-        """All ranks call this. The first does `work`, and the others take part in its passes."""
-        if self._job.is_main:
+    def run_on_main(self, work: Callable[[], T]) -> T | None:
+        """The main rank does `work`, and the others take part in its passes. Collective."""
+        if self._ranks.is_main:
             result = work()
-            self._share([])
+            self._broadcast([])
             return result
-        while examples := self._share([]):
+        while examples := self._broadcast([]):
             self._pass(examples)
         return None
 
@@ -57,44 +65,32 @@ class SharedModel:
     def predict(self, examples: Sequence[api.Example]) -> list[list[int]]:
         size = self._batch_size
         batches = (list(examples[at : at + size]) for at in range(0, len(examples), size))
-        return [tokens for batch in batches for tokens in self._pass(self._share(batch))]
+        return [tokens for batch in batches for tokens in self._pass(self._broadcast(batch))]
 
     def generate(self, prompts: Sequence[api.Example], max_new_tokens: int) -> list[list[int]]:
-        rooms = [min(self._room(prompt), max_new_tokens) for prompt in prompts]
-        replies: list[list[int]] = [[] for _ in prompts]
-        going = list(range(len(prompts)))
-        while going := [n for n in going if len(replies[n]) < rooms[n]]:
-            found = self.predict([_asking(prompts[n], replies[n]) for n in going])
-            for n, (token,) in zip(going, found, strict=True):
-                if token in self.tokenizer.stop_ids:
-                    rooms[n] = 0
-                else:
-                    replies[n].append(token)
-        return replies
+        def next_tokens(replies: Mapping[int, Sequence[int]]) -> list[int]:
+            examples = [_with_next_label(prompts[n], reply) for n, reply in replies.items()]
+            return [token for (token,) in self.predict(examples)]
 
-    def _room(self, prompt: api.Example) -> float:
-        if not 0 < (length := len(prompt.input_ids)) < self._positions:
-            raise api.UserError(
-                f"A callback's prompt has {length} tokens. It needs at least one, and fewer than "
-                f"the model's {self._positions} positions."
-            )
-        return self._positions - length
+        stop_ids = self.tokenizer.stop_ids
+        replies = decode(next_tokens, prompts, max_new_tokens, stop_ids, self._positions)
+        return [reply.tokens for reply in replies]
 
-    def _share(self, examples: list[api.Example]) -> list[api.Example]:
-        """The first rank's examples."""
+    def _broadcast(self, examples: list[api.Example]) -> list[api.Example]:
+        """The main rank's examples."""
         box = [examples]
-        if self._job.rank_info.world_size > 1:
+        if self._ranks.world_size > 1:
             dist.broadcast_object_list(box, src=0)
         return box[0]
 
     def _pass(self, examples: Sequence[api.Example]) -> list[list[int]]:
         found = self._greedy(examples)
-        self._job.heartbeat()
+        self._ranks.heartbeat()
         return found
 
 
-def _asking(prompt: api.Example, reply: Sequence[int]) -> api.Example:
-    """The tokens so far, and a blank with the only label."""
+def _with_next_label(prompt: api.Example, reply: Sequence[int]) -> api.Example:
+    """The tokens so far, and then a placeholder that has the only label."""
     ids = np.concatenate([prompt.input_ids, [*reply, 0]]).astype(np.int64)
     labels = np.full_like(ids, api.IGNORE)
     labels[-1] = 0

@@ -8,23 +8,27 @@ from meshloom.core.checkpoint.manifest import TrainProgress
 
 
 class Prefetcher:
-    """A batch stays within its epoch. An error in reading is raised at the step that it is for."""
+    """Reads the next global batch in a thread.
+
+    A batch stays within its epoch. An error in reading is raised at the step that it is for.
+    """
 
     def __init__(self, examples: Examples, batch_size: int, last_step: int) -> None:
         self._examples, self._batch_size, self._last_step = examples, batch_size, last_step
-        self._reader = ThreadPoolExecutor(1, "meshloom-feed")
+        self._epoch_size = len(examples)
+        self._reader = ThreadPoolExecutor(1, "meshloom-prefetch")
         self._next: Future[Sequence[Example]] | None = None
 
     def take(self, progress: TrainProgress) -> Sequence[Example]:
         """Return the next step's examples, and move `progress` past them."""
         batch = (self._next or self._start(progress)).result()
-        epochs, progress.position = divmod(self._stop(progress), len(self._examples))
+        epochs, progress.position = divmod(self._stop(progress), self._epoch_size)
         progress.epoch += epochs
         progress.step += 1
         self._next = self._start(progress) if progress.step < self._last_step else None
         return batch
 
-    def settle(self) -> None:
+    def wait(self) -> None:
         """Wait until nothing is being read: the evaluation set may lie in the same files."""
         wait([self._next] if self._next else [])
 
@@ -32,7 +36,7 @@ class Prefetcher:
         self._reader.shutdown(wait=False, cancel_futures=True)
 
     def _stop(self, progress: TrainProgress) -> int:
-        return min(progress.position + self._batch_size, len(self._examples))
+        return min(progress.position + self._batch_size, self._epoch_size)
 
     def _start(self, progress: TrainProgress) -> Future[Sequence[Example]]:
         span = progress.epoch, progress.position, self._stop(progress)

@@ -1,79 +1,62 @@
-"""Second opinions on a step's micro-batches: a reference model's, or a teacher's."""
+"""Reference log-probabilities for DPO, and teacher outputs for distillation."""
 
-from collections.abc import Callable, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any, Protocol
 
 import numpy as np
 import torch
 import xxhash
+from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
 from meshloom.core import api
 from meshloom.core.batching.micro_batch import PackedBatch
 from meshloom.core.batching.packing import documents_of
-from meshloom.core.loss.accumulator import LossAccumulator
-from meshloom.core.loss.predictions import Guidance, Predictions, TeacherOutput
+from meshloom.core.loss.predictions import HeadPredictions, ReferenceOutput, TeacherOutput
 from meshloom.core.model.local import LocalModel
-from meshloom.core.model.no_grad import engine_of
-from meshloom.core.model.parameters import routed_layers
-
-Opinions = Mapping[PackedBatch, Guidance]
+from meshloom.core.model.no_grad import NoGradForward
 
 
-class Guide(Protocol):
-    def __call__(self, batches: Sequence[PackedBatch]) -> Opinions:
-        """All ranks call this together. Only the last stage needs the answers."""
+class Reference(ABC):
+    """A frozen model with whose outputs the objective compares those of the model in training."""
+
+    shares_prefixes = True
+    """Whether it can take micro-batches with shared prefixes."""
+
+    @abstractmethod
+    def __call__(self, batches: Sequence[PackedBatch]) -> Mapping[PackedBatch, ReferenceOutput]:
+        """Return the output for each micro-batch, at least on the last stage. Collective."""
 
 
-class Onlooker:
-    """Runs a model without gradients, and keeps something of each micro-batch's predictions."""
+class AdapterDisabled(Reference):
+    """The model in training, with its adapter switched off."""
 
     def __init__(self, model: LocalModel, logits_per_slice: int) -> None:
-        self.model, self._logits_per_slice = model, logits_per_slice
-        # Its own engine, or a pipeline would build its schedule twice in every step.
-        self._engine, self._routed_layers = engine_of(model), routed_layers(model.spec)
+        self._model, self._forward = model, NoGradForward(model, logits_per_slice)
 
-    def look(
-        self, batches: Sequence[PackedBatch], keep: Callable[[Predictions], Guidance]
-    ) -> Opinions:
-        kept: dict[PackedBatch, Guidance] = {}
-
-        def objective(predictions: Any, batch: Any) -> tuple[torch.Tensor, float]:
-            kept[batch] = keep(predictions)
-            return predictions.hidden.new_zeros((), dtype=torch.float32), 0
-
-        size, device = self.model.stages[0].size, self.model.device
-        self.model.set_training(False)
-        with torch.no_grad():
-            self._engine.run(
-                batches,
-                LossAccumulator(
-                    objective, size, self._routed_layers, self._logits_per_slice, device
-                ),
-            )
-        return kept
-
-
-class AdapterOff(Onlooker):
-    """The reference is the model itself, with its adapter switched off."""
-
-    def __call__(self, batches: Sequence[PackedBatch]) -> Opinions:
-        disable_adapter = self.model.spec.disable_adapter
+    def __call__(self, batches: Sequence[PackedBatch]) -> Mapping[PackedBatch, Tensor]:
+        disable_adapter = self._model.spec.disable_adapter
         assert disable_adapter
         with ExitStack() as stack:
-            for stage in self.model.stages:
+            for stage in self._model.stages:
                 stack.enter_context(disable_adapter(stage.model))
-            return self.look(batches, Predictions.log_probabilities)
+            return self._forward(batches, HeadPredictions.log_probabilities)
 
 
-class Teacher(Onlooker):
-    def __call__(self, batches: Sequence[PackedBatch]) -> Opinions:
-        lessons = self.look(batches, lambda seen: TeacherOutput(seen.rows, seen.head.layer))
-        for stage in self.model.stages:
+class Teacher(Reference):
+    """Another model, on the same layout as the student."""
+
+    def __init__(self, model: LocalModel, logits_per_slice: int) -> None:
+        self._model, self._forward = model, NoGradForward(model, logits_per_slice)
+        self.shares_prefixes = model.spec.shortcuts.shared_prefixes
+
+    def __call__(self, batches: Sequence[PackedBatch]) -> Mapping[PackedBatch, TeacherOutput]:
+        outputs = self._forward(batches, lambda own: TeacherOutput(own.rows, own.head.layer))
+        for stage in self._model.stages:
             if stage.plan.last and isinstance(stage, FSDPModule):
                 stage.unshard()  # its head runs again, within the student's loss
-        return lessons
+        return outputs
 
 
 def document_key(document: api.Example) -> int:
@@ -81,17 +64,16 @@ def document_key(document: api.Example) -> int:
     return xxhash.xxh3_64_intdigest(content.tobytes())
 
 
-class Recorded:
-    """The reference's log-probabilities were computed beforehand, by `document_key`."""
+class CachedReference(Reference):
+    """Log-probabilities that were computed before training, by `document_key`."""
 
     def __init__(self, scores: Mapping[int, float]) -> None:
         self._scores = scores
 
-    def __call__(self, batches: Sequence[PackedBatch]) -> Opinions:
-        return {batch: self._of(batch) for batch in batches}
+    def __call__(self, batches: Sequence[PackedBatch]) -> Mapping[PackedBatch, Tensor]:
+        return {batch: self._look_up(batch) for batch in batches}
 
-    def _of(self, batch: PackedBatch) -> torch.Tensor:
+    def _look_up(self, batch: PackedBatch) -> Tensor:
         scores = [self._scores[document_key(one)] for one in documents_of(batch.examples)]
-        return torch.tensor(scores, dtype=torch.float32).to(
-            batch.input_ids.device, non_blocking=True
-        )
+        on_host = torch.tensor(scores, dtype=torch.float32)
+        return on_host.to(batch.input_ids.device, non_blocking=True)

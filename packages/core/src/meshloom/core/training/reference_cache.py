@@ -13,25 +13,23 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from meshloom.core import api
+from meshloom.core.batching.micro_batch import MicroBatcher
 from meshloom.core.batching.packing import documents_of
 from meshloom.core.checkpoint.manifest import TrainProgress
 from meshloom.core.distributed import fsdp
 from meshloom.core.distributed.context import DistContext
-from meshloom.core.loss.predictions import Predictions
-from meshloom.core.training.forward import Forward
+from meshloom.core.loss.predictions import HeadPredictions
+from meshloom.core.model.no_grad import NoGradForward
 from meshloom.core.training.prefetch import Prefetcher
-from meshloom.core.training.reference import Onlooker, document_key
+from meshloom.core.training.reference import document_key
 from meshloom.core.utils.console import log
 from meshloom.core.utils.files import write_atomically, writing
 
 VERSION = 1
 _GROUP = 64
 
-Start = Callable[[], tuple[api.Weights, str]]
-"""Returns the weights that the run started from, and the identity of their source."""
 
-
-def coming(
+def remaining_examples(
     data: api.Examples, progress: TrainProgress, batch_size: int, last_step: int
 ) -> Iterator[api.Example]:
     """The examples of the steps that are left."""
@@ -41,7 +39,7 @@ def coming(
     prefetcher.close()
 
 
-def every(data: api.Examples | None) -> Iterator[api.Example]:
+def all_examples(data: api.Examples | None) -> Iterator[api.Example]:
     for start in range(0, len(data or ()), _GROUP):
         assert data
         yield from data.read(0, start, min(start + _GROUP, len(data)))
@@ -80,18 +78,20 @@ def complete(
     scores: dict[int, float],
     identity: str | None,
     examples: Iterator[api.Example],
-    forward: Forward,
-    start: Start,
+    forward: NoGradForward,
+    batcher: MicroBatcher,
+    initial_weights: Callable[[], tuple[api.Weights, str]],
     ranks: DistContext,
 ) -> str | None:
-    """Add what `scores` lacks, which leaves the starting weights in the model.
+    """Add what `scores` lacks, which leaves the initial weights in the model. Collective.
 
-    Returns their identity, or None if nothing was lacking.
+    `initial_weights` returns the weights that the run started from, and their source's identity.
+    That identity is returned, or None if nothing was lacking.
     """
     used = None
     for group in _lacking(examples, scores, ranks):
         if used is None:
-            weights, used = start()
+            weights, used = initial_weights()
             if identity not in (None, used):
                 raise api.UserError(
                     "The reference model is the one that this run started from, and the weights of "
@@ -99,8 +99,7 @@ def complete(
                 )
             log.info("Computing the reference's log-probabilities. They are kept with the run.")
             forward.model.load(weights, ranks.heartbeat)
-            onlooker = Onlooker(forward.model, forward.logits_per_slice)
-        for found in ranks.all_gather(_scored(forward, onlooker, group)):
+        for found in ranks.all_gather(_scored(forward, batcher, group)):
             scores |= found
         fsdp.release(forward.model.stages)
     return used
@@ -122,11 +121,11 @@ def _lacking(
 
 
 def _scored(
-    forward: Forward, onlooker: Onlooker, examples: Sequence[api.Example]
+    forward: NoGradForward, batcher: MicroBatcher, examples: Sequence[api.Example]
 ) -> dict[int, float]:
-    batches = forward.micro_batches(examples, training=False)
+    batches = batcher.split(examples, training=False)
     scores: dict[int, float] = {}
-    for batch, found in onlooker.look(batches, Predictions.log_probabilities).items():
+    for batch, found in forward(batches, HeadPredictions.log_probabilities).items():
         keys = map(document_key, documents_of(batch.examples))
-        scores |= zip(keys, found.tolist(), strict=True)  # type: ignore[union-attr]
+        scores |= zip(keys, found.tolist(), strict=True)
     return scores

@@ -1,61 +1,66 @@
-"""Give a run the reference or the teacher that its objective asks for."""
+"""Build the reference model or the teacher that a run's objective asks for."""
 
 from collections.abc import Iterator
 
 from meshloom.core import api
 from meshloom.core.checkpoint.run_folder import RunFolder
 from meshloom.core.distributed.context import DistContext
+from meshloom.core.model.local import LocalModel
+from meshloom.core.model.no_grad import NoGradForward
 from meshloom.core.recipe.changes import is_allowed
 from meshloom.core.setup import model_loading
 from meshloom.core.setup.run_setup import RunSetup, check_data
-from meshloom.core.setup.teacher import teacher_design
-from meshloom.core.training import reference, reference_cache
-from meshloom.core.training.forward import Forward
+from meshloom.core.setup.teacher import set_up_teacher
+from meshloom.core.training import reference_cache
+from meshloom.core.training.reference import AdapterDisabled, CachedReference, Reference, Teacher
+from meshloom.core.training.train_module import build_batcher
 
 
-def attach(
-    forward: Forward,
+def build_reference(
+    model: LocalModel,
     setup: RunSetup,
+    accelerator: api.Accelerator,
     data: api.PreparedData,
     examples: Iterator[api.Example],
     ranks: DistContext,
     *,
     earlier: RunFolder | None,
     keep_in: RunFolder | None,
-) -> None:
-    """Call this before the model is loaded, since it may put other weights into it.
+) -> Reference | None:
+    """Call this before `model` is loaded, since it may put other weights into it. Collective.
 
-    `examples` are all that the run will see. `earlier` holds what this same run has stored. A
-    folder without a checkpoint is no such thing: another recipe may have left it.
+    `examples` are all that the run will see. `earlier` holds what this same run has stored, so it
+    is None for a folder without a checkpoint, which another recipe may have left. New scores and
+    the teacher's identity are written to `keep_in`.
     """
-    objective = setup.recipe.objective
+    objective, slice_size = setup.recipe.objective, accelerator.logits_per_slice
     if source := objective.teacher_source:
         with ranks.untimed_section():  # it may have to be downloaded
-            teacher = teacher_design(setup, source)
-            check_data(teacher, data)
-            taught = model_loading.start_of(teacher)
-        ranks.on_main(lambda: _check_teacher(setup, taught.identity, earlier, keep_in))
-        model = model_loading.empty_model(teacher, ranks.rank, ranks.device)
-        model.load(taught.weights, ranks.heartbeat)
-        forward.guide = reference.Teacher(model, forward.logits_per_slice)
-        forward.shares_prefixes &= teacher.spec.shortcuts.shared_prefixes
-    elif objective.needs_reference and setup.spec.disable_adapter:
-        forward.guide = reference.AdapterOff(forward.model, forward.logits_per_slice)
-    elif objective.needs_reference:
-        stored = earlier.references if earlier else None
-        scores, identity = ranks.on_main(lambda: reference_cache.read(stored))
+            teacher_setup = set_up_teacher(setup, source)
+            check_data(teacher_setup, data)
+            stored = model_loading.source_weights(teacher_setup)
+        ranks.on_main(lambda: _check_teacher(setup, stored.identity, earlier, keep_in))
+        teacher = model_loading.empty_model(teacher_setup, ranks.rank, ranks.device)
+        teacher.load(stored.weights, ranks.heartbeat)
+        return Teacher(teacher, slice_size)
+    if not objective.needs_reference:
+        return None
+    if setup.spec.disable_adapter:
+        return AdapterDisabled(model, slice_size)
 
-        def start() -> tuple[api.Weights, str]:
-            with ranks.untimed_section():
-                given = model_loading.start_of(setup)
-                return model_loading.first_weights(
-                    setup, given.weights, data.train, ranks
-                ), given.identity
+    def initial_weights() -> tuple[api.Weights, str]:
+        with ranks.untimed_section():
+            given = model_loading.source_weights(setup)
+            weights = model_loading.run_initializers(setup, given.weights, data.train, ranks)
+        return weights, given.identity
 
-        used = reference_cache.complete(scores, identity, examples, forward, start, ranks)
-        if keep_in and used is not None:
-            ranks.on_main(lambda: reference_cache.write(keep_in.references, scores, used))
-        forward.guide = reference.Recorded(scores)
+    file = earlier.references if earlier else None
+    scores, identity = ranks.on_main(lambda: reference_cache.read(file))
+    scorer = NoGradForward(model, slice_size), build_batcher(model, setup.recipe, accelerator)
+    used = reference_cache.complete(scores, identity, examples, *scorer, initial_weights, ranks)
+    if keep_in and used is not None:
+        ranks.on_main(lambda: reference_cache.write(keep_in.references, scores, used))
+    return CachedReference(scores)
 
 
 def _check_teacher(
@@ -64,8 +69,8 @@ def _check_teacher(
     before = earlier.facts().get("teacher") if earlier else None
     if before not in (None, identity) and not is_allowed(setup.recipe, "objective.teacher"):
         raise api.UserError(
-            f"The weights of the teacher {setup.recipe.objective.teacher_source} are not those that "
-            "this run learned from. Restore them, or set "
+            f"The weights of the teacher {setup.recipe.objective.teacher_source} are not those "
+            "that this run learned from. Restore them, or set "
             "checkpoint.allow_changes=[objective.teacher]."
         )
     if keep_in:

@@ -1,102 +1,196 @@
-"""One training step over a global batch."""
+"""One training step: micro-batches, forward and backward, clipping and the update."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
-from torch.distributed.tensor import DTensor
+import torch
 
 from meshloom.core import api
-from meshloom.core.batching.micro_batch import count_labels
-from meshloom.core.loss.accumulator import StepStats
-from meshloom.core.model import gradients
+from meshloom.core.batching.micro_batch import MicroBatcher, PackedBatch, count_labels
+from meshloom.core.distributed import fsdp
+from meshloom.core.loss.accumulator import LossAccumulator, LossSpec, StepStats
 from meshloom.core.model.local import LocalModel
-from meshloom.core.training.forward import Forward
+from meshloom.core.model.parameters import param_infos, routed_layers
+from meshloom.core.model.pipeline import Pipeline
+from meshloom.core.recipe.schema import Recipe
 from meshloom.core.training.loss_scale import LossScale
-from meshloom.core.training.param_view import ShardView
+from meshloom.core.training.optimizer import build_optimizer
+from meshloom.core.training.reference import Reference
+
+StepOutcome = Literal["updated", "overflow", "non-finite"]
+"""The weights changed only if it is `updated`. An `overflow` lowered the loss scale."""
 
 
 @dataclass(frozen=True)
 class StepResult:
-    totals: StepStats
+    stats: StepStats
     label_tokens: int
     grad_norm: float
-    outcome: Literal["updated", "overflow", "non-finite"]
-    """The weights changed only if it is `updated`. `overflow` lowered the loss scale."""
+    """Before clipping."""
+    outcome: StepOutcome
 
 
 class TrainModule:
-    """Forward, backward, clip and update."""
+    """The model with its objective and its optimizer: all that turns a batch into an update.
+
+    `train_batch` is the whole of a step. It, `eval_batch` and `forward_backward` are collective:
+    every rank passes the same global batch, and runs its own part of it.
+
+    Args:
+        model: This rank's part of the model.
+        recipe: A recipe with no `auto` left.
+        accelerator: The kind of device that the model is on.
+        reference: The reference model or the teacher, if the objective needs one.
+        with_optimizer: False for a module that only evaluates.
+    """
 
     def __init__(
         self,
-        forward: Forward,
-        settings: api.Optimizer,
-        scale: LossScale | None,
-        lr_factors: Mapping[str, float],
+        model: LocalModel,
+        recipe: Recipe,
+        accelerator: api.Accelerator,
+        reference: Reference | None = None,
+        *,
+        with_optimizer: bool = True,
     ) -> None:
-        self.forward, self.settings, self.loss_scale = forward, settings, scale
-        groups = _groups(forward.model, settings.weight_decay, lr_factors)
-        self.optimizer = settings.build(groups) if groups else None
-        """None on a pipeline rank that has nothing to train."""
+        self.model, self._reference = model, reference
+        self.batcher = build_batcher(model, recipe, accelerator, reference)
+        self.optimizer = build_optimizer(model, recipe) if with_optimizer else None
+        is_fp16 = recipe.train.precision == "16-mixed"
+        self.loss_scale = LossScale(recipe.train.loss_scale) if is_fp16 else None
+        self._max_grad_norm, self._pairs = recipe.optimizer.max_grad_norm, recipe.objective.pairs
+        self._loss_spec = LossSpec(
+            recipe.objective.build(),
+            recipe.objective.recorded,
+            model.dims,
+            routed_layers(model.spec),
+            accelerator.logits_per_slice,
+        )
+        self._pipeline = Pipeline(model) if model.meshes.pp else None
+        self._holds_gradients = _has_room_for_whole_gradients(model)
 
-    def step(
+    def train_batch(
         self,
         examples: Sequence[api.Example],
         lr: float,
         before_update: Callable[[], None] = lambda: None,
     ) -> StepResult:
         """Train on one global batch. A non-finite loss or gradient changes no weight."""
-        model = self.forward.model
         labels = sum(map(count_labels, examples))
         # Dividing by the labels now keeps fp16 gradients in range. The objective's own weight
-        # is known only afterwards, and corrects this below.
+        # is known only afterwards, and `correction` puts it in their place.
         factor = (self.loss_scale.value if self.loss_scale else 1.0) / max(labels, 1)
-        totals = self.forward.backward(examples, factor).totals()
-        correction = 1 / (factor * totals.weight) if totals.weight else 0.0
-        norm = gradients.norm(model) * correction
-        outcome = self._judge(totals, norm)
+        stats = self.forward_backward(examples, factor).all_reduce()
+        correction = 1 / (factor * stats.weight) if stats.weight else 0.0
+        grad_norm = self.model.grad_norm() * correction
+        outcome = self._check_finite(stats, grad_norm)
         if outcome == "updated":
-            limit = self.settings.max_grad_norm
-            clip = min(limit / (norm + 1e-6), 1.0) if limit else 1.0
-            gradients.scale(model, correction * clip)
+            self.clip_gradients(grad_norm, correction)
             before_update()
-            self.update(lr)
-        gradients.clear(model)
-        return StepResult(totals, labels, norm, outcome)
+            self.optimizer_step(lr)
+        self.model.zero_grad()
+        return StepResult(stats, labels, grad_norm, outcome)
 
-    def _judge(
-        self, totals: StepStats, norm: float
-    ) -> Literal["updated", "overflow", "non-finite"]:
-        if not math.isfinite(totals.loss + totals.balance):
-            return "non-finite"
-        if not math.isfinite(norm):
-            return "overflow" if self.loss_scale and self.loss_scale.back_off() else "non-finite"
-        if self.loss_scale:
-            self.loss_scale.succeeded()
-        return "updated"
+    def eval_batch(self, examples: Sequence[api.Example]) -> StepStats:
+        """The loss sums of one global batch, without gradients or dropout."""
+        with torch.no_grad():
+            losses = self._run_micro_batches(examples, 1.0, training=False)
+        fsdp.release(self.model.stages)
+        return losses.all_reduce()
 
-    def update(self, lr: float) -> None:
+    def forward_backward(self, examples: Sequence[api.Example], factor: float) -> LossAccumulator:
+        """Leave on the parameters the gradient of `factor` times the batch's loss sum."""
+        losses = self._run_micro_batches(examples, factor, training=True)
+        self.model.sync_gradients()
+        if (layout := self.model.meshes.layout).shares_samples and layout.dp > 1:
+            losses.check_replicas(layout)
+        return losses
+
+    def clip_gradients(self, grad_norm: float, correction: float) -> None:
+        """Multiply the gradients by `correction`, and clip them to `optimizer.max_grad_norm`."""
+        limit = self._max_grad_norm
+        clip = min(limit / (grad_norm + 1e-6), 1.0) if limit else 1.0
+        self.model.scale_gradients(correction * clip)
+
+    def optimizer_step(self, lr: float) -> None:
         """Apply the gradients that are on the parameters."""
         if self.optimizer:
             for group in self.optimizer.param_groups:
                 group["lr"] = lr * group.get("lr_factor", 1.0)
             self.optimizer.step()
 
+    def _run_micro_batches(
+        self, examples: Sequence[api.Example], factor: float, *, training: bool
+    ) -> LossAccumulator:
+        weight_per_label = _pairs_per_label(examples) if self._pairs else 1.0
+        batches = self.batcher.split(examples, training=training)
+        references = self._reference(batches) if self._reference else {}
+        losses = LossAccumulator(self._loss_spec, batches, references, factor, weight_per_label)
+        self.model.set_training(training)
+        if self._pipeline:
+            self._pipeline.run(batches, losses=losses)
+        else:
+            self._accumulate(batches, losses)
+        return losses
 
-def _groups(
-    model: LocalModel, weight_decay: float, lr_factors: Mapping[str, float]
-) -> list[dict[str, Any]]:
-    """Fused optimizers take one mesh at a time, and vectors are not decayed."""
-    groups: dict[object, dict[str, Any]] = {}
-    for shard in model.trainable:
-        parameter = shard.parameter
-        decay = weight_decay if parameter.dim() > 1 else 0.0
-        mesh = parameter.device_mesh if isinstance(parameter, DTensor) else None
-        factor = lr_factors.get(shard.weight.name, 1.0)
-        new = {"params": [], "parts": [], "lr": 0.0, "lr_factor": factor, "weight_decay": decay}
-        group = groups.setdefault((mesh, decay, factor), new)
-        group["params"].append(parameter)
-        group["parts"].append(ShardView(shard, model))
-    return list(groups.values())
+    def _accumulate(self, batches: Sequence[PackedBatch], losses: LossAccumulator) -> None:
+        (stage,), meshes = self.model.stages, self.model.meshes
+        for batch in batches:
+            with self.model.autocast():
+                loss = stage(batch=batch, losses=losses)
+            if torch.is_grad_enabled():
+                if meshes.fsdp:
+                    last = batch is batches[-1]
+                    fsdp.before_backward(stage, meshes, last=last, hold=self._holds_gradients)
+                loss.backward()
+
+    def _check_finite(self, stats: StepStats, grad_norm: float) -> StepOutcome:
+        if not math.isfinite(stats.loss + stats.balance):
+            return "non-finite"
+        if not math.isfinite(grad_norm):
+            return "overflow" if self.loss_scale and self.loss_scale.back_off() else "non-finite"
+        if self.loss_scale:
+            self.loss_scale.succeeded()
+        return "updated"
+
+
+def _pairs_per_label(examples: Sequence[api.Example]) -> float:
+    for example in examples:
+        if len(example.documents) != 2:
+            raise api.UserError(
+                f"The objective needs pairs of answers, and the example {example.origin} is none. "
+                "The data source must follow DataContext.pairs."
+            )
+    return len(examples) / max(sum(map(count_labels, examples)), 1)
+
+
+def _has_room_for_whole_gradients(model: LocalModel) -> bool:
+    """Below ZeRO stage 2, or when they are no larger than a shard of the model, as with LoRA."""
+    layout = model.meshes.layout
+    sizes = [(math.prod(info.rule.shape), info.trainable) for info in param_infos(model.spec)]
+    trained = sum(size for size, trainable in sizes if trainable)
+    small = trained * layout.shards <= sum(size for size, _ in sizes)
+    return not layout.cpu_offload and (layout.zero_stage < 2 or small)
+
+
+def build_batcher(
+    model: LocalModel,
+    recipe: Recipe,
+    accelerator: api.Accelerator,
+    reference: Reference | None = None,
+) -> MicroBatcher:
+    """Prefixes are shared only if the recipe, the model and its reference all allow it."""
+    shares = recipe.train.share_prefixes and model.spec.shortcuts.shared_prefixes
+    return MicroBatcher(
+        model.meshes,
+        model.dims,
+        model.device,
+        accelerator,
+        max_tokens=int(recipe.train.micro_batch_tokens),
+        packs=not model.spec.family.anatomy.generic,
+        shares_prefixes=shares and (reference is None or reference.shares_prefixes),
+        has_dropout=model.own_dropout or bool(model.spec.with_dropout),
+        fuse=recipe.train.fuse,
+    )

@@ -1,148 +1,165 @@
-"""A run in progress on one rank: the things that the loop asks for."""
+"""The training loop: batches, steps, evaluations, checkpoints and callbacks."""
 
+import math
 import time
-import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
-from functools import cached_property
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from meshloom.core import api
-from meshloom.core.checkpoint.manifest import RunState, TrainProgress
+from meshloom.core.checkpoint.manifest import RunState
 from meshloom.core.checkpoint.run_folder import RunFolder
 from meshloom.core.checkpoint.saver import Saver
 from meshloom.core.checkpoint.state import local_pieces
 from meshloom.core.checkpoint.writer import CheckpointContents
 from meshloom.core.distributed.context import DistContext
-from meshloom.core.model.random_init import derive_seed
-from meshloom.core.recipe.changes import default_output
-from meshloom.core.recipe.schema import Recipe
-from meshloom.core.training import metrics, schedule
+from meshloom.core.distributed.signals import deferred_signals
+from meshloom.core.setup.run_setup import RunSetup
+from meshloom.core.training import metrics, schedule, tuning
 from meshloom.core.training.callbacks import CallbackList
 from meshloom.core.training.live_model import SharedModel
 from meshloom.core.training.prefetch import Prefetcher
 from meshloom.core.training.train_module import StepResult, TrainModule
-from meshloom.core.training.work import FlopCounter
 from meshloom.core.utils.console import log
 from meshloom.core.utils.profiling import traced
+from meshloom.core.utils.tensors import derive_seed
 
 
-@dataclass
 class Trainer:
-    recipe: Recipe
-    ranks: DistContext
-    accelerator: api.Accelerator
-    folder: RunFolder
-    data: api.PreparedData
-    train_module: TrainModule
-    saver: Saver
-    listeners: CallbackList
-    state: RunState
-    """What a checkpoint stores. Its `progress` is kept current."""
-    first_step: int
-    last_step: int
-    saved_step: int
-    prefetcher: Prefetcher
-    work: FlopCounter
-    peak_flops: float
-    """Of all ranks together."""
-    saved_at: float = field(default_factory=time.monotonic)
-    run_id: str = ""
+    """Runs a `TrainModule` over the data, and does all that happens between steps.
 
-    @property
-    def progress(self) -> TrainProgress:
-        return self.state.progress
+    `build_trainer` makes one for each rank. `fit`, `train_step`, `evaluate` and `save` are
+    collective. Only the main rank writes metrics and runs the callbacks.
 
-    def start(self) -> api.Request:
-        if self.ranks.is_main:
-            self.run_id = self._identify()
-        return self.listeners.start(self.view())
+    Args:
+        setup: The recipe, with no `auto` left, and its model's description.
+        train_module: The model, loaded, with its objective and its optimizer.
+        data: The training and evaluation examples.
+        ranks: The connection to the other ranks.
+        accelerator: The kind of device.
+        folder: The run folder.
+        saver: Writes checkpoints in the background.
+        callbacks: With their state restored.
+        state: What a checkpoint stores beside tensors. Its `progress` is kept current.
+        last_step: The step after which training ends.
+        run_id: The run's name for trackers.
+    """
 
-    def _identify(self) -> str:
-        """A folder without a checkpoint may be taken over by another recipe, or by other data."""
-        facts, made_of = (
-            self.folder.facts(),
-            [default_output(self.recipe), self.state.data_fingerprint],
-        )
-        goes_on = "id" in facts and (self.progress.step or facts.get("id_of") == made_of)
-        run_id: str = facts["id"] if goes_on else uuid.uuid4().hex
-        self.folder.note(id=run_id, id_of=made_of, last_step=self.last_step)
-        return run_id
+    def __init__(
+        self,
+        *,
+        setup: RunSetup,
+        train_module: TrainModule,
+        data: api.PreparedData,
+        ranks: DistContext,
+        accelerator: api.Accelerator,
+        folder: RunFolder,
+        saver: Saver,
+        callbacks: CallbackList,
+        state: RunState,
+        last_step: int,
+        run_id: str,
+    ) -> None:
+        self.recipe, self.train_module, self.data = setup.recipe, train_module, data
+        self.ranks, self.accelerator, self.folder = ranks, accelerator, folder
+        self.saver, self.callbacks, self.state = saver, callbacks, state
+        self.progress, self.last_step, self.run_id = state.progress, last_step, run_id
+        self.saved_step, self._saved_at = self.progress.step, time.monotonic()
+        self._first_step, self._metrics_file = self.progress.step + 1, folder.metrics
+        self._prefetcher = Prefetcher(data.train, self.recipe.train.batch_size, last_step)
+        self._live_model = SharedModel(train_module, data, self.recipe, ranks, accelerator)
+        self._flops = metrics.FlopCounter.of(setup)
+        dtype = train_module.model.compute_dtype
+        self._peak_flops = tuning.peak_flops(accelerator, ranks.device, dtype) * ranks.world_size
+        at = setup.layout.coordinates(ranks.rank)
+        # No tensor rank is in it: they drop the same values.
+        self._seed_parts = at.pp, 0 if setup.layout.shares_samples else at.dp, at.cp
+
+    def fit(self) -> int:
+        """Train to the last step, or until asked to stop. Return the signal that stopped it, or 0."""
+        status: Literal["finished", "interrupted", "failed"] = "failed"
+        try:
+            with deferred_signals() as signals:
+                signal = self._loop(signals)
+                self.save()
+                with self.ranks.no_timeout():
+                    self.saver.wait()
+            status = "interrupted" if signal else "finished"
+        finally:
+            self._prefetcher.close()
+            self.saver.close()
+            with self.ranks.no_timeout():  # a tracker may still be sending
+                self.callbacks.end(self._view(), status)
+                if status != "failed":
+                    self.ranks.all_gather(None)
+        return signal
+
+    def _loop(self, signals: list[int]) -> int:
+        progress, eval_every, signal = self.progress, self.recipe.train.eval_every, 0.0
+        # Callbacks run on one rank, and clocks and signals differ: all ranks act on one answer.
+        request = self.callbacks.start(self._view())
+        (stop,) = self.ranks.all_max(api.Request.STOP in request and progress.step > 0)
+        if self._owes_evaluation():
+            self.evaluate()
+        while progress.step < self.last_step and not (stop or signal):
+            request = self.train_step()
+            (stop,) = self.ranks.all_max(api.Request.STOP in request)
+            at_end = stop or progress.step == self.last_step
+            if at_end or (eval_every and progress.step % eval_every == 0):
+                request |= self.evaluate()
+            save, stop, signal = self.ranks.all_max(
+                api.Request.SAVE in request or self._save_is_due(),
+                api.Request.STOP in request,
+                max(signals, default=0),
+            )
+            if save:
+                self.save()
+        return int(signal) if progress.step < self.last_step else 0
 
     def train_step(self) -> api.Request:
+        """Train on the next global batch, record its metrics, and return the callbacks' request."""
         started = time.perf_counter()
-        examples = self.prefetcher.take(self.progress)
-        waited = time.perf_counter() - started
-        step, meshes = self.progress.step, self.train_module.forward.model.meshes
-        at, dp = meshes.coords, 0 if meshes.layout.shares_samples else meshes.coords.dp
-        # Seeding each step leaves no random state to store. Tensor ranks drop the same values.
-        torch.manual_seed(derive_seed(self.recipe.train.seed, step, at.pp, dp, at.cp))
+        examples = self._prefetcher.take(self.progress)
+        waited, step = time.perf_counter() - started, self.progress.step
+        # Seeding each step leaves no random state to store.
+        torch.manual_seed(derive_seed(self.recipe.train.seed, step, *self._seed_parts))
         lr = float(self.recipe.optimizer.lr) * schedule.lr_factor(self.recipe.lr_schedule, step)
         try:
             with self._profiled(step):
-                result = self.train_module.step(examples, lr, self.saver.before_update)
+                result = self.train_module.train_batch(examples, lr, self.saver.before_update)
         except torch.OutOfMemoryError as error:
             raise api.RunError(
                 f"Step {step} ran out of device memory. Lower train.micro_batch_tokens or "
                 "data.max_length, set train.recompute=full, or shard over more devices."
             ) from error
-        self._check(result, examples)
+        rows = tuple(dict.fromkeys(example.origin for example in examples if example.origin))
+        self._check_outcome(result, rows)
         peak, waited = self.ranks.all_max(self.accelerator.peak_memory(), waited)
         line = {"step": step, **metrics.step_line(result, examples, lr)}
-        flops, seconds = self.work.of_step(result, line["tokens"]), time.perf_counter() - started
-        line |= metrics.speed_line(line["tokens"], flops, seconds, self.peak_flops)
+        flops, seconds = self._flops.of_step(result, line["tokens"]), time.perf_counter() - started
+        line |= metrics.speed_line(line["tokens"], flops, seconds, self._peak_flops)
         line |= {"data_wait_s": waited, "peak_memory_mb": peak / 2**20}
         if scale := self.train_module.loss_scale:
             line["loss_scale"] = scale.value
         self.ranks.heartbeat()
-        return self._record("on_step", line, _rows_of(examples))
-
-    def _profiled(self, step: int) -> AbstractContextManager[None]:
-        wanted = self.recipe.train.profile
-        if step != (min(self.first_step + 2, self.last_step) if wanted is True else wanted):
-            return nullcontext()
-        return traced(self.folder.path / "profile" / f"step-{step}-rank-{self.ranks.rank}.json")
-
-    def _check(self, result: StepResult, examples: Sequence[api.Example]) -> None:
-        self.progress.bad_steps = (self.progress.bad_steps + 1) * (result.outcome == "non-finite")
-        if result.outcome == "overflow":
-            log.info(
-                "Step %d overflowed fp16: skipped, at half the loss scale.", self.progress.step
-            )
-        if not self.progress.bad_steps:
-            return
-        rows = api.listing(_rows_of(examples))
-        fault = f"Step {self.progress.step} has a non-finite loss or gradient (rows: {rows or '?'})"
-        if self.progress.bad_steps <= self.recipe.train.skip_non_finite:
-            log.warning("%s, and was skipped.", fault)
-            return
-        self.saver.wait()
-        raise api.RunError(
-            f"{fault}. It reached neither the weights nor a checkpoint. Lower optimizer.lr, or "
-            "raise train.skip_non_finite to skip such steps."
-        )
-
-    def owes_evaluation(self) -> bool:
-        """Before the first step: one is due at step 0, and where `train.steps` was lowered to."""
-        if (step := self.progress.step) not in (0, self.last_step):
-            return False
-        lines = self.folder.read_metrics
-        return self.ranks.on_main(
-            lambda: not any(line["step"] == step and "loss" not in line for line in lines())
-        )
+        return self._record("on_step", line, rows)
 
     def evaluate(self) -> api.Request:
-        self.prefetcher.settle()
-        progress, loss = self.progress, self._evaluation_loss()
+        """Record the evaluation loss and the callbacks' measures, and return their request."""
+        self._prefetcher.wait()
+        progress, train, loss = self.progress, self.recipe.train, None
         line: dict[str, Any] = {"step": progress.step}
-        line |= {} if loss is None else {"eval_loss": loss}
+        if (examples := self.data.eval) is not None:
+            limit = min(len(examples), train.fast_dev_run * train.batch_size or len(examples))
+            line["eval_loss"] = loss = evaluation_loss(
+                self.train_module, examples, train.batch_size, limit, self.ranks.heartbeat
+            )
         if self.recipe.callbacks:
-            view = self.view(line)
-            line |= self._model.lend(lambda: self.listeners.measure(view, self._model)) or {}
+            view, model = self._view(line), self._live_model
+            line |= model.run_on_main(lambda: self.callbacks.measure(view, model)) or {}
         request = self._record("on_eval", line) if len(line) > 1 else api.Request.NOTHING
         if loss is None or not (progress.step and self.recipe.checkpoint.keep_best):
             return request
@@ -151,55 +168,90 @@ class Trainer:
             request |= api.Request.SAVE
         return request
 
-    def _evaluation_loss(self) -> float | None:
-        if self.data.eval is None:
-            return None
-        train, limit = self.recipe.train, len(self.data.eval)
-        limit = min(limit, train.fast_dev_run * train.batch_size or limit)
-        return metrics.evaluation_loss(
-            self.train_module.forward, self.data.eval, train.batch_size, limit, self.ranks.heartbeat
-        )
-
-    @cached_property
-    def _model(self) -> SharedModel:
-        return SharedModel(self.train_module.forward, self.data, self.recipe, self.ranks)
-
-    def view(self, line: Mapping[str, Any] | None = None, rows: Sequence[str] = ()) -> api.RunView:
-        shown, recipe = MappingProxyType(dict(line or {})), MappingProxyType(self.state.recipe)
-        steps = self.progress.step, self.last_step
-        return api.RunView(self.folder.path, *steps, shown, rows, recipe, self.run_id)
-
-    def _record(self, event: str, line: dict[str, Any], rows: Sequence[str] = ()) -> api.Request:
-        if self.ranks.is_main:
-            self.folder.append_metrics(line)
-        return self.listeners.send(event, self.view(line, rows))
-
-    def save_is_due(self) -> bool:
-        every, minutes = self.recipe.checkpoint.every, self.recipe.checkpoint.every_minutes
-        by_time = minutes is not None and time.monotonic() - self.saved_at >= minutes * 60
-        return by_time or bool(every and self.progress.step % every == 0)
-
     def save(self) -> None:
         """Start saving the current step, unless it is saved already."""
         if self.saved_step == self.progress.step or self.recipe.train.fast_dev_run:
             return
-        scale = self.train_module.loss_scale
+        module, scale = self.train_module, self.train_module.loss_scale
         changing = {
             "loss_scale": (scale.value, scale.good_steps) if scale else None,
-            "callbacks": self.listeners.state_dict(),
+            "callbacks": self.callbacks.state_dict(),
         }
         state = self.state.model_copy(update=changing).model_copy(deep=True)
         with_frozen = state.base_identity is None
-        model = self.train_module.forward.model
-        pieces = local_pieces(model, self.train_module.optimizer, with_frozen=with_frozen)
+        pieces = local_pieces(module.model, module.optimizer, with_frozen=with_frozen)
         files = {}
         if self.ranks.is_main:
             self.folder.sync_metrics()
             files = {p.name: p.read_bytes() for p in self.folder.tokenizer.iterdir() if p.is_file()}
         with self.ranks.no_timeout():  # it waits for the save before
             self.saver.save(CheckpointContents(pieces, state, files))
-        self.saved_step, self.saved_at = self.progress.step, time.monotonic()
+        self.saved_step, self._saved_at = self.progress.step, time.monotonic()
+
+    def _save_is_due(self) -> bool:
+        every, minutes = self.recipe.checkpoint.every, self.recipe.checkpoint.every_minutes
+        by_time = minutes is not None and time.monotonic() - self._saved_at >= minutes * 60
+        return by_time or bool(every and self.progress.step % every == 0)
+
+    def _owes_evaluation(self) -> bool:
+        """Before the first step: one is due at step 0, and where `train.steps` was lowered to."""
+        if (step := self.progress.step) not in (0, self.last_step):
+            return False
+        lines = self.folder.read_metrics
+        return self.ranks.on_main(
+            lambda: not any(line["step"] == step and "loss" not in line for line in lines())
+        )
+
+    def _profiled(self, step: int) -> AbstractContextManager[None]:
+        wanted = self.recipe.train.profile
+        if step != (min(self._first_step + 2, self.last_step) if wanted is True else wanted):
+            return nullcontext()
+        return traced(self.folder.path / "profile" / f"step-{step}-rank-{self.ranks.rank}.json")
+
+    def _check_outcome(self, result: StepResult, rows: Sequence[str]) -> None:
+        progress = self.progress
+        progress.bad_steps = progress.bad_steps + 1 if result.outcome == "non-finite" else 0
+        if result.outcome == "overflow":
+            log.info("Step %d overflowed fp16: skipped, at half the loss scale.", progress.step)
+        if not progress.bad_steps:
+            return
+        named = api.listing(rows) or "?"
+        fault = f"Step {progress.step} has a non-finite loss or gradient (rows: {named})"
+        if progress.bad_steps <= self.recipe.train.skip_non_finite:
+            log.warning("%s, and was skipped.", fault)
+            return
+        self.saver.wait()
+        raise api.RunError(
+            f"{fault}. It reached neither the weights nor a checkpoint. Lower optimizer.lr, or "
+            "raise train.skip_non_finite to skip such steps."
+        )
+
+    def _record(self, event: str, line: dict[str, Any], rows: Sequence[str] = ()) -> api.Request:
+        if self.ranks.is_main:
+            metrics.append_line(self._metrics_file, line)
+        return self.callbacks.send(event, self._view(line, rows))
+
+    def _view(self, line: Mapping[str, Any] | None = None, rows: Sequence[str] = ()) -> api.RunView:
+        shown, recipe = MappingProxyType(dict(line or {})), MappingProxyType(self.state.recipe)
+        steps = self.progress.step, self.last_step
+        return api.RunView(self.folder.path, *steps, shown, rows, recipe, self.run_id)
 
 
-def _rows_of(examples: Sequence[api.Example]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(example.origin for example in examples if example.origin))
+def evaluation_loss(
+    train_module: TrainModule,
+    examples: api.Examples,
+    batch_size: int,
+    limit: int,
+    heartbeat: Callable[[], None],
+) -> float:
+    """One mean over all labels of the first `limit` examples, each read once. Collective."""
+    loss = weight = 0.0
+    for start in range(0, limit, batch_size):
+        stats = train_module.eval_batch(examples.read(0, start, min(start + batch_size, limit)))
+        loss, weight = loss + stats.loss, weight + stats.weight
+        heartbeat()
+    if not (weight and math.isfinite(loss)):
+        raise api.RunError(
+            "The evaluation loss is not finite. Lower optimizer.lr, or check data.eval."
+        )
+    return loss / weight

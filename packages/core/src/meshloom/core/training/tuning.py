@@ -16,7 +16,7 @@ import xxhash
 from meshloom.core import api
 from meshloom.core.model.parallelize import DTYPES
 from meshloom.core.setup.run_setup import RunSetup
-from meshloom.core.training.work import FlopCounter
+from meshloom.core.training.metrics import FlopCounter
 
 COMPILE_SECONDS = 240
 """What compiling is taken to cost: a block compiles twice, for one length and then for any."""
@@ -54,7 +54,7 @@ def _micro_batch(
     """The accelerator's usual size, unless half or twice that is clearly faster."""
     usual, dtype = accelerator.micro_batch_tokens, DTYPES[setup.recipe.train.precision]
     blocks = f"{setup.spec.family.anatomy.blocks}."
-    shapes = (w.rule.shape[-2:] for w in setup.weights if w.name.startswith(blocks))
+    shapes = (w.rule.shape[-2:] for w in setup.params if w.name.startswith(blocks))
     shape = max(shapes, key=math.prod)
     sizes = [usual, usual // 2, *([2 * usual] if step_tokens > usual else [])]
 

@@ -17,7 +17,11 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise api.RunError(f"Could not write {path}: {error.strerror or error}.") from error
+        raise write_error(path, error) from error
+
+
+def write_error(path: Path, error: OSError) -> api.RunError:
+    return api.RunError(f"Could not write {path}: {error.strerror or error}.")
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
@@ -50,11 +54,6 @@ def replacing(folder: Path) -> Iterator[Path]:
 def write_json_files(folder: Path, files: Mapping[str, Any]) -> None:
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content, indent=2), "utf-8")
-
-
-def append_line(path: Path, line: Mapping[str, Any]) -> None:
-    with writing(path), path.open("a", encoding="utf-8") as file:
-        file.write(json.dumps(line, allow_nan=False) + "\n")
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:

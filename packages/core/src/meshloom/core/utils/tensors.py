@@ -1,11 +1,12 @@
-"""The dtypes in which operations compute."""
+"""Small helpers for tensors: compute dtypes, the causal mask and seeds."""
 
 import torch
+import xxhash
 from torch import Tensor
 
 
 def compute_dtype(hidden: Tensor) -> torch.dtype:
-    """That of a product with `hidden`, here and now."""
+    """The dtype of a matrix product with `hidden`, under the current autocast state."""
     kind = hidden.device.type
     mixed = torch.is_autocast_enabled(kind) and hidden.dtype != torch.float64
     return torch.get_autocast_dtype(kind) if mixed else hidden.dtype
@@ -17,3 +18,15 @@ def at_least_fp32(dtype: torch.dtype) -> torch.dtype:
 
 def without_autocast(hidden: Tensor) -> torch.autocast:
     return torch.autocast(hidden.device.type, enabled=False)
+
+
+def causal_mask(rows: int, keys: int, window: int | None, like: Tensor) -> Tensor:
+    """An additive mask [rows, keys] for the last `rows` queries of a sequence of `keys` tokens."""
+    visible = like.new_ones(rows, keys, dtype=torch.bool).tril(keys - rows)
+    visible = visible.triu(keys - rows - window + 1) if window else visible
+    return like.new_zeros(visible.shape).masked_fill_(~visible, -torch.inf)
+
+
+def derive_seed(*parts: object) -> int:
+    """A seed that depends on `parts` alone: not on the process, the layout or earlier draws."""
+    return xxhash.xxh3_64_intdigest("/".join(map(str, parts)).encode()) >> 1

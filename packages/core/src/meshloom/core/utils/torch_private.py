@@ -1,5 +1,6 @@
-"""Every use that core makes of torch's private API. Each has a test."""
+"""Every use of torch's private API, and every workaround for torch 2.11 and 2.12."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -23,6 +24,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from meshloom.core.api import UserError
+
+# Earlier releases can count a weight's gradient twice, and 2.11 takes only tensors as arguments.
+CAN_SPLIT_BACKWARD = torch.__version__ >= "2.13"
 
 DispatchMode = TorchDispatchMode
 leaves = tree_leaves
@@ -90,12 +94,25 @@ def is_fake(tensor: Tensor) -> bool:
     return isinstance(tensor, FakeTensor)
 
 
-def viewed(tensor: Tensor) -> Tensor | None:
+def count_rows(groups: Tensor, count: int) -> list[int]:
+    """Implements `api.count_rows`."""
+    if is_fake(groups):
+        return [len(part) for part in groups.tensor_split(count)]
+    counts: list[int] = groups.bincount(minlength=count).tolist()
+    return counts
+
+
+def grouped_heads_option(varlen_attn: Callable[..., Any]) -> dict[str, Any]:
+    """Before `varlen_attn` had this argument, it took grouped heads unasked."""
+    return {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
     """The tensor of which this one is a view."""
     return tensor._base
 
 
-def writes_to(tensor: Tensor) -> int:
+def version_of(tensor: Tensor) -> int:
     """How often it, or a view of it, was changed in place."""
     return tensor._version
 

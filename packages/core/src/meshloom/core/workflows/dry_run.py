@@ -12,15 +12,15 @@ from meshloom.core import api
 from meshloom.core.batching.packing import assign_micro_batches
 from meshloom.core.distributed.meshes import Meshes
 from meshloom.core.distributed.rank_info import choose_accelerator
-from meshloom.core.model import gradients
 from meshloom.core.model.parallelize import materialise, parallelize
 from meshloom.core.recipe.schema import Recipe
 from meshloom.core.setup import model_loading
 from meshloom.core.setup.auto import Hardware, resolve
 from meshloom.core.setup.param_counts import summarise
 from meshloom.core.setup.run_setup import RunSetup, set_up_run
-from meshloom.core.setup.teacher import teacher_design
-from meshloom.core.training import reference
+from meshloom.core.setup.teacher import set_up_teacher
+from meshloom.core.training.reference import CachedReference, Reference, Teacher
+from meshloom.core.training.train_module import TrainModule
 from meshloom.core.utils import torch_private
 from meshloom.core.utils.console import format_bytes, log
 from meshloom.core.utils.tensor_memory import TensorMemory
@@ -78,7 +78,7 @@ def dry_run(recipe: Recipe, world_size: int = 1, rank: int = 0) -> DryRun:
     zeros = np.zeros(length, dtype=np.int64)
     examples = [api.Example(zeros, zeros, documents)] * train.batch_size
     layout = setup.layout
-    dealt = assign_micro_batches(examples, layout, int(train.micro_batch_tokens), setup.dims)
+    assigned = assign_micro_batches(examples, layout, int(train.micro_batch_tokens), setup.dims)
     with torch_private.fake_process_group(rank, world_size):
         peak = peak_of_a_step(setup, rank, examples, hardware.accelerator, fake=True)
     state = summarise(setup, 1).memory_bytes
@@ -88,7 +88,7 @@ def dry_run(recipe: Recipe, world_size: int = 1, rank: int = 0) -> DryRun:
         layout.describe(),
         train.precision,
         train.recompute,
-        max(map(len, dealt[layout.coordinates(rank).dp])) * length,
+        max(map(len, assigned[layout.coordinates(rank).dp])) * length,
         peak / _MIB,
         {kind: by_rank[rank] / _MIB for kind, by_rank in state.items()},
     )
@@ -112,24 +112,24 @@ def peak_of_a_step(
     options = model_loading.model_options(setup, torch.device("cpu"))
     stages = parallelize(setup.spec, setup.stages, meshes, options)
     source = setup.recipe.objective.teacher_source
-    if teacher := teacher_design(setup, source) if source else None:
+    if teacher := set_up_teacher(setup, source) if source else None:
         its_meshes = Meshes(dataclasses.replace(teacher.layout, cpu_offload=False), rank, "cpu")
         its_stages = parallelize(teacher.spec, teacher.stages, its_meshes, options)
         its_parts = its_stages, its_meshes, options
     memory = TensorMemory()
     with torch_private.fake_tensors() if fake else contextlib.nullcontext(), memory.counting():
         model = materialise(setup.spec, stages, meshes, options)
-        train_module = model_loading.make_stepper(setup, model, accelerator)
+        reference: Reference | None = None
         if teacher:
-            taught = materialise(teacher.spec, *its_parts)
-            train_module.forward.guide = reference.Teacher(taught, accelerator.logits_per_slice)
+            reference = Teacher(materialise(teacher.spec, *its_parts), accelerator.logits_per_slice)
         elif setup.recipe.objective.needs_reference:  # its pass keeps nothing
-            train_module.forward.guide = reference.Recorded(collections.defaultdict(float))
+            reference = CachedReference(collections.defaultdict(float))
+        train_module = TrainModule(model, setup.recipe, accelerator, reference)
         for shard in model.trainable:
             with torch.no_grad():
                 shard.parameter.grad = torch.zeros_like(shard.parameter)
-        train_module.update(0.0)
-        gradients.clear(model)
-        train_module.forward.backward(examples, 1.0)
-        train_module.update(0.0)
+        train_module.optimizer_step(0.0)
+        model.zero_grad()
+        train_module.forward_backward(examples, 1.0)
+        train_module.optimizer_step(0.0)
     return memory.peak

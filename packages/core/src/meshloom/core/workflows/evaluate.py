@@ -9,10 +9,13 @@ from meshloom.core.distributed.context import init_distributed
 from meshloom.core.distributed.rank_info import RankInfo
 from meshloom.core.recipe.schema import Recipe
 from meshloom.core.setup import model_loading
-from meshloom.core.setup.auto import resolve
+from meshloom.core.setup.auto import find_hardware, resolve
 from meshloom.core.setup.run_setup import set_up_run
 from meshloom.core.setup.trained_model import TrainedModel, find_checkpoint
-from meshloom.core.training import metrics, reference_cache, reference_setup
+from meshloom.core.training import reference_cache
+from meshloom.core.training.reference_setup import build_reference
+from meshloom.core.training.train_module import TrainModule
+from meshloom.core.training.trainer import evaluation_loss
 from meshloom.core.utils.console import log, messages_by_default
 from meshloom.core.workflows import launch
 
@@ -34,7 +37,7 @@ def _evaluate(
 ) -> dict[str, float]:
     checkpoint = find_checkpoint(location, verify=False)
     with launch.log_on_main_only(rank_info):
-        hardware = launch.find_hardware(recipe, rank_info.local_world_size)
+        hardware = find_hardware(recipe, rank_info.local_world_size)
         setup = set_up_run(recipe, rank_info.world_size, checkpoint.state.config)
         timeout, needs_group = recipe.sizes.timeout, setup.layout.uses_fsdp
         with init_distributed(
@@ -53,14 +56,12 @@ def _evaluate(
             with ranks.untimed_section():  # the base may have to be downloaded
                 weights, _ = model_loading.choose_weights(setup, checkpoint)
             model = model_loading.empty_model(setup, rank_info.rank, ranks.device)
-            forward = model_loading.make_forward(setup, model, hardware.accelerator)
-            examples = reference_cache.every(data.eval)
-            reference_setup.attach(
-                forward, setup, data, examples, ranks, earlier=home, keep_in=None
+            accelerator, examples = hardware.accelerator, reference_cache.all_examples(data.eval)
+            reference = build_reference(
+                model, setup, accelerator, data, examples, ranks, earlier=home, keep_in=None
             )
             model.load(weights, ranks.heartbeat)
+            module = TrainModule(model, setup.recipe, accelerator, reference, with_optimizer=False)
             size = recipe.train.batch_size
-            loss = metrics.evaluation_loss(
-                forward, data.eval, size, len(data.eval), ranks.heartbeat
-            )
+            loss = evaluation_loss(module, data.eval, size, len(data.eval), ranks.heartbeat)
     return {"step": checkpoint.state.progress.step, "eval_loss": loss}

@@ -1,18 +1,19 @@
 """`meshloom export` as a function: a checkpoint in a form that other tools load."""
 
 import json
-import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
 import torch
+from pydantic import ByteSize, Field, TypeAdapter, ValidationError
 
 from meshloom.core import api
 from meshloom.core.checkpoint.reader import Checkpoint, checkpoint_name
 from meshloom.core.checkpoint.run_folder import RunFolder
-from meshloom.core.generation.inference_model import InferenceModel
 from meshloom.core.model import key_mapping, sources
 from meshloom.core.recipe import registry
+from meshloom.core.setup import inference
 from meshloom.core.setup.run_setup import RunSetup
 from meshloom.core.setup.trained_model import TrainedModel
 from meshloom.core.utils.console import log
@@ -76,10 +77,10 @@ def export_run(folder: RunFolder, step: int) -> None:
 
 
 def parse_size(text: str) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) *([kmg]?)(i?)b?", text.strip().lower())
-    if not match or not float(match[1]):
-        raise api.UserError(f"{text!r} is not a size. Write it like 500MB or 2GiB.")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmg".index(match[2] or " "))
+    try:
+        return TypeAdapter(Annotated[ByteSize, Field(gt=0)]).validate_python(text)
+    except ValidationError:
+        raise api.UserError(f"{text!r} is not a size. Write it like 500MB or 2GiB.") from None
 
 
 def new_folder(output: str | Path) -> Path:
@@ -127,7 +128,7 @@ def _write(
 
 def exact_keys(setup: RunSetup) -> frozenset[str]:
     """A router's bias decides between near ties, and 16 bits would change its choices."""
-    buffers = (weight.name for weight in setup.weights if weight.rule.buffer)
+    buffers = (weight.name for weight in setup.params if weight.rule.buffer)
     return frozenset(key_mapping.renamed(name, setup.spec.family.keys) for name in buffers)
 
 
@@ -187,10 +188,10 @@ def _verify(trained: TrainedModel, folder: Path, dtype: torch.dtype | None) -> N
     size, family = trained.setup.dims, trained.setup.spec.family
     tokens = min(size.positions or 32, 32)
     ids = torch.randint(size.vocabulary, (1, tokens), generator=torch.Generator().manual_seed(0))
-    expected = InferenceModel.of_trained(trained, rounded_to=dtype).logits(ids)
+    expected = inference.load_trained(trained, rounded_to=dtype).logits(ids)
     found = family.reference_logits(folder, ids) if dtype else None
     if found is None:
-        found = InferenceModel.of_source(str(folder), exact=True).logits(ids)
+        found = inference.load_source(str(folder), exact=True).logits(ids)
     error = float((found - expected).norm() / expected.norm())
     if not error <= _TOLERANCE:
         raise api.RunError(

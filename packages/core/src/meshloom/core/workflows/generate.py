@@ -1,6 +1,6 @@
 """`meshloom generate` as a function."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -8,9 +8,10 @@ import torch
 
 from meshloom.core import api
 from meshloom.core.checkpoint.run_folder import RunFolder
-from meshloom.core.generation.inference_model import InferenceModel, recipe_for
+from meshloom.core.generation.decoding import decode
 from meshloom.core.model import sources
 from meshloom.core.recipe.loading import words
+from meshloom.core.setup import inference
 from meshloom.core.setup.trained_model import TrainedModel
 from meshloom.core.utils.console import log
 
@@ -36,11 +37,11 @@ class Conversation:
         source = str(source)
         self._chat = _was_trained_on_chats(source) if chat is None else chat
         self._model = (
-            InferenceModel.at_start(TrainedModel.open(source))
+            inference.load_base(TrainedModel.open(source))
             if base
-            else InferenceModel.of_source(source)
+            else inference.load_source(source)
         )
-        recipe = recipe_for(source)
+        recipe = inference.recipe_for(source)
         self._tokenizer = recipe.data.tokenizer(sources.data_context(recipe))
         self._most, self._temperature = max_new_tokens, temperature
         self._generator = torch.Generator().manual_seed(seed)
@@ -66,21 +67,18 @@ class Conversation:
         return self._tokenizer.encode_chat(turns, images)
 
     def _reply(self, prompt: api.Example) -> str:
-        ids, tokenizer = prompt.input_ids.tolist(), self._tokenizer
-        limit, advance = (
-            _room(self._model.size, len(ids), self._most),
-            self._model.next_logits(prompt),
-        )
-        reply: list[int] = []
-        while len(reply) < limit:
+        tokenizer, advance = self._tokenizer, self._model.next_logits(prompt)
+
+        def next_tokens(replies: Mapping[int, Sequence[int]]) -> list[int]:
             # Rows past the tokenizer's vocabulary only pad the embedding.
-            logits = advance(torch.tensor([reply[-1:] or ids]))[: tokenizer.vocab_size]
-            if (token := _pick(logits, self._temperature, self._generator)) in tokenizer.stop_ids:
-                break
-            reply.append(token)
-        else:
-            log.info("The reply was cut off at %d tokens.", limit)
-        return tokenizer.decode(reply)
+            new = torch.tensor([replies[0][-1:] or prompt.input_ids.tolist()])
+            return [_pick(advance(new)[: tokenizer.vocab_size], self._temperature, self._generator)]
+
+        positions = self._model.dims.positions
+        (reply,) = decode(next_tokens, [prompt], self._most, tokenizer.stop_ids, positions)
+        if not reply.stopped:
+            log.info("The reply was cut off at %d tokens.", len(reply.tokens))
+        return tokenizer.decode(reply.tokens)
 
 
 def generate(
@@ -109,16 +107,6 @@ def _was_trained_on_chats(source: str) -> bool:
     """For a run folder, its exports and its checkpoints. Any other model is taken for a chat's."""
     home = RunFolder.around(source)
     return not home or bool(home.facts().get("chat", True))
-
-
-def _room(size: api.Dimensions, prompt_tokens: int, wanted: int) -> int:
-    if prompt_tokens == 0:
-        raise api.UserError("The prompt is empty.")
-    if size.positions is not None and prompt_tokens >= size.positions:
-        raise api.UserError(
-            f"The prompt has {prompt_tokens} tokens, and the model only {size.positions} positions."
-        )
-    return wanted if size.positions is None else min(wanted, size.positions - prompt_tokens)
 
 
 def _pick(logits: torch.Tensor, temperature: float, generator: torch.Generator) -> int:

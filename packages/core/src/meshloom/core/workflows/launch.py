@@ -13,7 +13,6 @@ from meshloom.core.distributed.rank_info import RankInfo, choose_accelerator
 from meshloom.core.model import sources
 from meshloom.core.recipe import registry
 from meshloom.core.recipe.schema import Recipe
-from meshloom.core.setup.auto import Hardware
 from meshloom.core.setup.run_setup import RunSetup, check_data, set_up_run
 from meshloom.core.utils.console import log
 
@@ -28,9 +27,9 @@ def on_ranks(
     config: api.Config | None = None,
     on_signal: Callable[[int], None] = lambda number: None,
 ) -> T:
-    """Call `work(seat, recipe, *arguments)` here, or on `nproc` new ranks. Return the first's.
+    """Call `work(rank_info, recipe, *arguments)` here, or on `nproc` new ranks. Return rank 0's.
 
-    `config` is as for `setup`, and `on_signal` as for `run_ranks`.
+    `config` is as for `set_up_run`, and `on_signal` as for `run_ranks`.
     """
     rank_info = RankInfo.from_environment()
     if nproc < 1:
@@ -66,12 +65,6 @@ def log_on_main_only(rank_info: RankInfo) -> Iterator[None]:
         yield
     finally:
         log.setLevel(level)
-
-
-def find_hardware(recipe: Recipe, local_world_size: int) -> Hardware:
-    return Hardware(
-        *choose_accelerator(recipe.train.accelerator, local_world_size), local_world_size
-    )
 
 
 def agreed_data(setup: RunSetup, ranks: DistContext) -> api.PreparedData:

@@ -12,9 +12,9 @@ from meshloom.core.distributed.rank_info import RankInfo
 from meshloom.core.recipe.changes import default_output
 from meshloom.core.recipe.schema import Recipe
 from meshloom.core.setup import planning
+from meshloom.core.setup.auto import find_hardware
 from meshloom.core.setup.run_setup import RunSetup, set_up_run
 from meshloom.core.training.build import build_trainer
-from meshloom.core.training.loop import run_loop
 from meshloom.core.utils.console import log, messages_by_default
 from meshloom.core.workflows import launch
 from meshloom.core.workflows.export import export_run
@@ -44,7 +44,7 @@ def train(recipe: Recipe, nproc: int = 1) -> TrainResult:
 
 def _train(rank_info: RankInfo, recipe: Recipe) -> TrainResult:
     with launch.log_on_main_only(rank_info), contextlib.ExitStack() as stack:
-        hardware = launch.find_hardware(recipe, rank_info.local_world_size)
+        hardware = find_hardware(recipe, rank_info.local_world_size)
         setup = set_up_run(recipe, rank_info.world_size)
         setup = _with_output(setup, stack)
         folder = RunFolder(Path(setup.recipe.output))
@@ -54,9 +54,9 @@ def _train(rank_info: RankInfo, recipe: Recipe) -> TrainResult:
         ) as ranks:
             data = launch.agreed_data(setup, ranks)
             ranks.on_main(lambda: stack.enter_context(folder.claimed()))
-            session = build_trainer(setup, data, hardware, ranks, folder)
-            signal, step = run_loop(session), session.progress.step
-        del session
+            trainer = build_trainer(setup, data, hardware, ranks, folder)
+            signal, step = trainer.fit(), trainer.progress.step
+        del trainer
         if recipe.train.fast_dev_run:
             return TrainResult(None, step, signal, rank_info.rank)
         if signal:

@@ -19,11 +19,11 @@ from meshloom.core.distributed.context import init_distributed
 from meshloom.core.distributed.meshes import Meshes
 from meshloom.core.distributed.parallel_dims import ParallelDims
 from meshloom.core.distributed.rank_info import RankInfo, choose_accelerator
-from meshloom.core.generation.inference_model import InferenceModel
 from meshloom.core.model import key_mapping
 from meshloom.core.recipe import registry
 from meshloom.core.recipe.loading import parse_recipe, with_overrides
 from meshloom.core.recipe.schema import Recipe
+from meshloom.core.setup import inference
 from meshloom.core.setup.run_setup import set_up_run
 from meshloom.core.setup.trained_model import find_checkpoint
 from meshloom.core.utils.console import log
@@ -62,7 +62,7 @@ class CoreWorkbench:
 
     def logits(self, source: str) -> Callable[[Tensor], Tensor]:
         with _quiet():
-            return InferenceModel.of_source(source, exact=True).logits
+            return inference.load_source(source, exact=True).logits
 
     def checkpoint_tensors(self, location: Path, prefix: str) -> api.Weights:
         return find_checkpoint(str(location)).tensors(prefix)

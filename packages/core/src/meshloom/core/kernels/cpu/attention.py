@@ -1,66 +1,121 @@
-"""Causal attention on the CPU with torch's kernel, a band of queries at a time.
+"""A micro-batch's causal attention on the CPU as one operation: in C, or with torch in bands."""
 
-That kernel skips hidden keys only in blocks of 512, so on a short sequence it computes the whole
-square. Here each band gets the keys within its reach, and writes into shared results.
-"""
-
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from meshloom.core import api
+from meshloom.core.kernels.cpu import compiler, native
+from meshloom.core.kernels.cpu.native import VarlenArgs
+from meshloom.core.utils.tensors import causal_mask, without_autocast
 from meshloom.core.utils.torch_private import host_attention, host_attention_backward
 
 _ROWS = 96
+_LONGEST = 2048
+"""Beyond this, one call to torch for the whole sequence is as fast."""
 
 
-class Reach(NamedTuple):
-    """How many queries and keys each sequence has. Its last query is at its last key."""
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    lengths: api.SequenceLengths,
+    scale: float | None,
+    window: int | None,
+) -> Tensor | None:
+    """Implements `api.PackedAttention`. In 16 bits, summing over the bands would lose digits."""
+    if query.dtype.itemsize < 4 or max(lengths.keys) > _LONGEST or key.shape != value.shape:
+        return None
+    args = VarlenArgs(lengths.queries, lengths.keys, scale, window)
+    with without_autocast(query):
+        output: Tensor = CpuAttention.apply(query, key, value, args)  # type: ignore[no-untyped-call]
+    return output
 
-    queries: Sequence[int]
-    keys: Sequence[int]
-    scale: float | None
-    window: int | None
+
+class CpuAttention(torch.autograd.Function):
+    """Takes states as [tokens, heads, size]."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, args: VarlenArgs) -> Tensor:
+        ctx.in_c, ctx.args = runs_in_c(query, key, value, args), args
+        forward = native.attention_forward if ctx.in_c else banded_forward
+        output, totals = forward(query, key, value, args)
+        ctx.save_for_backward(query, key, value, output, totals)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        api.refuse_double_backward()
+        saved = ctx.saved_tensors  # a hook may have put anything in their place
+        in_c = ctx.in_c and native.can_read(upstream, *saved)
+        backward = native.attention_backward if in_c else banded_backward
+        return *backward(upstream, saved, ctx.args), None
 
 
-def forward(query: Tensor, key: Tensor, value: Tensor, reach: Reach) -> tuple[Tensor, Tensor]:
-    """Returns the output, and the logarithm of each softmax's denominator."""
+def runs_in_c(query: Tensor, key: Tensor, value: Tensor, args: VarlenArgs) -> bool:
+    return native.fits_attention(query, key, value, args) and _c_is_right()
+
+
+@functools.cache
+def _c_is_right() -> bool:
+    rows, args = 50, VarlenArgs([43, 7], [43, 20], None, 30)
+    queries, keys = compiler.probe_values(63, 6, native.HEAD_SIZE_MULTIPLE).split([4, 2], dim=1)
+    (query, upstream), (key, value) = queries[:rows].chunk(2, dim=1), keys.chunk(2, dim=1)
+    ours = native.attention_forward(query, key, value, args)
+    theirs = banded_forward(query, key, value, args)
+    saved = query, key, value, *theirs
+    found = *ours, *native.attention_backward(upstream, saved, args)
+    return compiler.agrees("attention", found, (*theirs, *banded_backward(upstream, saved, args)))
+
+
+def banded_forward(
+    query: Tensor, key: Tensor, value: Tensor, args: VarlenArgs
+) -> tuple[Tensor, Tensor]:
+    """Attention with torch's kernel. Returns the output and each row's log-sum-exp.
+
+    That kernel skips hidden keys only in blocks of 512, so on a short sequence it computes the
+    whole square. Here each band of queries gets only the keys that it can see.
+    """
     output, totals = query.new_empty(query.shape), query.new_empty(*query.shape[:2], 1)
     q, k, v, out, total = map(_by_head, (query, key, value, output, totals))
-    for rows, keys, mask in _bands(reach, query):
+    for rows, keys, mask in _bands(args, query):
         out[:, :, rows], total[:, :, rows, 0] = host_attention(
-            q[:, :, rows], k[:, :, keys], v[:, :, keys], attn_mask=mask, scale=reach.scale
+            q[:, :, rows], k[:, :, keys], v[:, :, keys], attn_mask=mask, scale=args.scale
         )
     return output, totals
 
 
-def backward(upstream: Tensor, saved: Sequence[Tensor], reach: Reach) -> tuple[Tensor, ...]:
-    """`saved` is the arguments and the results of `forward`."""
+def banded_backward(
+    upstream: Tensor, saved: Sequence[Tensor], args: VarlenArgs
+) -> tuple[Tensor, ...]:
+    """`saved` is the arguments and the results of `banded_forward`."""
     g, q, k, v, out, total = map(_by_head, (upstream, *saved))
     gradients = upstream.new_empty(saved[0].shape), *(x.new_zeros(x.shape) for x in saved[1:3])
     to_q, to_k, to_v = map(_by_head, gradients)
-    for rows, keys, mask in _bands(reach, q):
+    for rows, keys, mask in _bands(args, q):
         states = q[:, :, rows], k[:, :, keys], v[:, :, keys]
         results = out[:, :, rows], total[:, :, rows, 0]
         to_q[:, :, rows], by_key, by_value = host_attention_backward(
-            g[:, :, rows], *states, *results, 0.0, False, attn_mask=mask, scale=reach.scale
+            g[:, :, rows], *states, *results, 0.0, False, attn_mask=mask, scale=args.scale
         )
         to_k[:, :, keys].add_(by_key)
         to_v[:, :, keys].add_(by_value)
     return gradients
 
 
-def _bands(reach: Reach, like: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
-    """Queries, the keys within their reach, and the mask between them."""
-    row, column, longest = 0, 0, max(reach.keys, default=0)
-    largest = causal_mask(min(_ROWS, longest), longest, reach.window, like)
-    for rows, length in zip(reach.queries, reach.keys, strict=True):
+def _bands(args: VarlenArgs, like: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
+    """Yield a band of queries, the keys that they can see, and the mask between them."""
+    row, column, longest = 0, 0, max(args.keys, default=0)
+    largest = causal_mask(min(_ROWS, longest), longest, args.window, like)
+    for rows, length in zip(args.queries, args.keys, strict=True):
         count, before = -(-rows // _ROWS), length - rows
         edges = (rows * index // max(count, 1) for index in range(count + 1))
         for start, stop in itertools.pairwise(edges):
-            first = max(before + start - reach.window + 1, 0) if reach.window else 0
+            first = max(before + start - args.window + 1, 0) if args.window else 0
             mask = largest[start - stop :, first - before - stop :]
             yield (
                 slice(row + start, row + stop),
@@ -68,13 +123,6 @@ def _bands(reach: Reach, like: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
                 mask,
             )
         row, column = row + rows, column + length
-
-
-def causal_mask(rows: int, keys: int, window: int | None, like: Tensor) -> Tensor:
-    """What to add to the scores of a sequence's last queries."""
-    visible = like.new_ones(rows, keys, dtype=torch.bool).tril(keys - rows)
-    visible = visible.triu(keys - rows - window + 1) if window else visible
-    return like.new_zeros(visible.shape).masked_fill_(~visible, -torch.inf)
 
 
 def _by_head(states: Tensor) -> Tensor:

@@ -23,11 +23,6 @@ _FLAGS = ("-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "
 _PATIENCE_SECONDS = 120
 
 
-def can_read(*tensors: Tensor) -> bool:
-    """Whether these are plain floats in the host's memory."""
-    return all(type(x) is Tensor and x.is_cpu and x.dtype == torch.float32 for x in tensors)
-
-
 @functools.cache
 def load() -> ctypes.CDLL | None:
     """Only gcc will do: its OpenMP library is torch's, and two would compete for the cores."""
@@ -51,7 +46,7 @@ def _opened(file: Path) -> ctypes.CDLL:
 
 
 def agrees(name: str, found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
-    """A kernel is compared with its twin before use: this compiler or processor may be new."""
+    """Compare a kernel with its reference before use: this compiler or processor may be new."""
     pairs = zip(found, expected, strict=True)
     if not (close := all(torch.allclose(*pair, rtol=1e-4, atol=1e-4) for pair in pairs)):
         log.warning("Steps are slower, because the CPU kernel for %s failed its check.", name)

@@ -1,8 +1,6 @@
 """FlashAttention on sequences of varying length, through torch. Only hardware can run this."""
 
 import functools
-import inspect
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,12 +8,11 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
 from meshloom.core import api
-from meshloom.core.kernels.cpu.attention import causal_mask
 from meshloom.core.utils.console import log
+from meshloom.core.utils.tensors import causal_mask
+from meshloom.core.utils.torch_private import grouped_heads_option
 
-# Before it had this argument, it took grouped heads unasked.
-_ARGUMENTS = inspect.signature(varlen_attn).parameters
-_GROUPED: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in _ARGUMENTS else {}
+_GROUPED = grouped_heads_option(varlen_attn)
 _TOLERANCE = 3e-2
 
 
@@ -23,7 +20,7 @@ def flash(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    spans: api.SequenceLengths,
+    lengths: api.SequenceLengths,
     scale: float | None,
     window: int | None,
 ) -> Tensor | None:
@@ -32,9 +29,9 @@ def flash(
     if query.dtype == torch.float32 or size % 8 or size > 256 or size != value.shape[-1]:
         return None
     q, k, v = query.contiguous(), key.contiguous(), value.contiguous()
-    sizes = spans.edges[0], spans.edges[1], max(spans.queries), max(spans.keys)
-    reach = (window - 1 if window else -1, 0)
-    output = varlen_attn(q, k, v, *sizes, scale=scale, window_size=reach, **_GROUPED)
+    sizes = lengths.cu_seqlens[0], lengths.cu_seqlens[1], max(lengths.queries), max(lengths.keys)
+    window_size = (window - 1 if window else -1, 0)
+    output = varlen_attn(q, k, v, *sizes, scale=scale, window_size=window_size, **_GROUPED)
     assert isinstance(output, Tensor)
     return output
 
@@ -60,8 +57,8 @@ def _error(device: torch.device, window: int | None) -> float:
     states = [torch.randn(shape, generator=generator).half() for shape in shapes]
     q, k, v = fast = [part.to(device).requires_grad_() for part in states]
     plain = [part.float().requires_grad_() for part in states]
-    edges = torch.tensor([[0, n[0], sum(n)] for n in (queries, keys)], dtype=torch.int32)
-    found = flash(q, k, v, api.SequenceLengths(queries, keys, edges.to(device)), None, window)
+    cu_seqlens = torch.tensor([[0, n[0], sum(n)] for n in (queries, keys)], dtype=torch.int32)
+    found = flash(q, k, v, api.SequenceLengths(queries, keys, cu_seqlens.to(device)), None, window)
     assert found is not None
     parts = zip(plain[0].split(queries), plain[1].split(keys), plain[2].split(keys), strict=True)
     expected = torch.cat([_plain(*part, window) for part in parts])

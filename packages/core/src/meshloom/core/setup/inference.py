@@ -1,0 +1,70 @@
+"""Load a whole model in this process, to generate with it or to check an export."""
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from meshloom.core import api
+from meshloom.core.generation.inference_model import InferenceModel
+from meshloom.core.model.meta_model import build_meta_model
+from meshloom.core.recipe.loading import NO_DATA, parse_recipe
+from meshloom.core.recipe.schema import Recipe
+from meshloom.core.setup import model_loading
+from meshloom.core.setup.auto import find_hardware, resolve
+from meshloom.core.setup.run_setup import RunSetup, set_up_run
+from meshloom.core.setup.trained_model import TrainedModel
+
+_EXACT = {"train.precision": "fp32", "train.accelerator": "cpu"}
+
+
+def recipe_for(source: str) -> Recipe:
+    """A recipe that only names a model."""
+    return parse_recipe({"model": {"source": source}, "data": {"train": NO_DATA}})
+
+
+def load_source(source: str, *, exact: bool = False) -> InferenceModel:
+    """Load a `model.source`: with `exact`, in fp32 on the CPU."""
+    setup = set_up_run(recipe_for(source).with_values(_EXACT if exact else {}), 1)
+    run = setup.stored
+    if isinstance(run, TrainedModel) and run.setup.spec.codecs and not exact:
+        # Merged, a quantised model would take several times the memory that it trained in.
+        recipe = run.setup.recipe.with_values({"train.precision": "auto"})
+        return _load(dataclasses.replace(run.setup, recipe=recipe), run.parameters)
+    return _load(setup, model_loading.choose_weights(setup, None)[0])
+
+
+def load_trained(trained: TrainedModel, rounded_to: torch.dtype | None) -> InferenceModel:
+    """Load a checkpoint in fp32 on the CPU, as it was trained or as exporting rounds it."""
+    setup, weights = trained.setup, trained.parameters
+    adapter, rounds = setup.spec.adapter, rounded_to not in (None, torch.float32)
+    if rounds or not (adapter or setup.spec.added):  # float8, say, is for training alone
+        plain = build_meta_model(setup.spec.family, trained.config, None, [])
+        setup = dataclasses.replace(setup, spec=plain)
+        weights = adapter.merge(weights) if adapter else weights
+    if rounds:
+        exact = {weight.name for weight in setup.params if weight.rule.buffer}
+        weights = {n: t if n in exact else _rounded(t, rounded_to) for n, t in weights.items()}
+    return _load(dataclasses.replace(setup, recipe=setup.recipe.with_values(_EXACT)), weights)
+
+
+def load_base(trained: TrainedModel) -> InferenceModel:
+    """Load a run's model before any transform and any training."""
+    recipe = trained.setup.recipe
+    plain: dict[str, Any] = {"transforms": [], "lora": None, "train.precision": "auto"}
+    setup = set_up_run(recipe.with_values(plain), 1, trained.checkpoint.state.config)
+    return _load(setup, model_loading.choose_weights(setup, None)[0])
+
+
+def _load(setup: RunSetup, weights: api.Weights) -> InferenceModel:
+    hardware = find_hardware(setup.recipe, 1)
+    recipe = setup.recipe.with_values({"train.recompute": "none"})
+    setup = resolve(dataclasses.replace(setup, recipe=recipe), hardware, steps=1, longest=1)
+    model = model_loading.empty_model(setup.frozen(), 0, hardware.accelerator.build(0, 1))
+    model.load(weights)
+    model.set_training(False)
+    return InferenceModel(model)
+
+
+def _rounded(tensor: api.LazyTensor, dtype: torch.dtype | None) -> api.LazyTensor:
+    return api.Computed(tensor.shape, lambda box: tensor.read(box).to(dtype))
