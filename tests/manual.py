@@ -16,7 +16,7 @@ import transformers
 
 import support
 from meshloom.core.launch import local
-from meshloom.data.text.tokenizer import load_tokenizer
+from meshloom.data.text.tokenize.tokenizer import load_tokenizer
 from meshloom.planner import cli as planner_cli
 
 ROOT = Path(__file__).parent.parent

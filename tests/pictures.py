@@ -14,7 +14,7 @@ from transformers.models.idefics3.processing_idefics3 import Idefics3Processor
 import support
 from meshloom.core import registry
 from meshloom.core.recipe.loading import parse_recipe, with_overrides
-from meshloom.data.text.tokenizer import load_tokenizer
+from meshloom.data.text.tokenize.tokenizer import load_tokenizer
 
 IMAGE = 257
 _GRID = [f"<row_{row}_col_{column}>" for row in range(1, 5) for column in range(1, 5)]

@@ -9,7 +9,7 @@ import pytest
 import tokenizers
 
 from meshloom.data.text import TextOptions, TextSource, load_data, load_tokenizer
-from meshloom.data.text.tokenizer import TextTokenizer
+from meshloom.data.text.tokenize.tokenizer import TextTokenizer
 
 _CORPUS = [
     "The quick brown fox jumps over the lazy dog.\n\nWhere is the café? It is there, at 12.",

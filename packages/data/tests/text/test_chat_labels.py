@@ -11,9 +11,9 @@ import pytest
 from meshloom.data.errors import DataError
 from meshloom.data.text import TextOptions, limits, load_tokenizer
 from meshloom.data.text.chat.sandbox import Sandbox
-from meshloom.data.text.labels import ChatLabeller
-from meshloom.data.text.messages import Chat
 from meshloom.data.text.rows import RowError
+from meshloom.data.text.schema.messages import Chat
+from meshloom.data.text.tokenize.labels import ChatLabeller
 
 ENDS = {
     "llama3_1": ("<|eot_id|>", "<|eot_id|>"),

@@ -17,8 +17,8 @@ import pytest
 import zstandard
 
 from meshloom.data.errors import DataError
-from meshloom.data.text.containers import json_rows, workbook
 from meshloom.data.text.limits import MAX_ROW_CHARS
+from meshloom.data.text.readers import json_rows, workbook
 
 PAIRS = [("Où est le café?", "Là, à côté"), ('Say "hi"; twice', "hi\nhi"), ("6 * 7", "42")]
 ROWS = [{"question": question, "answer": answer} for question, answer in PAIRS]

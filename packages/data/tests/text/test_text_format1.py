@@ -6,7 +6,7 @@ import pytest
 
 from meshloom.data import ShardReader
 from meshloom.data.text import TextOptions, TextSource, load_data
-from meshloom.data.text.corpus import Tokenized
+from meshloom.data.text.dataset.corpus import Tokenized
 
 PREPARED = Path(__file__).with_name("prepared1")
 PAIRS = [{"prompt": f"Q{n}", "chosen": f"A{n}", "rejected": f"B{n}"} for n in range(5)]

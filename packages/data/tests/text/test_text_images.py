@@ -14,8 +14,8 @@ from PIL import Image
 from meshloom.data import optimize
 from meshloom.data.errors import DataError
 from meshloom.data.text import TextSource
-from meshloom.data.text.inspection import inspect_data
-from meshloom.data.text.loading import prepare
+from meshloom.data.text.dataset.inspection import inspect_data
+from meshloom.data.text.dataset.load import prepare
 
 PARTS = (
     "{% for m in messages %}{{ m.role[0] }}{% for p in m.content %}"

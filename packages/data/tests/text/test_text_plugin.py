@@ -13,7 +13,7 @@ from meshloom.core import api, cli
 from meshloom.data.plugin.errors import as_user_errors
 from meshloom.data.plugin.source import FileData
 from meshloom.data.text import inspect_data
-from meshloom.data.text.display import show_inspection
+from meshloom.data.text.dataset.display import show_inspection
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
 MODEL = ["model.tokenizer=bytes"]

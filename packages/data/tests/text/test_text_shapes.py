@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from meshloom.data.errors import DataError
-from meshloom.data.text.containers import plain
+from meshloom.data.text.readers import plain_text as plain
 
 USER, REPLY = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
 PLAIN = "User:\nQ§\nAssistant:\n⟦A§⟧\n"

@@ -21,18 +21,11 @@ import pytest
 from meshloom.data import ShardReader, ShardWriter, cache_usage, clear_cache
 from meshloom.data.errors import DataError
 from meshloom.data.storage.upkeep import building
-from meshloom.data.text import (
-    TextOptions,
-    TextSource,
-    cache,
-    load_data,
-    load_tokenizer,
-    prepare,
-    tokenizing,
-    workers,
-)
-from meshloom.data.text.encoder import Batch, Encoder
+from meshloom.data.text import TextOptions, TextSource, load_data, load_tokenizer, prepare
 from meshloom.data.text.rows import Row
+from meshloom.data.text.tokenize import cache, workers
+from meshloom.data.text.tokenize import shards as tokenizing
+from meshloom.data.text.tokenize.examples import Batch, Encoder
 
 OTHER_TEMPLATE = "{% for m in messages %}{{ m.content }}<|endoftext|>{% endfor %}"
 
@@ -158,7 +151,7 @@ def test_files_and_shards_behind_urls(write, load, byte_tokenizer, tmp_path):
 
 def test_a_bucket_folder(write, load, tmp_path, monkeypatch):
     from meshloom.data.storage import files
-    from meshloom.data.text import loading
+    from meshloom.data.text.dataset import load as loading
 
     names = [write(f"bucket/{name}.jsonl", rows(1, name)) for name in ("test", "train")]
     listed = {"s3://b/d": [f"s3://b/d/{Path(name).name}" for name in names], "s3://b/none": []}
@@ -262,7 +255,8 @@ def test_a_file_that_changes_while_it_is_read(write, load, monkeypatch):
 
 RANK = """
 import sys, time
-from meshloom.data.text import TextSource, cache, load_data, load_tokenizer
+from meshloom.data.text import TextSource, load_data, load_tokenizer
+from meshloom.data.text.tokenize import cache
 
 def slowly(*arguments, tokenize=cache.tokenize):
     print("tokenized")

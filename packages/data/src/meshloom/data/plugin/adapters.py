@@ -10,16 +10,16 @@ import numpy as np
 
 from meshloom.core import api
 from meshloom.data.plugin.errors import as_user_errors
-from meshloom.data.text.corpus import TextExample
-from meshloom.data.text.labels import ChatLabeller
-from meshloom.data.text.loading import TextData
-from meshloom.data.text.messages import IMAGE, Chat
+from meshloom.data.text.dataset.corpus import TextExample
+from meshloom.data.text.dataset.load import TextData
+from meshloom.data.text.dataset.order import Epochs
 from meshloom.data.text.options import TextOptions
-from meshloom.data.text.ordering import Epochs
-from meshloom.data.text.pictures import Picture
 from meshloom.data.text.rows import printable
-from meshloom.data.text.tokenizer import TextTokenizer, save_tokenizer
-from meshloom.data.text.values import check_unicode
+from meshloom.data.text.schema.images import Picture
+from meshloom.data.text.schema.messages import IMAGE, Chat
+from meshloom.data.text.schema.values import check_unicode
+from meshloom.data.text.tokenize.labels import ChatLabeller
+from meshloom.data.text.tokenize.tokenizer import TextTokenizer, save_tokenizer
 
 
 def prepared(data: TextData, tokenizer: TextTokenizer, options: TextOptions) -> api.PreparedData:

@@ -45,8 +45,8 @@ def inspect(
     """Show examples with their trained tokens, lengths, duplicates and dropped rows."""
     from rich.console import Console
 
-    from meshloom.data.text.display import show_inspection
-    from meshloom.data.text.inspection import inspect_data
+    from meshloom.data.text.dataset.display import show_inspection
+    from meshloom.data.text.dataset.inspection import inspect_data
 
     section, context = _section(arguments or [])
     tokenizer = section.load_tokenizer(context)
@@ -68,7 +68,7 @@ def prepare(
     compression: Compression = None,
 ) -> None:
     """Tokenize ahead of training: into the cache, or into a shard folder of its own."""
-    from meshloom.data.text import loading
+    from meshloom.data.text.dataset import load as loading
 
     arguments = arguments or []
     # A recipe's `output` is its run folder, but on this command line it can mean only the shards.

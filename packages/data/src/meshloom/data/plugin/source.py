@@ -14,13 +14,13 @@ from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, field_va
 
 from meshloom.core import api
 from meshloom.data.plugin.errors import as_user_errors
-from meshloom.data.text.columns import NAMES
+from meshloom.data.storage.paths import expand, kind_of
 from meshloom.data.text.options import Format, TextOptions
-from meshloom.data.text.paths import expand, kind_of
+from meshloom.data.text.schema.columns import NAMES
 
 if TYPE_CHECKING:
-    from meshloom.data.text.loading import TextData, TextSource
-    from meshloom.data.text.tokenizer import TextTokenizer
+    from meshloom.data.text.dataset.load import TextData, TextSource
+    from meshloom.data.text.tokenize.tokenizer import TextTokenizer
 
 _NOT_OPTIONS = {"path", "weight", "weight_from_step"}
 _OPTIONS = frozenset(field.name for field in dataclasses.fields(TextOptions)) - {"pairs"}
@@ -111,7 +111,7 @@ def _are_rows(value: Any) -> bool:
 
 def _sources(value: Any) -> str | list[Entry]:
     if not isinstance(value, str | os.PathLike):
-        from meshloom.data.text import in_memory
+        from meshloom.data.text.readers import in_memory
 
         if in_memory.is_table(value) or _are_rows(value):
             with as_user_errors():
@@ -211,14 +211,14 @@ class FileData(api.DataSource):
 
     def load_tokenizer(self, context: api.DataContext) -> TextTokenizer:
         """Return the run's tokenizer with this section's chat template."""
-        from meshloom.data.text.tokenizer import load_tokenizer
+        from meshloom.data.text.tokenize.tokenizer import load_tokenizer
 
         tokenizer = load_tokenizer(context.tokenizer, self.chat_template)
         return dataclasses.replace(tokenizer, images=context.images)
 
     def load(self, tokenizer: TextTokenizer, context: api.DataContext) -> TextData:
         """Return the examples, from the cache if they are there."""
-        from meshloom.data.text.loading import load_data
+        from meshloom.data.text.dataset.load import load_data
 
         return load_data(
             self.sources(self.train, context),
@@ -241,7 +241,7 @@ class FileData(api.DataSource):
 
     def sources(self, value: str | list[Entry], context: api.DataContext) -> list[TextSource]:
         """Return `train` or `eval` as sources, each with its options."""
-        from meshloom.data.text.loading import TextSource
+        from meshloom.data.text.dataset.load import TextSource
 
         return [
             TextSource(

@@ -9,9 +9,9 @@ from pathlib import Path, PurePosixPath
 from typing import Literal
 
 from meshloom.data.errors import DataError
+from meshloom.data.storage.paths import expand, kind_of
 from meshloom.data.storage.store import files_under
-from meshloom.data.text.containers.detect import format_of_name
-from meshloom.data.text.paths import expand, kind_of
+from meshloom.data.text.readers.formats import format_of_name
 
 Split = Literal["train", "eval"]
 
@@ -42,7 +42,7 @@ class File:
 def locate(location: str, split: Split, notes: list[str]) -> list[File]:
     """Return the files of `location`, in order. Files that are passed over go into `notes`."""
     if location.startswith("hf://"):
-        from meshloom.data.text.hub import hub_files
+        from meshloom.data.text.readers.hub import hub_files
 
         return hub_files(location, split, notes)
     if "://" in location:

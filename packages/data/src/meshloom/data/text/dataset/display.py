@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.text import Text
 
 from meshloom.data.text.rows import IGNORE, printable
-from meshloom.data.text.tokenizer import TextTokenizer
+from meshloom.data.text.tokenize.tokenizer import TextTokenizer
 
 _BAR = 40
 _SHOWN_CHARS = 1500

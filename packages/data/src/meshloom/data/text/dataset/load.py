@@ -7,18 +7,18 @@ from typing import Any
 from meshloom.data.errors import DataError, OptionError
 from meshloom.data.reading.detect import is_dataset
 from meshloom.data.reading.reader import ShardReader
+from meshloom.data.storage.paths import kind_of
 from meshloom.data.storage.store import Location
-from meshloom.data.text.cache import cached
-from meshloom.data.text.containers.detect import format_of_name
-from meshloom.data.text.corpus import Corpus, TokenBlocks, Tokenized
-from meshloom.data.text.encoder import Encoder
-from meshloom.data.text.locate import Split, locate
+from meshloom.data.text.dataset.corpus import Corpus, TokenBlocks, Tokenized
+from meshloom.data.text.dataset.order import Epochs, Part, split
 from meshloom.data.text.options import TextOptions, as_json
-from meshloom.data.text.ordering import Epochs, Part, split
-from meshloom.data.text.paths import kind_of
-from meshloom.data.text.report import Report
-from meshloom.data.text.tokenizer import TextTokenizer
-from meshloom.data.text.tokenizing import METADATA_KEY, Input, name_of, tokenize
+from meshloom.data.text.readers.files import Split, locate
+from meshloom.data.text.readers.formats import format_of_name
+from meshloom.data.text.tokenize.cache import cached
+from meshloom.data.text.tokenize.examples import Encoder
+from meshloom.data.text.tokenize.report import Report
+from meshloom.data.text.tokenize.shards import METADATA_KEY, Input, name_of, tokenize
+from meshloom.data.text.tokenize.tokenizer import TextTokenizer
 from meshloom.data.writing.writer import ShardWriter
 
 

@@ -11,9 +11,9 @@ from tokenizers import Tokenizer
 from meshloom.data.errors import DataError
 from meshloom.data.text.chat.spans import Rendered
 from meshloom.data.text.chat.template import ChatTemplate, Message, Tools
-from meshloom.data.text.messages import IMAGE
-from meshloom.data.text.pictures import ImageTokens, Picture
 from meshloom.data.text.rows import IGNORE, RowError
+from meshloom.data.text.schema.images import ImageTokens, Picture
+from meshloom.data.text.schema.messages import IMAGE
 
 
 @dataclass(frozen=True)

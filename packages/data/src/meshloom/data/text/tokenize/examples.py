@@ -12,17 +12,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from meshloom.data.errors import DataError
-from meshloom.data.text.columns import Layout, detect
-from meshloom.data.text.containers.plain import PASSAGE_CHARS, passages
-from meshloom.data.text.labels import ChatLabeller, Draft
-from meshloom.data.text.messages import Chat, is_turn
 from meshloom.data.text.options import TextOptions
-from meshloom.data.text.pictures import Picture, image_stamp
-from meshloom.data.text.report import Report
+from meshloom.data.text.readers.plain_text import PASSAGE_CHARS, passages
 from meshloom.data.text.rows import IGNORE, Passage, Row, RowError, quote
-from meshloom.data.text.shapes import Content, Pair, Tokens, read_row
-from meshloom.data.text.tokenizer import TextTokenizer
-from meshloom.data.text.values import check_unicode, parse_json
+from meshloom.data.text.schema.columns import Layout, detect
+from meshloom.data.text.schema.images import Picture, image_stamp
+from meshloom.data.text.schema.messages import Chat, is_turn
+from meshloom.data.text.schema.shapes import Content, Pair, Tokens, read_row
+from meshloom.data.text.schema.values import check_unicode, parse_json
+from meshloom.data.text.tokenize.labels import ChatLabeller, Draft
+from meshloom.data.text.tokenize.report import Report
+from meshloom.data.text.tokenize.tokenizer import TextTokenizer
 
 Kind = Literal["chat", "preference", "text", "tokens"]
 _KINDS: dict[type, Kind] = {Chat: "chat", Pair: "preference", Passage: "text", Tokens: "tokens"}

@@ -15,7 +15,7 @@ import xxhash
 from meshloom.data.errors import DataError
 from meshloom.data.format.images import is_image
 from meshloom.data.storage.cache import cache_home
-from meshloom.data.text.pictures import as_file
+from meshloom.data.text.schema.images import as_file
 
 
 def is_table(value: object) -> bool:

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
-from meshloom.data.text.columns import plain_name
 from meshloom.data.text.limits import MAX_MESSAGES
 from meshloom.data.text.rows import RowError, quote
-from meshloom.data.text.values import as_list, as_text, is_missing, parse_json
+from meshloom.data.text.schema.columns import plain_name
+from meshloom.data.text.schema.values import as_list, as_text, is_missing, parse_json
 
 _ROLES = {
     "system": ("system", "developer"),

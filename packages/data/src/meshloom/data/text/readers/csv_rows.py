@@ -7,9 +7,9 @@ from itertools import islice
 from typing import Any
 
 from meshloom.data.errors import DataError
-from meshloom.data.text.containers.streams import Source, lines
-from meshloom.data.text.containers.table import SAMPLE_ROWS, Cells, find_header, table_rows, width
 from meshloom.data.text.limits import MAX_ROW_CHARS, ROW_TOO_LARGE
+from meshloom.data.text.readers.streams import Source, lines
+from meshloom.data.text.readers.table import SAMPLE_ROWS, Cells, find_header, table_rows, width
 from meshloom.data.text.rows import Row, RowError
 
 _SAMPLE_CHARS = 2**20

@@ -15,18 +15,18 @@ import xxhash
 from meshloom.data.errors import DataError
 from meshloom.data.progress import progress_bar
 from meshloom.data.reading.reader import ShardReader
-from meshloom.data.text import pictures
-from meshloom.data.text.containers.detect import read_rows
-from meshloom.data.text.containers.samples import read_samples
-from meshloom.data.text.containers.streams import Source
-from meshloom.data.text.encoder import Batch, Encoded, Encoder, Kind, Record
-from meshloom.data.text.in_memory import rows_folder
-from meshloom.data.text.locate import File
 from meshloom.data.text.options import as_json
-from meshloom.data.text.packing import Packer
-from meshloom.data.text.report import Report
+from meshloom.data.text.readers.files import File
+from meshloom.data.text.readers.formats import read_rows
+from meshloom.data.text.readers.in_memory import rows_folder
+from meshloom.data.text.readers.shard_rows import read_samples
+from meshloom.data.text.readers.streams import Source
 from meshloom.data.text.rows import Row
-from meshloom.data.text.workers import encode_all
+from meshloom.data.text.schema import images as pictures
+from meshloom.data.text.tokenize.examples import Batch, Encoded, Encoder, Kind, Record
+from meshloom.data.text.tokenize.packing import Packer
+from meshloom.data.text.tokenize.report import Report
+from meshloom.data.text.tokenize.workers import encode_all
 from meshloom.data.writing.writer import ShardWriter
 
 METADATA_KEY = "meshloom.text"

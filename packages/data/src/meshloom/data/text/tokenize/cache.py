@@ -17,12 +17,12 @@ from meshloom.data.errors import DataError
 from meshloom.data.format.manifest import digest
 from meshloom.data.reading.reader import ShardReader
 from meshloom.data.storage.upkeep import building, hold, tokenized_folder
-from meshloom.data.text.containers.detect import format_of_name
-from meshloom.data.text.encoder import Encoder
-from meshloom.data.text.locate import File
 from meshloom.data.text.options import as_json
-from meshloom.data.text.pictures import image_stamp
-from meshloom.data.text.tokenizing import METADATA_KEY, Input, folder_of, name_of, tokenize
+from meshloom.data.text.readers.files import File
+from meshloom.data.text.readers.formats import format_of_name
+from meshloom.data.text.schema.images import image_stamp
+from meshloom.data.text.tokenize.examples import Encoder
+from meshloom.data.text.tokenize.shards import METADATA_KEY, Input, folder_of, name_of, tokenize
 from meshloom.data.writing.writer import ShardWriter
 
 REMEMBER_FROM_BYTES = 2**26
@@ -102,7 +102,7 @@ def _key(inputs: Sequence[Input], encoder: Encoder) -> str:
 def _code_digest() -> str:
     """Labels made by another release must not be reused, and nobody should have to remember so."""
     code = xxhash.xxh3_128(tokenizers.__version__.encode())
-    for path in sorted(Path(__file__).parent.rglob("*.py")):
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         code.update(path.read_bytes())
     return code.hexdigest()
 

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from meshloom.data.errors import DataError
-from meshloom.data.text.containers.streams import Source
-from meshloom.data.text.containers.table import SAMPLE_ROWS, Cells, find_header, table_rows, width
 from meshloom.data.text.limits import MAX_WORKBOOK_BYTES
+from meshloom.data.text.readers.streams import Source
+from meshloom.data.text.readers.table import SAMPLE_ROWS, Cells, find_header, table_rows, width
 from meshloom.data.text.rows import Row, RowError, quote
 
 _NUMBER_FORMAT = re.compile(r'"?([$€£¥]?)"?(#,##)?(0+)(?:\.(0+))?(%?)')

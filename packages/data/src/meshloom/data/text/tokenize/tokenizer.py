@@ -13,9 +13,9 @@ import tokenizers
 import xxhash
 
 from meshloom.data.errors import DataError
+from meshloom.data.storage.paths import expand, kind_of
 from meshloom.data.text.limits import MAX_TEMPLATE_BYTES
-from meshloom.data.text.paths import expand, kind_of
-from meshloom.data.text.pictures import ImageTokens
+from meshloom.data.text.schema.images import ImageTokens
 
 BYTES = "bytes"
 _BYTES_END = "<|endoftext|>"

@@ -11,15 +11,15 @@ from pathlib import Path, PurePosixPath
 import zstandard
 
 from meshloom.data.errors import DataError
-from meshloom.data.text.columns import is_header
-from meshloom.data.text.containers.columnar import read_arrow, read_parquet
-from meshloom.data.text.containers.delimited import read_delimited
-from meshloom.data.text.containers.json_rows import read_json
-from meshloom.data.text.containers.plain import read_plain
-from meshloom.data.text.containers.streams import Source
-from meshloom.data.text.containers.workbook import read_workbook
 from meshloom.data.text.options import Format
+from meshloom.data.text.readers.columnar import read_arrow, read_parquet
+from meshloom.data.text.readers.csv_rows import read_delimited
+from meshloom.data.text.readers.json_rows import read_json
+from meshloom.data.text.readers.plain_text import read_plain
+from meshloom.data.text.readers.streams import Source
+from meshloom.data.text.readers.workbook import read_workbook
 from meshloom.data.text.rows import Row
+from meshloom.data.text.schema.columns import is_header
 
 _SUFFIXES: dict[Format, tuple[str, ...]] = {
     "json": (".jsonl", ".json", ".ndjson", ".jl"),

@@ -10,13 +10,13 @@ from numpy.typing import ArrayLike, NDArray
 
 from meshloom.data.errors import DamagedError, DataError
 from meshloom.data.reading.reader import ShardReader
-from meshloom.data.text import pictures
-from meshloom.data.text.columns import UNUSED
-from meshloom.data.text.encoder import Kind
-from meshloom.data.text.report import Report
 from meshloom.data.text.rows import IGNORE
-from meshloom.data.text.tokenizer import TextTokenizer
-from meshloom.data.text.tokenizing import METADATA_KEY, VERSION
+from meshloom.data.text.schema import images as pictures
+from meshloom.data.text.schema.columns import UNUSED
+from meshloom.data.text.tokenize.examples import Kind
+from meshloom.data.text.tokenize.report import Report
+from meshloom.data.text.tokenize.shards import METADATA_KEY, VERSION
+from meshloom.data.text.tokenize.tokenizer import TextTokenizer
 
 _SCAN_EXAMPLES = 512
 

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from meshloom.data.text.chat.images import Placed
-from meshloom.data.text.columns import Layout, Shape
-from meshloom.data.text.messages import IMAGE, Chat, is_turn, read_tools
 from meshloom.data.text.rows import IGNORE, Passage, RowError, quote
-from meshloom.data.text.values import as_list, as_text, is_missing
+from meshloom.data.text.schema.columns import Layout, Shape
+from meshloom.data.text.schema.messages import IMAGE, Chat, is_turn, read_tools
+from meshloom.data.text.schema.values import as_list, as_text, is_missing
+from meshloom.data.text.tokenize.image_tokens import Placed
 
 Parts = Mapping[str, Any]
 _TYPED_IMAGE = "<image>"

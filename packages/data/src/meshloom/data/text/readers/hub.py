@@ -9,7 +9,7 @@ import huggingface_hub
 from huggingface_hub.errors import HfHubHTTPError
 
 from meshloom.data.errors import DataError
-from meshloom.data.text.locate import File, Split, choose
+from meshloom.data.text.readers.files import File, Split, choose
 
 _URL = re.compile(
     r"hf://(?P<datasets>datasets/)?+(?P<repo>[\w.-]+/[\w.-]+)"

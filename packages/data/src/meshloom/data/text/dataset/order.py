@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from meshloom.data.errors import DataError
 from meshloom.data.order.mixture import Mixture
 from meshloom.data.order.shuffle import Order, boundaries, run_of
-from meshloom.data.text.corpus import Corpus, TextExample
+from meshloom.data.text.dataset.corpus import Corpus, TextExample
 
 Indices = NDArray[np.int64]
 _SCAN_EXAMPLES = 512

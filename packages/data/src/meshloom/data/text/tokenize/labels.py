@@ -10,19 +10,19 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Encoding
 
-from meshloom.data.text.chat.guard import Guard
-from meshloom.data.text.chat.images import ImageWriter
+from meshloom.data.text.chat.delimiters import Guard
 from meshloom.data.text.chat.spans import Span, SpanFinder
 from meshloom.data.text.chat.template import ChatTemplate, Tools
 from meshloom.data.text.limits import MAX_IMAGES
-from meshloom.data.text.messages import IMAGE, Chat
-from meshloom.data.text.offsets import ByteWidths, by_offsets
 from meshloom.data.text.options import TextOptions
-from meshloom.data.text.pictures import Picture, load_picture
 from meshloom.data.text.rows import IGNORE, RowError
-from meshloom.data.text.shapes import Tokens
-from meshloom.data.text.tokenizer import TextTokenizer
-from meshloom.data.text.values import check_unicode
+from meshloom.data.text.schema.images import Picture, load_picture
+from meshloom.data.text.schema.messages import IMAGE, Chat
+from meshloom.data.text.schema.shapes import Tokens
+from meshloom.data.text.schema.values import check_unicode
+from meshloom.data.text.tokenize.image_tokens import ImageWriter
+from meshloom.data.text.tokenize.offsets import ByteWidths, by_offsets
+from meshloom.data.text.tokenize.tokenizer import TextTokenizer
 
 _LONGEST_TOKEN = 256
 

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from meshloom.data.errors import DataError
-from meshloom.data.text.columns import is_header
-from meshloom.data.text.containers.streams import Source, lines
 from meshloom.data.text.limits import MAX_ROW_CHARS, ROW_TOO_LARGE, TOO_DEEP
-from meshloom.data.text.messages import is_turn
+from meshloom.data.text.readers.streams import Source, lines
 from meshloom.data.text.rows import Row, RowError
-from meshloom.data.text.values import describe, parse_json
+from meshloom.data.text.schema.columns import is_header
+from meshloom.data.text.schema.messages import is_turn
+from meshloom.data.text.schema.values import describe, parse_json
 
 _CHUNK = 2**18
 _BLANK = re.compile(r"[\s\ufeff]*")

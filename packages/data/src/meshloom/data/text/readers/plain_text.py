@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable, Iterator
 
 from meshloom.data.errors import DataError
-from meshloom.data.text.containers.streams import Source
+from meshloom.data.text.readers.streams import Source
 from meshloom.data.text.rows import Passage, Row, RowError
-from meshloom.data.text.values import check_unicode
+from meshloom.data.text.schema.values import check_unicode
 
 PASSAGE_CHARS = 2**16
 # No common tokenizer joins across the start of a line or of a word, so a cut there changes no id.

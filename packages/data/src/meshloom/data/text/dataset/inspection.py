@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from meshloom.data.text.corpus import TextExample
-from meshloom.data.text.loading import TextData
-from meshloom.data.text.ordering import Epochs, Part
+from meshloom.data.text.dataset.corpus import TextExample
+from meshloom.data.text.dataset.load import TextData
+from meshloom.data.text.dataset.order import Epochs, Part
 from meshloom.data.text.rows import IGNORE
 
 _BINS = 10

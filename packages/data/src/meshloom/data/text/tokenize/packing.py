@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from meshloom.data.text.encoder import Record
 from meshloom.data.text.options import TextOptions
+from meshloom.data.text.tokenize.examples import Record
 
 
 class Packer:

@@ -17,7 +17,7 @@ from itertools import chain, islice
 from typing import IO, Any, cast
 
 from meshloom.data.errors import DataError
-from meshloom.data.text.encoder import Batch, Encoded, Encoder
+from meshloom.data.text.tokenize.examples import Batch, Encoded, Encoder
 
 INLINE_BATCHES = 8
 """So many are done before any worker starts: a small file is not worth their start-up."""

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from meshloom.data.text.columns import is_header
 from meshloom.data.text.limits import MAX_ROW_CHARS, ROW_TOO_LARGE
 from meshloom.data.text.rows import Row, RowError, quote
+from meshloom.data.text.schema.columns import is_header
 
 _BATCH_ROWS = 256
 

@@ -6,9 +6,9 @@ from itertools import chain, islice
 from typing import Any
 
 from meshloom.data.errors import DataError
-from meshloom.data.text.columns import detect, is_header, plain_name
-from meshloom.data.text.containers.streams import Source
+from meshloom.data.text.readers.streams import Source
 from meshloom.data.text.rows import Row, RowError, quote
+from meshloom.data.text.schema.columns import detect, is_header, plain_name
 
 Cells = tuple[int, Sequence[Any] | RowError]
 """A line number, and the cells that start there."""

@@ -1,0 +1,1 @@
+"""Loads tokenized sources, and splits, orders and inspects their examples."""
