@@ -17,7 +17,7 @@ import numpy as np
 from meshloom.planner.cost.cluster import GIB
 from meshloom.planner.cost.estimate import estimate
 from meshloom.planner.cost.rates import FITTED, Rates, rates_key
-from meshloom.planner.cost.step import Step
+from meshloom.planner.cost.step_time import Step
 from meshloom.planner.runs import Run, read_run, read_table
 
 SWEEP = "ultrascale"

@@ -7,8 +7,8 @@ import pytest
 
 from meshloom.planner import PlanError, Schedule, balance, read_layers, score
 from meshloom.planner.balancing import solver
+from meshloom.planner.balancing.integer_program import Program
 from meshloom.planner.balancing.problem import KINDS
-from meshloom.planner.balancing.program import Program
 from meshloom.planner.balancing.tabu import Search
 
 SHAPES = [

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import pytest
 
 from meshloom import planner
-from meshloom.planner import pictures
+from meshloom.planner import plots as pictures
 
 SIZES = ["--stages", 3, "--interleave", 1, "--micro-batches", 6, "--memory-mb", 1000]
 

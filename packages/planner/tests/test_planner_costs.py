@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from meshloom.planner import Job, Layout, Lora, PlanError, estimate, read_cluster, read_model
-from meshloom.planner.cost import step
+from meshloom.planner.cost import step_time as step
 from meshloom.planner.cost.cluster import cluster_like, preset_names
 from meshloom.planner.cost.network import Group, Network
 from meshloom.planner.cost.rates import Rates

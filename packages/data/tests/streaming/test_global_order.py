@@ -8,8 +8,8 @@ import pytest
 
 from meshloom.data import DataError
 from meshloom.data.order.mixture import Mixture
+from meshloom.data.order.sampler import Dealer
 from meshloom.data.order.shuffle import Order
-from meshloom.data.order.steps import Dealer
 from meshloom.data.order.topology import Topology
 
 

@@ -20,7 +20,7 @@ import pytest
 
 from meshloom.data import ShardReader, ShardWriter, cache_usage, clear_cache
 from meshloom.data.errors import DataError
-from meshloom.data.storage.upkeep import building
+from meshloom.data.storage.cleanup import building
 from meshloom.data.text import TextOptions, TextSource, load_data, load_tokenizer, prepare
 from meshloom.data.text.rows import Row
 from meshloom.data.text.tokenize import cache, workers

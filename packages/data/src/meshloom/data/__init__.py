@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 from meshloom.data.errors import DataError
 
 if TYPE_CHECKING:
-    from meshloom.data.compat import TokensLoader
+    from meshloom.data.litdata_options import TokensLoader
     from meshloom.data.reading.reader import ShardReader
     from meshloom.data.reading.verify import Verification, verify
+    from meshloom.data.storage.cleanup import cache_usage, clear_cache
     from meshloom.data.storage.files import fetch_file
-    from meshloom.data.storage.upkeep import cache_usage, clear_cache
     from meshloom.data.streaming.combined import CombinedStreamingDataset
     from meshloom.data.streaming.dataset import StreamingDataset, train_test_split
     from meshloom.data.streaming.loader import StreamingDataLoader
@@ -49,10 +49,10 @@ _MODULES = {
     "ShardWriter": "writing.writer",
     "StreamingDataLoader": "streaming.loader",
     "StreamingDataset": "streaming.dataset",
-    "TokensLoader": "compat",
+    "TokensLoader": "litdata_options",
     "Verification": "reading.verify",
-    "cache_usage": "storage.upkeep",
-    "clear_cache": "storage.upkeep",
+    "cache_usage": "storage.cleanup",
+    "clear_cache": "storage.cleanup",
     "convert": "writing.convert",
     "fetch_file": "storage.files",
     "optimize": "writing.optimize",

@@ -19,11 +19,11 @@ if TYPE_CHECKING:
     from meshloom.planner.cost.job import Layout as Layout
     from meshloom.planner.cost.job import Lora as Lora
     from meshloom.planner.errors import PlanError as PlanError
-    from meshloom.planner.pictures import draw as draw
     from meshloom.planner.pipeline.schedules import Schedule as Schedule
     from meshloom.planner.pipeline.simulator import Cell as Cell
     from meshloom.planner.pipeline.simulator import simulate as simulate
     from meshloom.planner.plan import Plan as Plan
+    from meshloom.planner.plots import draw as draw
     from meshloom.planner.runs import estimate_runs as estimate_runs
     from meshloom.planner.searching.ranking import search as search
 
@@ -36,7 +36,7 @@ _HOMES = {
     "PlanError": "errors",
     "Schedule": "pipeline.schedules",
     "balance": "balancing.solver",
-    "draw": "pictures",
+    "draw": "plots",
     "estimate": "cost.estimate",
     "estimate_runs": "runs",
     "read_cluster": "cost.cluster",

@@ -148,7 +148,7 @@ def estimate(
 
 
 def _check(picture: Path | None, **amounts: float | None) -> None:
-    from meshloom.planner.pictures import check_picture
+    from meshloom.planner.plots import check_picture
 
     for name, amount in amounts.items():
         if amount is not None and not 0 <= amount < 1e30:

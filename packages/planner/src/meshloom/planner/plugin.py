@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     import typer
 
     from meshloom.planner.cost.cluster import Cluster
-    from meshloom.planner.cost.model import Model
+    from meshloom.planner.cost.model_shape import Model
     from meshloom.planner.recipes import Request
 
 

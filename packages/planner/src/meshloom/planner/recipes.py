@@ -11,12 +11,12 @@ from typing import Annotated, Any, Literal, NamedTuple
 import yaml
 from pydantic import BaseModel, Field
 
-from meshloom.planner.adapters import LoraKeys, lora_of
 from meshloom.planner.cost.configs import read_config, read_model
 from meshloom.planner.cost.job import Job, Layout, Precision, Recompute
-from meshloom.planner.cost.model import Model
+from meshloom.planner.cost.model_shape import Model
 from meshloom.planner.errors import PlanError, unknown
 from meshloom.planner.files import read_mapping, validate
+from meshloom.planner.lora_keys import LoraKeys, lora_of
 from meshloom.planner.pipeline.schedules import SINGLE_CHUNK
 from meshloom.planner.searching.space import Pins
 

@@ -17,7 +17,7 @@ from meshloom.planner.cost.cluster import GIB, MAX_DEVICES, Cluster, read_cluste
 from meshloom.planner.cost.configs import read_model
 from meshloom.planner.cost.estimate import estimate
 from meshloom.planner.cost.job import Framework, Job, Layout, Precision, Recompute
-from meshloom.planner.cost.model import Model
+from meshloom.planner.cost.model_shape import Model
 from meshloom.planner.errors import PlanError
 from meshloom.planner.files import read_text, validate
 

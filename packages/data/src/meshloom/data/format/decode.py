@@ -9,12 +9,12 @@ import numpy as np
 
 from meshloom.data.format import arrays, images
 from meshloom.data.format.arrays import Array
+from meshloom.data.format.byte_ranges import Spans
 from meshloom.data.format.encode import NUMBERS
 from meshloom.data.format.large_cells import LargeCells
 from meshloom.data.format.rows import Column, FixedDecoder
 from meshloom.data.format.schema import Field
 from meshloom.data.format.shardfile import BLOCK, ShardFile
-from meshloom.data.format.spans import Spans
 from meshloom.data.format.values import decode_value
 
 _WIDE = 1024

@@ -11,9 +11,9 @@ import numpy as np
 
 from meshloom.data.format import arrays
 from meshloom.data.format.arrays import Array
+from meshloom.data.format.byte_ranges import Spans
 from meshloom.data.format.large_cells import LargeCells
 from meshloom.data.format.schema import VALUE, Field
-from meshloom.data.format.spans import Spans
 
 
 @dataclass(frozen=True)

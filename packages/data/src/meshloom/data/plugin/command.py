@@ -156,7 +156,7 @@ def cache(
     """Show where the cache is, and how much it holds."""
     from rich.filesize import decimal
 
-    from meshloom.data.storage.upkeep import cache_usage, clear_cache
+    from meshloom.data.storage.cleanup import cache_usage, clear_cache
 
     if clear:
         print(f"Freed {decimal(clear_cache())}.")

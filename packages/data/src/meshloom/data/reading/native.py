@@ -14,7 +14,7 @@ from meshloom.data.format.schema import NONE, Field
 from meshloom.data.format.shardfile import Bytes, ShardFile
 from meshloom.data.order.permutation import Indices
 from meshloom.data.reading.source import Blob, OpenShard, Source, check_size
-from meshloom.data.storage.mapping import SMALL
+from meshloom.data.storage.memory_map import SMALL
 
 
 class NativeSource(Source):

@@ -14,7 +14,7 @@ from meshloom.data.errors import DamagedError, NotFoundError
 from meshloom.data.format.shardfile import Bytes
 from meshloom.data.reading.source import Blob, OpenShard, Source
 from meshloom.data.storage.cache import DownloadCache
-from meshloom.data.storage.mapping import SMALL, map_file
+from meshloom.data.storage.memory_map import SMALL, map_file
 from meshloom.data.storage.remote import RemoteStore
 from meshloom.data.storage.store import Store
 

@@ -12,11 +12,11 @@ from torch.utils.data import IterableDataset, get_worker_info
 from meshloom.data.errors import OptionError
 from meshloom.data.format.manifest import digest
 from meshloom.data.format.rows import Rows
-from meshloom.data.order.steps import Dealer, Step
+from meshloom.data.order.sampler import Dealer, Step
 from meshloom.data.order.topology import Topology, detect_topology, worker_topology
 from meshloom.data.streaming.cursor import Cursor, parse_state
-from meshloom.data.streaming.plan import Plan, read_ahead
-from meshloom.data.streaming.tape import Tape, length_of
+from meshloom.data.streaming.epoch_reader import Plan, read_ahead
+from meshloom.data.streaming.iterable_cursor import Tape, length_of
 
 _DECODED_AT_ONCE = 64
 

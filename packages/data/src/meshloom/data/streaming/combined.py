@@ -12,10 +12,10 @@ import numpy as np
 from meshloom.data.errors import OptionError
 from meshloom.data.order.mixture import Mixture, check_weights
 from meshloom.data.order.permutation import Indices
-from meshloom.data.order.steps import Dealer
+from meshloom.data.order.sampler import Dealer
+from meshloom.data.streaming.composite import Group, GroupPlan
 from meshloom.data.streaming.cursor import Cursor
-from meshloom.data.streaming.group import Group, GroupPlan
-from meshloom.data.streaming.plan import Plan
+from meshloom.data.streaming.epoch_reader import Plan
 
 Sizes = list[int | None]
 

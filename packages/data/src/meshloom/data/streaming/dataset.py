@@ -11,9 +11,9 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from meshloom.data.compat import check_extras, token_loader
 from meshloom.data.errors import OptionError
 from meshloom.data.format.rows import Rows
+from meshloom.data.litdata_options import check_extras, token_loader
 from meshloom.data.order.permutation import Indices
 from meshloom.data.order.selection import Selection
 from meshloom.data.order.shuffle import Order
@@ -21,7 +21,7 @@ from meshloom.data.reading.reader import ShardReader
 from meshloom.data.storage.store import Location, Options
 from meshloom.data.streaming.base import Stream
 from meshloom.data.streaming.cursor import Cursor
-from meshloom.data.streaming.plan import Plan
+from meshloom.data.streaming.epoch_reader import Plan
 
 Transform = Callable[[Any], Any]
 D = TypeVar("D", bound="StreamingDataset")

@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from meshloom.data.compat import check_extras
 from meshloom.data.errors import OptionError
-from meshloom.data.order.steps import Dealer
+from meshloom.data.litdata_options import check_extras
+from meshloom.data.order.sampler import Dealer
 from meshloom.data.order.topology import detect_topology, topology_of
 from meshloom.data.storage.store import Location
 from meshloom.data.streaming.base import Stream, as_stream, known_length
-from meshloom.data.streaming.batches import BatchMaker, Ticket
+from meshloom.data.streaming.collate import BatchMaker, Ticket
 from meshloom.data.streaming.cursor import Cursor
-from meshloom.data.streaming.plan import read_ahead
+from meshloom.data.streaming.epoch_reader import read_ahead
 from meshloom.data.streaming.trace import Trace
 
 

@@ -15,10 +15,10 @@ import torch
 from meshloom.data.errors import OptionError
 from meshloom.data.order.permutation import Indices, derive_key
 from meshloom.data.streaming.base import Played
+from meshloom.data.streaming.composite import Group, GroupPlan
 from meshloom.data.streaming.cursor import Cursor
 from meshloom.data.streaming.dataset import StreamingDataset
-from meshloom.data.streaming.group import Group, GroupPlan
-from meshloom.data.streaming.plan import Plan
+from meshloom.data.streaming.epoch_reader import Plan
 
 
 class ParallelStreamingDataset(Group):

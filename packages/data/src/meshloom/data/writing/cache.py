@@ -8,9 +8,9 @@ from functools import cached_property
 from operator import index as as_index
 from typing import Any
 
-from meshloom.data.compat import check_extras, token_loader
 from meshloom.data.errors import OptionError, WriteError
 from meshloom.data.format.manifest import INDEX, Manifest, parse_index
+from meshloom.data.litdata_options import check_extras, token_loader
 from meshloom.data.order.topology import detect_topology, worker_topology
 from meshloom.data.reading.detect import is_dataset
 from meshloom.data.reading.reader import ShardReader

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from meshloom.data.compat import check_extras, token_loader
 from meshloom.data.errors import OptionError, WriteError
 from meshloom.data.format.manifest import Manifest, as_json, digest
+from meshloom.data.litdata_options import check_extras, token_loader
 from meshloom.data.progress import progress_bar
 from meshloom.data.storage.store import Location, Options, is_url
 from meshloom.data.writing.builder import ShardLimits

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from meshloom.planner.balancing.integer_program import MAX_TIMED_OPERATIONS, Program, Solution
 from meshloom.planner.balancing.problem import KINDS, Assignment, Counts, Problem
-from meshloom.planner.balancing.program import MAX_TIMED_OPERATIONS, Program, Solution
 from meshloom.planner.balancing.tabu import Search
 from meshloom.planner.errors import PlanError
 from meshloom.planner.pipeline.graph import graph_of

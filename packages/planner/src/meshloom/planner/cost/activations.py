@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from meshloom.planner.cost import sizes
 from meshloom.planner.cost.cluster import Cluster
 from meshloom.planner.cost.job import Job, Layout, Recompute, adapts
-from meshloom.planner.cost.model import Block, Linear
+from meshloom.planner.cost.model_shape import Block, Linear
 from meshloom.planner.pipeline.schedules import SPLIT_BACKWARD
 
 _LOGITS_PER_SLICE = {"cpu": 1 << 25, "accelerator": 1 << 28}

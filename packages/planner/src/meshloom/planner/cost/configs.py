@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 from pydantic import AliasChoices, BaseModel, Field
 
-from meshloom.planner.cost.model import Attention, Block, Linear, Model
+from meshloom.planner.cost.model_shape import Attention, Block, Linear, Model
 from meshloom.planner.errors import PlanError
 from meshloom.planner.files import read_mapping, validate
 

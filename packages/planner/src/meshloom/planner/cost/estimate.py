@@ -9,7 +9,7 @@ from meshloom.planner.cost.cluster import Cluster
 from meshloom.planner.cost.job import Job, Layout, refusal
 from meshloom.planner.cost.memory import Memory
 from meshloom.planner.cost.peer_memory import peer_memory
-from meshloom.planner.cost.step import Step
+from meshloom.planner.cost.step_time import Step
 from meshloom.planner.errors import PlanError
 
 

@@ -6,7 +6,7 @@ import math
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Literal, get_args
 
-from meshloom.planner.cost.model import Linear, Model
+from meshloom.planner.cost.model_shape import Linear, Model
 from meshloom.planner.errors import PlanError, unknown
 
 Recompute = Literal["none", "selective", "full"]

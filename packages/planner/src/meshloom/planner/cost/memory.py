@@ -13,10 +13,18 @@ import numpy as np
 
 from meshloom.planner.cost.cluster import Cluster
 from meshloom.planner.cost.job import Job, Layout, teacher_of
-from meshloom.planner.cost.parts import ACTIVATIONS, KINDS, NOTHING, TEMPORARY, Part, Parts, largest
+from meshloom.planner.cost.module_memory import (
+    ACTIVATIONS,
+    KINDS,
+    NOTHING,
+    TEMPORARY,
+    Part,
+    Parts,
+    largest,
+)
 from meshloom.planner.cost.sizes import has_whole_backward
-from meshloom.planner.cost.step import Content, contents, schedule_of
-from meshloom.planner.cost.teacher import TeacherMemory
+from meshloom.planner.cost.step_time import Content, contents, schedule_of
+from meshloom.planner.cost.teacher_memory import TeacherMemory
 from meshloom.planner.pipeline.graph import Floats
 from meshloom.planner.pipeline.occupancy import fullest_moments, in_flight, until_it_repeats
 from meshloom.planner.pipeline.schedules import SINGLE_CHUNK, SPLIT_BACKWARD, Schedule

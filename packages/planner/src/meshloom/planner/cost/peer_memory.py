@@ -10,8 +10,8 @@ from collections import Counter
 
 from meshloom.planner.cost import sizes
 from meshloom.planner.cost.job import Job, Layout, Recompute
-from meshloom.planner.cost.model import Block
-from meshloom.planner.cost.step import Content, contents, schedule_of
+from meshloom.planner.cost.model_shape import Block
+from meshloom.planner.cost.step_time import Content, contents, schedule_of
 from meshloom.planner.pipeline.occupancy import in_flight
 
 # Bytes per logit at the loss. Megatron's fused loss works in place; the others make fp32 copies.

@@ -15,7 +15,7 @@ from meshloom.planner.cost.job import (
     adapts,
     quantises,
 )
-from meshloom.planner.cost.model import Block, Linear
+from meshloom.planner.cost.model_shape import Block, Linear
 from meshloom.planner.pipeline.schedules import SPLIT_BACKWARD, usable_micro_batches
 
 

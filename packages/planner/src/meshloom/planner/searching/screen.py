@@ -10,8 +10,8 @@ from typing import NamedTuple
 from meshloom.planner.cost.cluster import Cluster
 from meshloom.planner.cost.job import Job, Layout, teacher_of
 from meshloom.planner.cost.memory import Memory
-from meshloom.planner.cost.parts import Parts
-from meshloom.planner.cost.step import Step, contents
+from meshloom.planner.cost.module_memory import Parts
+from meshloom.planner.cost.step_time import Step, contents
 from meshloom.planner.searching.space import Pins, recompute_kinds
 from meshloom.planner.searching.stages import cut_by_time
 

@@ -12,9 +12,9 @@ from meshloom.planner.balancing.tabu import Search
 from meshloom.planner.cost.cluster import Cluster
 from meshloom.planner.cost.job import Job, Layout, Recompute
 from meshloom.planner.cost.memory import Memory
-from meshloom.planner.cost.parts import Part, Parts
-from meshloom.planner.cost.step import Step, schedule_of
-from meshloom.planner.cost.timing import Times
+from meshloom.planner.cost.module_memory import Part, Parts
+from meshloom.planner.cost.module_time import Times
+from meshloom.planner.cost.step_time import Step, schedule_of
 from meshloom.planner.pipeline.simulator import Cell
 
 _KIND: dict[Recompute, str] = {"full": "FULL", "selective": "SLCT", "none": "NONE"}

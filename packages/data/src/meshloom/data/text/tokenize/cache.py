@@ -16,7 +16,7 @@ import xxhash
 from meshloom.data.errors import DataError
 from meshloom.data.format.manifest import digest
 from meshloom.data.reading.reader import ShardReader
-from meshloom.data.storage.upkeep import building, hold, tokenized_folder
+from meshloom.data.storage.cleanup import building, hold, tokenized_folder
 from meshloom.data.text.options import as_json
 from meshloom.data.text.readers.files import File
 from meshloom.data.text.readers.formats import format_of_name

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field
 
 from meshloom.planner.cost.job import End, Lora
-from meshloom.planner.cost.model import Model
+from meshloom.planner.cost.model_shape import Model
 
 _Names = list[str] | str | None
 _USUAL_TARGETS = {"q_proj", "k_proj", "v_proj", "c_attn"}

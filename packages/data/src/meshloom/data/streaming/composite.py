@@ -4,11 +4,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from meshloom.data.errors import OptionError
-from meshloom.data.order.steps import Dealer
+from meshloom.data.order.sampler import Dealer
 from meshloom.data.order.topology import Topology
 from meshloom.data.streaming.base import Stream, as_stream
 from meshloom.data.streaming.cursor import Cursor
-from meshloom.data.streaming.plan import Plan
+from meshloom.data.streaming.epoch_reader import Plan
 
 
 class Group(Stream):

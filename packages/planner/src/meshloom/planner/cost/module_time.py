@@ -8,7 +8,7 @@ from typing import NamedTuple
 from meshloom.planner.cost import sizes
 from meshloom.planner.cost.cluster import Cluster
 from meshloom.planner.cost.job import Job, Layout, Recompute
-from meshloom.planner.cost.model import Block, Linear
+from meshloom.planner.cost.model_shape import Block, Linear
 from meshloom.planner.cost.network import Group, Network
 from meshloom.planner.cost.rates import Rates, larger
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from meshloom.planner.cost.cluster import Cluster
 from meshloom.planner.cost.job import Job, Layout
-from meshloom.planner.cost.parts import ACTIVATIONS, NOTHING, TEMPORARY, Parts, largest
-from meshloom.planner.cost.step import contents
+from meshloom.planner.cost.module_memory import ACTIVATIONS, NOTHING, TEMPORARY, Parts, largest
+from meshloom.planner.cost.step_time import contents
 from meshloom.planner.pipeline.graph import Floats
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from meshloom.planner.cost.cluster import GIB
 from meshloom.planner.cost.estimate import Estimate
-from meshloom.planner.cost.step import Step
+from meshloom.planner.cost.step_time import Step
 from meshloom.planner.errors import PlanError, missing_package
 from meshloom.planner.files import writing
 from meshloom.planner.pipeline.simulator import Simulation

@@ -8,7 +8,7 @@ from typing import Any
 
 from meshloom.data.errors import DataError
 from meshloom.data.order.permutation import Indices
-from meshloom.data.streaming.plan import Plan
+from meshloom.data.streaming.epoch_reader import Plan
 
 
 class Tape(Plan):

@@ -15,7 +15,7 @@ from meshloom.planner.cost import sizes
 from meshloom.planner.cost.activations import Activations
 from meshloom.planner.cost.cluster import Cluster
 from meshloom.planner.cost.job import Job, Layout, Recompute
-from meshloom.planner.cost.model import Block
+from meshloom.planner.cost.model_shape import Block
 from meshloom.planner.pipeline.graph import Floats
 
 KINDS = ("weights", "gradients", "optimizer", "activations", "logits", "temporary")

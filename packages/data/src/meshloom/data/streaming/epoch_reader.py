@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from meshloom.data.order.permutation import Indices
-from meshloom.data.order.steps import Step
+from meshloom.data.order.sampler import Step
 from meshloom.data.streaming.trace import Trace
 
 T = TypeVar("T")

@@ -10,8 +10,8 @@ from functools import cached_property, reduce
 from meshloom.planner.cost import sizes
 from meshloom.planner.cost.cluster import Cluster
 from meshloom.planner.cost.job import Job, Layout, Recompute, teacher_of
+from meshloom.planner.cost.module_time import Timer, Times
 from meshloom.planner.cost.rates import Rates, fitted_rates, larger
-from meshloom.planner.cost.timing import Timer, Times
 from meshloom.planner.pipeline.schedules import Schedule, stage_cells
 from meshloom.planner.pipeline.simulator import Cell, Simulation, simulate
 
