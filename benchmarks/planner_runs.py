@@ -17,8 +17,8 @@ import numpy as np
 from meshloom.planner.cost.cluster import GIB
 from meshloom.planner.cost.estimate import estimate
 from meshloom.planner.cost.rates import FITTED, Rates, rates_key
-from meshloom.planner.cost.step_time import Step
-from meshloom.planner.runs import Run, read_run, read_table
+from meshloom.planner.cost.step_time import StepTimer
+from meshloom.planner.runs import TableRun, read_run, read_table
 
 SWEEP = "ultrascale"
 NOISE = 0.03
@@ -36,7 +36,7 @@ CEILING = np.array([0.0 if name in SHARES else np.inf for name in Rates._fields]
 
 class Row(NamedTuple):
     cells: dict[str, str]
-    run: Run
+    run: TableRun
     group: str
     seconds: float
 
@@ -89,7 +89,9 @@ def fit(rows, left_out, rounds=16):
     nudges = 1e-4 * np.eye(len(DEFAULTS) + 1, len(DEFAULTS), k=-1)
     for turn in range(rounds):
         rates = Rates(*np.exp(logs[:, None] + nudges).transpose(2, 0, 1))
-        errors = np.stack([np.log(Step(*r.run, rates).rough_time() / r.seconds) for r in rows], 1)
+        errors = np.stack(
+            [np.log(StepTimer(*r.run, rates).rough_time() / r.seconds) for r in rows], 1
+        )
         error, slope = errors[..., 0], (errors[..., 1:] - errors[..., :1]) / 1e-4
         noise = max(NOISE, 0.3 * 0.7**turn) + 0.5 * np.array(behind)
         weighted = slope * (used / (noise**2 + error**2))[..., None]

@@ -16,13 +16,13 @@ import time
 from pathlib import Path
 
 from meshloom.data import ShardWriter, StreamingDataLoader, StreamingDataset
-from meshloom.data.format.manifest import INDEX, Manifest
+from meshloom.data.format.manifest import INDEX, ShardManifest
 
 POSITION = 10**9
 
 
 def inflate(source: Path, folder: Path) -> int:
-    manifest = Manifest.from_json(json.loads((source / INDEX).read_text()), str(source))
+    manifest = ShardManifest.from_json(json.loads((source / INDEX).read_text()), str(source))
     for name in {shard.name for shard in manifest.shards}:
         (folder / name).symlink_to(source.absolute() / name)
     manifest.shards *= -(-12 * POSITION // (10 * sum(shard.rows for shard in manifest.shards)))

@@ -7,9 +7,9 @@ import pytest
 
 from meshloom.planner import PlanError, Schedule, balance, read_layers, score
 from meshloom.planner.balancing import solver
-from meshloom.planner.balancing.integer_program import Program
+from meshloom.planner.balancing.integer_program import IntegerProgram
 from meshloom.planner.balancing.problem import KINDS
-from meshloom.planner.balancing.tabu import Search
+from meshloom.planner.balancing.tabu import TabuSearch
 
 SHAPES = [
     ("1f1b", 3, 1, 6),
@@ -59,11 +59,14 @@ def every_valid_time(problem):
 def test_the_program_and_the_search_each_find_what_brute_force_finds(seed):
     problem = random_problem(seed, [2, 2])
     fastest = min(every_valid_time(problem))
-    solution = Program(problem).minimise_time().solve(60)
+    solution = IntegerProgram(problem).minimise_time().solve(60)
     assert problem.simulate(solution.counts).step_time == pytest.approx(fastest)
     assert solution.bound == pytest.approx(fastest)
-    assert Program(problem).minimise_time(every_operation=False).solve(60).bound <= fastest + 1e-6
-    search = Search(problem, solver._start(problem))
+    assert (
+        IntegerProgram(problem).minimise_time(every_operation=False).solve(60).bound
+        <= fastest + 1e-6
+    )
+    search = TabuSearch(problem, solver._start(problem))
     search.run(patience=2000, target=fastest)
     assert problem.simulate(search.counts()).step_time == pytest.approx(fastest)
 
@@ -93,8 +96,8 @@ def test_no_plan_loses_a_layer_reorders_layers_or_exceeds_memory(seed):
 
 def test_the_search_alone_reaches_a_proven_optimum_of_a_larger_case():
     problem = random_problem(1, [5, 14])
-    optimum = Program(problem).minimise_time().solve(120).bound
-    search = Search(problem, solver._start(problem))
+    optimum = IntegerProgram(problem).minimise_time().solve(120).bound
+    search = TabuSearch(problem, solver._start(problem))
     assert search.best[1] > optimum * 1.01
     search.run(patience=3000, target=optimum)
     assert search.best == (0, pytest.approx(optimum))

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import pytest
 
 from meshloom import planner
-from meshloom.planner import plots as pictures
+from meshloom.planner import plots
 
 SIZES = ["--stages", 3, "--interleave", 1, "--micro-batches", 6, "--memory-mb", 1000]
 
@@ -139,7 +139,7 @@ def test_options_that_exclude_each_other(command):
 
 
 def test_drawing_names_its_missing_package(monkeypatch):
-    monkeypatch.setattr(pictures, "find_spec", lambda name: None)
+    monkeypatch.setattr(plots, "find_spec", lambda name: None)
     with pytest.raises(planner.PlanError, match=r"matplotlib.*\[pictures\]"):
         pictures.check_picture("step.svg")
 

@@ -2,10 +2,10 @@ from dataclasses import replace
 
 import pytest
 
-from meshloom.planner import Job, Layout, Lora, PlanError, estimate, read_cluster, read_model
-from meshloom.planner.cost import step_time as step
+from meshloom.planner import Job, Layout, LoraSpec, PlanError, estimate, read_cluster, read_model
+from meshloom.planner.cost import step_time
 from meshloom.planner.cost.cluster import cluster_like, preset_names
-from meshloom.planner.cost.network import Group, Network
+from meshloom.planner.cost.network import Network, RankGroup
 from meshloom.planner.cost.rates import Rates
 
 H100 = read_cluster("h100:64")
@@ -52,11 +52,13 @@ def test_bad_clusters_are_refused(source, message):
 def test_collectives_use_the_links_that_their_group_crosses():
     ideal = Rates(within_node=1, between_nodes=1, all_to_all=1, latency=0, congestion=0)
     network = Network(H100, ideal)
-    assert network.gather(Group(8, 1), 8e9) == pytest.approx(7e9 / 450e9)
-    assert network.gather(Group(16, 1), 16e9) == pytest.approx(15e9 / (8 * 50e9))
-    assert network.gather(Group(2, 8), 2e9) == pytest.approx(1e9 / 50e9)
-    assert network.all_to_all(Group(16, 1), 2e9) == pytest.approx(1e9 / 50e9)
-    assert network.send(Group(2, 4), 1e9) * 9 == pytest.approx(network.send(Group(2, 8), 1e9))
+    assert network.gather(RankGroup(8, 1), 8e9) == pytest.approx(7e9 / 450e9)
+    assert network.gather(RankGroup(16, 1), 16e9) == pytest.approx(15e9 / (8 * 50e9))
+    assert network.gather(RankGroup(2, 8), 2e9) == pytest.approx(1e9 / 50e9)
+    assert network.all_to_all(RankGroup(16, 1), 2e9) == pytest.approx(1e9 / 50e9)
+    assert network.send(RankGroup(2, 4), 1e9) * 9 == pytest.approx(
+        network.send(RankGroup(2, 8), 1e9)
+    )
 
 
 def test_each_zero_stage_shards_one_more_kind(job):
@@ -79,7 +81,8 @@ def test_recompute_trades_time_for_memory(job):
 
 def test_adapters_and_a_quantised_base_shrink_the_states(job):
     lora, small = (
-        estimate(replace(job, lora=Lora(base_bits=bits)), Layout(4096), H100) for bits in (None, 4)
+        estimate(replace(job, lora=LoraSpec(base_bits=bits)), Layout(4096), H100)
+        for bits in (None, 4)
     )
     assert lora.memory["weights"] == pytest.approx(2 * job.model.parameters, rel=0.03)
     saved = lora.memory["weights"] - small.memory["weights"]
@@ -89,7 +92,9 @@ def test_adapters_and_a_quantised_base_shrink_the_states(job):
 
 
 def test_tensor_ranks_hold_whole_blocks_of_a_quantised_base(llama):
-    job = Job(read_model(llama | {"intermediate_size": 64 * 86}), 512, 8, lora=Lora(base_bits=4))
+    job = Job(
+        read_model(llama | {"intermediate_size": 64 * 86}), 512, 8, lora=LoraSpec(base_bits=4)
+    )
     assert estimate(job, Layout(512, dp_shard=32, tp=2), H100).step_time > 0
     with pytest.raises(PlanError, match="blocks of quantised weights"):
         estimate(job, Layout(512, dp_shard=16, tp=4), H100)
@@ -152,7 +157,7 @@ def test_a_vision_tower_costs_by_its_patches(job, llama):
 def test_a_long_step_is_extended_from_a_shorter_simulation(job, monkeypatch):
     job, layout = replace(job, batch_size=400), Layout(4096, pp=4)
     exact = estimate(job, layout, H100).step_time
-    monkeypatch.setattr(step, "_SIMULATED_OPERATIONS", 1)
+    monkeypatch.setattr(step_time, "_SIMULATED_OPERATIONS", 1)
     assert step.Step(job, layout, H100).simulation.schedule.micro_batches == 32
     assert estimate(job, layout, H100).step_time == pytest.approx(exact, rel=1e-3)
     assert step.Step(job, layout, H100).rough_time() == pytest.approx(exact, rel=0.01)
@@ -213,6 +218,8 @@ def test_a_reference_costs_a_pass_in_each_step_or_before_the_first(job):
     def priced(**changes):
         return estimate(replace(job, pairs=True, **changes), Layout(4096), H100)
 
-    assert priced(lora=Lora(), reference=True).step_time > 1.3 * priced(lora=Lora()).step_time
+    assert (
+        priced(lora=LoraSpec(), reference=True).step_time > 1.3 * priced(lora=LoraSpec()).step_time
+    )
     assert priced(reference=True).step_time == priced().step_time
     assert priced(reference=True).run_hours > 1.2 * priced().run_hours

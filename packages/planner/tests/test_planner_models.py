@@ -2,7 +2,7 @@
 
 import pytest
 
-from meshloom.planner import Job, Layout, Lora, PlanError, read_model
+from meshloom.planner import Job, Layout, LoraSpec, PlanError, read_model
 from meshloom.planner.cost.estimate import model_flops
 from meshloom.planner.cost.sizes import held_by_block
 
@@ -79,9 +79,9 @@ def test_adapter_parameters_equal_pefts(targets):
     import peft
 
     module = build("llama", SIZES)
-    job = Job(read_model(module.config.to_dict()), 32, 2, lora=Lora(4, targets=targets))
+    job = Job(read_model(module.config.to_dict()), 32, 2, lora=LoraSpec(4, targets=targets))
     adapted = peft.get_peft_model(
-        module, peft.LoraConfig(r=4, target_modules=targets or "all-linear")
+        module, peft.LoraSpec(r=4, target_modules=targets or "all-linear")
     )
     held = held_by_block(job, Layout(32), job.model.blocks[0])
     assert 4 * held.trained == adapted.get_nb_trainable_parameters()[0]

@@ -4,8 +4,17 @@ from dataclasses import replace
 
 import pytest
 
-from meshloom.planner import Job, Lora, Plan, PlanError, estimate, read_cluster, read_model, search
-from meshloom.planner.cost.job import RECOMPUTE, refusal
+from meshloom.planner import (
+    Job,
+    LoraSpec,
+    Plan,
+    PlanError,
+    estimate,
+    read_cluster,
+    read_model,
+    search,
+)
+from meshloom.planner.cost.job import RECOMPUTE, why_invalid
 from meshloom.planner.searching import space
 
 
@@ -28,7 +37,7 @@ def test_no_uniform_layout_beats_the_first_pick(job, memory):
         for tokens in space.micro_batch_sizes(job, mesh, free)
         for layout in space.schedules(job, replace(mesh, micro_batch_tokens=tokens), free)
         for kind in RECOMPUTE
-        if not refusal(job, layout)
+        if not why_invalid(job, layout)
     ]
     ranking = search(job, hardware, top=2)
     assert ranking.best[0].step_time <= min(x.step_time for x in results if x.fits)
@@ -100,11 +109,11 @@ def test_when_nothing_fits_the_shortfall_and_each_remedy_are_true(job):
 
 
 def test_a_shortfall_suggests_a_quantised_base(job):
-    adapted = replace(job, lora=Lora(), seq_len=128)
+    adapted = replace(job, lora=LoraSpec(), seq_len=128)
     memory = 1.6 * job.model.parameters / 2**30
     with pytest.raises(PlanError, match=r"lora\.quantize=nf4"):
         search(adapted, cluster(1, memory))
-    assert search(replace(adapted, lora=Lora(base_bits=4)), cluster(1, memory)).best
+    assert search(replace(adapted, lora=LoraSpec(base_bits=4)), cluster(1, memory)).best
 
 
 @pytest.mark.parametrize(
@@ -147,7 +156,7 @@ def test_the_search_heeds_the_teacher(job, llama):
 
 
 def test_the_length_that_would_fit_is_that_of_one_answer(job):
-    paired = replace(job, seq_len=1 << 18, pairs=True, lora=Lora())
+    paired = replace(job, seq_len=1 << 18, pairs=True, lora=LoraSpec())
     with pytest.raises(PlanError, match=r"max_length=\d+") as refused:
         search(paired, cluster(1, 8))
     length = int(re.search(r"max_length=(\d+)", str(refused.value))[1])

@@ -8,8 +8,8 @@ import pytest
 
 from meshloom.data import DataError
 from meshloom.data.order.mixture import Mixture
-from meshloom.data.order.sampler import Dealer
-from meshloom.data.order.shuffle import Order
+from meshloom.data.order.sampler import RankSampler
+from meshloom.data.order.shuffle import ShuffleOrder
 from meshloom.data.order.topology import Topology
 
 
@@ -17,7 +17,7 @@ from meshloom.data.order.topology import Topology
 def test_an_epoch_is_a_permutation_and_can_be_entered_anywhere(seed):
     rng = np.random.default_rng(seed)
     sizes = [1, *rng.integers(0, 60, rng.integers(0, 12))]
-    order = Order(sizes, seed, window=int(rng.integers(1, 6)), aligned=seed % 3 == 0)
+    order = ShuffleOrder(sizes, seed, window=int(rng.integers(1, 6)), aligned=seed % 3 == 0)
     whole = order.indices(3, range(len(order)))
     assert sorted(whole) == list(range(sum(sizes)))
     picks = rng.integers(0, len(order), 9)
@@ -26,8 +26,11 @@ def test_an_epoch_is_a_permutation_and_can_be_entered_anywhere(seed):
 
 def test_orders_never_change():
     """Saved positions mean these samples, in every release."""
-    assert Order(10**12, seed=1).indices(2, [0, 10**9]).tolist() == [756768964551, 274748642003]
-    assert Order([3, 4, 2, 3], seed=1, window=2).indices(0, range(12)).tolist() == [
+    assert ShuffleOrder(10**12, seed=1).indices(2, [0, 10**9]).tolist() == [
+        756768964551,
+        274748642003,
+    ]
+    assert ShuffleOrder([3, 4, 2, 3], seed=1, window=2).indices(0, range(12)).tolist() == [
         3,
         2,
         5,
@@ -49,7 +52,7 @@ def test_orders_never_change():
 
 
 def test_all_small_permutations_are_about_equally_likely():
-    order = Order(4)
+    order = ShuffleOrder(4)
     counts = Counter(tuple(order.indices(epoch, range(4))) for epoch in range(1200))
     chi_squared = sum((count - 50) ** 2 / 50 for count in counts.values())
     assert len(counts) == 24
@@ -58,18 +61,18 @@ def test_all_small_permutations_are_about_equally_likely():
 
 def test_a_large_shuffle_has_no_structure():
     size = 100_000
-    first, second = (Order(size).indices(epoch, range(size)) for epoch in (0, 1))
+    first, second = (ShuffleOrder(size).indices(epoch, range(size)) for epoch in (0, 1))
     for a, b in [(first, np.arange(size)), (first, second), (first[1:], first[:-1])]:
         assert abs(np.corrcoef(a, b)[0, 1]) < 0.015
     assert len(np.unique(np.diff(first) % size)) > 0.62 * size  # 1 - 1/e if random
 
 
 def test_a_window_finishes_its_shards_before_the_next_begins():
-    order = Order([10] * 12, window=4)
+    order = ShuffleOrder([10] * 12, window=4)
     shards = (order.indices(0, range(120)) // 10).reshape(3, 40)
     assert [len(set(window)) for window in shards] == [4, 4, 4]
     assert set(order.shards_after(0, 39)[:4]) == set(shards[1])
-    assert Order([10] * 3, shuffle=False).shards_after(0, 10).tolist() == [2]
+    assert ShuffleOrder([10] * 3, shuffle=False).shards_after(0, 10).tolist() == [2]
     with pytest.raises(IndexError):
         order.indices(0, [120])
 
@@ -118,12 +121,12 @@ def test_bad_weights(changes):
 @pytest.mark.parametrize("drop_last", [False, True])
 def test_ranks_take_as_many_steps_and_share_out_every_position(drop_last):
     for ranks, batch, length in itertools.product(range(1, 5), range(1, 5), range(40)):
-        dealers = [Dealer(Topology(rank, ranks), batch, drop_last) for rank in range(ranks)]
+        dealers = [RankSampler(Topology(rank, ranks), batch, drop_last) for rank in range(ranks)]
         steps = [list(d.steps(0, lambda p, n=length: min(p, n))) for d in dealers]
         order = [p for step in zip(*steps, strict=True) for s in step for p in range(*s[:2])]
         assert order == list(range(length - drop_last * (length % (ranks * batch))))
-        for dealer, own in zip(dealers, steps, strict=True):
+        for sampler, own in zip(dealers, steps, strict=True):
             sizes = [step.stop - step.start for step in own]
-            assert dealer.count(length) == (len(own), sum(sizes))
+            assert sampler.count(length) == (len(own), sum(sizes))
             assert all(size <= max(batch, 2) and (size or length < ranks) for size in sizes)
             assert [step.last for step in own] == [step is own[-1] for step in own]

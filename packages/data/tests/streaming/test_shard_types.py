@@ -155,11 +155,11 @@ def test_pickles_load_only_on_request(write):
 
 
 def test_a_manifest_that_hides_its_pickles_gains_nothing(write):
-    from meshloom.data.format.manifest import Manifest, parse_index
+    from meshloom.data.format.manifest import ShardManifest, parse_index
 
     with pytest.warns(UserWarning, match="allow_pickle"):
         index = write([fractions.Fraction(1, 3)]) / "index.json"
-    manifest = Manifest.from_json(parse_index(index.read_bytes(), ""), "")
+    manifest = ShardManifest.from_json(parse_index(index.read_bytes(), ""), "")
     manifest.pickled = False
     index.write_bytes(manifest.to_bytes())
     with pytest.raises(DataError, match="allow_pickle=True"):

@@ -6,7 +6,7 @@ import pytest
 
 from meshloom.data import ShardReader
 from meshloom.data.text import TextOptions, TextSource, load_data
-from meshloom.data.text.dataset.corpus import Tokenized
+from meshloom.data.text.dataset.corpus import TokenizedCorpus
 
 PREPARED = Path(__file__).with_name("prepared1")
 PAIRS = [{"prompt": f"Q{n}", "chosen": f"A{n}", "rejected": f"B{n}"} for n in range(5)]
@@ -26,7 +26,7 @@ def test_prepared_text_opens(texts):
 
 
 def test_prepared_images_open():
-    (example,) = Tokenized(ShardReader(PREPARED / "images"))
+    (example,) = TokenizedCorpus(ShardReader(PREPARED / "images"))
     (picture,) = example.extras["images"]
     assert (picture.size, picture.open().getpixel((0, 0))) == ((2, 1), (255, 0, 0))
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from meshloom.data.errors import DataError
-from meshloom.data.text.readers import plain_text as plain
+from meshloom.data.text.readers import plain_text
 
 USER, REPLY = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
 PLAIN = "User:\nQ§\nAssistant:\n⟦A§⟧\n"
@@ -261,7 +261,7 @@ def test_a_long_document_has_the_ids_of_one_call(
     kind, separator, make_tokenizer, as_transformers, write, load
 ):
     tokenizer = make_tokenizer(kind=kind, start=True)
-    text = f"The quick brown fox is there{separator}" * (plain.PASSAGE_CHARS // 10)
+    text = f"The quick brown fox is there{separator}" * (plain_text.PASSAGE_CHARS // 10)
     expected = [*as_transformers(tokenizer)(text)["input_ids"], tokenizer.end_id]
     for path in (
         write("long.md", text.replace("\n", "\r\n")),

@@ -20,12 +20,12 @@ import pytest
 
 from meshloom.data import ShardReader, ShardWriter, cache_usage, clear_cache
 from meshloom.data.errors import DataError
-from meshloom.data.storage.cleanup import building
+from meshloom.data.storage.cleanup import build_lock
 from meshloom.data.text import TextOptions, TextSource, load_data, load_tokenizer, prepare
 from meshloom.data.text.rows import Row
 from meshloom.data.text.tokenize import cache, workers
-from meshloom.data.text.tokenize import shards as tokenizing
-from meshloom.data.text.tokenize.examples import Batch, Encoder
+from meshloom.data.text.tokenize import shards as shard_writing
+from meshloom.data.text.tokenize.examples import RowBatch, RowEncoder
 
 OTHER_TEMPLATE = "{% for m in messages %}{{ m.content }}<|endoftext|>{% endfor %}"
 
@@ -50,9 +50,9 @@ def runs(monkeypatch):
 
     def counted(*arguments):
         calls.append(arguments)
-        return tokenizing.tokenize(*arguments)
+        return shard_writing.write_examples(*arguments)
 
-    monkeypatch.setattr(cache, "tokenize", counted)
+    monkeypatch.setattr(cache, "write_examples", counted)
     return calls
 
 
@@ -151,11 +151,10 @@ def test_files_and_shards_behind_urls(write, load, byte_tokenizer, tmp_path):
 
 def test_a_bucket_folder(write, load, tmp_path, monkeypatch):
     from meshloom.data.storage import files
-    from meshloom.data.text.dataset import load as loading
 
     names = [write(f"bucket/{name}.jsonl", rows(1, name)) for name in ("test", "train")]
     listed = {"s3://b/d": [f"s3://b/d/{Path(name).name}" for name in names], "s3://b/none": []}
-    monkeypatch.setattr(loading, "is_dataset", lambda url: False)
+    monkeypatch.setattr("meshloom.data.text.dataset.load.is_dataset", lambda url: False)
     monkeypatch.setattr(files, "list_files", listed.get)
     monkeypatch.setattr(files, "fetch_file", lambda url: tmp_path / "bucket" / Path(url).name)
     assert [example.origin for example in load("s3://b/d").train] == ["s3://b/d/train.jsonl:1"]
@@ -245,9 +244,9 @@ def test_a_file_that_changes_while_it_is_read(write, load, monkeypatch):
 
     def meddling(*arguments):
         write("a.jsonl", rows(4))
-        tokenizing.tokenize(*arguments)
+        shard_writing.write_examples(*arguments)
 
-    monkeypatch.setattr(cache, "tokenize", meddling)
+    monkeypatch.setattr(cache, "write_examples", meddling)
     with pytest.raises(DataError, match="changed while it was read"):
         load(path)
     assert not list(cache.tokenized_folder().rglob("index.json"))
@@ -258,12 +257,12 @@ import sys, time
 from meshloom.data.text import TextSource, load_data, load_tokenizer
 from meshloom.data.text.tokenize import cache
 
-def slowly(*arguments, tokenize=cache.tokenize):
+def slowly(*arguments, tokenize=cache.write_examples):
     print("tokenized")
     time.sleep(0.5)
     tokenize(*arguments)
 
-cache.tokenize, tokenizer = slowly, load_tokenizer("bytes")
+cache.write_examples, tokenizer = slowly, load_tokenizer("bytes")
 print("ready", flush=True)
 input()
 print(load_data([TextSource(sys.argv[1])], tokenizer).train.fingerprint)
@@ -285,7 +284,7 @@ def test_of_several_ranks_one_prepares(write):
 
 
 def test_workers_change_nothing(write, byte_tokenizer, tmp_path, monkeypatch):
-    monkeypatch.setattr(tokenizing, "BATCH_CHARS", 300)
+    monkeypatch.setattr(shard_writing, "BATCH_CHARS", 300)
     content = rows(400)
     content[100], content[390] = {"question": "q", "answer": ""}, {"question": "q"}
     path = write("a.jsonl", content)
@@ -299,7 +298,7 @@ def test_workers_change_nothing(write, byte_tokenizer, tmp_path, monkeypatch):
 
 
 def test_a_worker_that_dies_is_reported(write, byte_tokenizer, tmp_path, monkeypatch):
-    monkeypatch.setattr(tokenizing, "BATCH_CHARS", 1)
+    monkeypatch.setattr(shard_writing, "BATCH_CHARS", 1)
     real = workers._Worker.encode
     monkeypatch.setattr(
         workers._Worker, "encode", lambda self, batch: self.process.kill() or real(self, batch)
@@ -309,13 +308,13 @@ def test_a_worker_that_dies_is_reported(write, byte_tokenizer, tmp_path, monkeyp
 
 
 def test_a_worker_answers_until_its_pipe_closes(byte_tokenizer):
-    batches = [Batch(0, "a", [Row(1, text, 1)], "text") for text in ("{", '{"text": "a"}')]
+    batches = [RowBatch(0, "a", [Row(1, text, 1)], "text") for text in ("{", '{"text": "a"}')]
     requests = [(byte_tokenizer, TextOptions()), *batches]
     replies = io.BytesIO()
     workers.serve(io.BytesIO(b"".join(map(pickle.dumps, requests))), replies)
     replies.seek(0)
     assert isinstance(pickle.load(replies), DataError)
-    assert pickle.load(replies).report == Encoder(*requests[0])(batches[1]).report
+    assert pickle.load(replies).report == RowEncoder(*requests[0])(batches[1]).report
 
 
 def test_a_prepared_folder_trains_like_its_file(
@@ -341,7 +340,7 @@ def test_a_prepared_folder_trains_like_its_file(
     with pytest.raises(DataError, match="added to after"):
         load(folder)
     with ShardWriter(folder, mode="append") as writer:
-        writer.metadata[tokenizing.METADATA_KEY]["version"] += 1
+        writer.metadata[shard_writing.METADATA_KEY]["version"] += 1
     with pytest.raises(DataError, match="newer meshloom"):
         load(folder)
 
@@ -457,6 +456,6 @@ def test_clearing_spares_what_is_in_use_and_rows_from_memory(write, load, runs, 
 def test_clearing_spares_an_entry_that_is_being_made_and_its_files(write):
     entry = Path(write(f"cache/tokenized/{'a' * 32}/partial", "x")).parent
     fetched = Path(write(f"cache/downloads/files/{'a' * 32}/a.csv", "x"))
-    with building(entry):
+    with build_lock(entry):
         assert clear_cache() == 0
     assert (clear_cache(), entry.exists(), fetched.exists()) == (2, False, False)

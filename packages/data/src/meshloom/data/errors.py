@@ -21,5 +21,5 @@ class NotFoundError(DataError, FileNotFoundError, ValueError):
     """A data set or one of its files does not exist."""
 
 
-class DamagedError(DataError):
+class CorruptDataError(DataError):
     """Stored bytes are not the ones that were written."""

@@ -26,7 +26,7 @@ def token_loader(item_loader: Any) -> TokensLoader | None:
     return None
 
 
-def check_extras(
+def check_litdata_options(
     given: Mapping[str, Any], ignored: tuple[str, ...], refused: tuple[str, ...]
 ) -> None:
     """Let through LitData's tuning options, which change no sample, and refuse what would."""

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from meshloom.planner.cost.estimate import estimate as estimate
     from meshloom.planner.cost.job import Job as Job
     from meshloom.planner.cost.job import Layout as Layout
-    from meshloom.planner.cost.job import Lora as Lora
+    from meshloom.planner.cost.job import LoraSpec as LoraSpec
     from meshloom.planner.errors import PlanError as PlanError
     from meshloom.planner.pipeline.schedules import Schedule as Schedule
     from meshloom.planner.pipeline.simulator import Cell as Cell
@@ -31,7 +31,7 @@ _HOMES = {
     "Cell": "pipeline.simulator",
     "Job": "cost.job",
     "Layout": "cost.job",
-    "Lora": "cost.job",
+    "LoraSpec": "cost.job",
     "Plan": "plan",
     "PlanError": "errors",
     "Schedule": "pipeline.schedules",

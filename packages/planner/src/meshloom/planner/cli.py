@@ -16,9 +16,9 @@ from meshloom import planner
 from meshloom.planner.errors import PlanError
 
 if TYPE_CHECKING:
-    from meshloom.planner.recipes import Request
+    from meshloom.planner.recipes import SearchRequest
 
-Reader = Callable[[Sequence[str], bool, bool], "Request"]
+Reader = Callable[[Sequence[str], bool, bool], "SearchRequest"]
 """From the arguments, whether the cluster has fast bf16, and whether data may be read."""
 
 _ABOUT = """Say what fits, and rank layouts: plan [RECIPE] [key=value ...] --cluster C.
@@ -160,7 +160,7 @@ def _check(picture: Path | None, **amounts: float | None) -> None:
 def main(arguments: Sequence[str] | None = None) -> None:
     """`meshloom-plan`: the same commands, without the trainer."""
 
-    def read(words: Sequence[str], fast_bf16: bool, _: bool) -> "Request":
+    def read(words: Sequence[str], fast_bf16: bool, _: bool) -> "SearchRequest":
         from meshloom.planner.recipes import read_request
 
         return read_request(words, fast_bf16)

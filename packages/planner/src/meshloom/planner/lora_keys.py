@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
-from meshloom.planner.cost.job import End, Lora
-from meshloom.planner.cost.model_shape import Model
+from meshloom.planner.cost.job import End, LoraSpec
+from meshloom.planner.cost.model_shape import ModelShape
 
 _Names = list[str] | str | None
 _USUAL_TARGETS = {"q_proj", "k_proj", "v_proj", "c_attn"}
@@ -35,7 +35,7 @@ class LoraKeys(BaseModel):
     eva_rho: Annotated[float, Field(ge=1, le=1024)] | None = None
 
 
-def lora_of(keys: LoraKeys, model: Model) -> Lora:
+def lora_of(keys: LoraKeys, model: ModelShape) -> LoraSpec:
     """Modules are known by their last name. A target that is not is priced as all linear layers."""
     known = {linear.name for block in model.blocks for linear in block.linears}
     targets, saved = _last_names(keys.target_modules), _last_names(keys.modules_to_save)
@@ -50,7 +50,7 @@ def lora_of(keys: LoraKeys, model: Model) -> Lora:
         "modules_to_save": saved - _ENDS.keys(),
         "target_modules": targets - known - {"all-linear"},
     }
-    return Lora(
+    return LoraSpec(
         round(keys.rank * (keys.eva_rho or 2)) if method == "eva" else keys.rank,
         targets=tuple(sorted(inside)) if is_known else None,
         base_bits=_BITS[kind] if kind else None,

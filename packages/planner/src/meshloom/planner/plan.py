@@ -23,12 +23,12 @@ class _Part(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
-class _Stage(_Part):
+class _PlannedStage(_Part):
     layers: Annotated[int, Field(ge=0)]
     recompute: Recompute | list[Recompute]
 
 
-class _Parallel(_Part):
+class _PlannedParallel(_Part):
     dp_replicate: _Size
     dp_shard: _Size
     tp: _Size
@@ -39,15 +39,15 @@ class _Parallel(_Part):
     interleave: _Size
     zero_stage: Annotated[int, Field(ge=0, le=3)]
     cpu_offload: bool
-    stages: list[_Stage] | None
+    stages: list[_PlannedStage] | None
 
 
-class _Train(_Part):
+class _PlannedTrain(_Part):
     micro_batch_tokens: _Size
     recompute: Recompute
 
 
-class _Subject(_Part):
+class _MadeFor(_Part):
     """What the plan was made for."""
 
     model: str
@@ -77,17 +77,17 @@ class Plan(_Part):
     format: Literal["meshloom-plan"]
     version: Literal[1]
     summary: str
-    made_for: _Subject
-    parallel: _Parallel
-    train: _Train
+    made_for: _MadeFor
+    parallel: _PlannedParallel
+    train: _PlannedTrain
     predicted: _Predicted
 
     @classmethod
     def of(cls, result: Estimate) -> Plan:
         job, layout = result.job, result.layout
-        parallel = {name: getattr(layout, name) for name in _Parallel.model_fields}
+        parallel = {name: getattr(layout, name) for name in _PlannedParallel.model_fields}
         uncounted = job.lora.uncounted if job.lora else ()
-        made_for = _Subject(
+        made_for = _MadeFor(
             model=job.model.name,
             layers=len(job.model.layers),
             parameters=job.model.parameters,
@@ -102,8 +102,10 @@ class Plan(_Part):
             f"recompute {result.recompute}"
             + (f" (not counted: {', '.join(uncounted)})" if uncounted else ""),
             made_for=made_for,
-            parallel=_Parallel.model_validate(parallel | {"stages": _stages(layout)}),
-            train=_Train(micro_batch_tokens=layout.micro_batch_tokens, recompute=layout.recompute),
+            parallel=_PlannedParallel.model_validate(parallel | {"stages": _stages(layout)}),
+            train=_PlannedTrain(
+                micro_batch_tokens=layout.micro_batch_tokens, recompute=layout.recompute
+            ),
             predicted=_predicted(result),
         )
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from meshloom.planner.cost.cluster import GIB
 from meshloom.planner.cost.estimate import Estimate
-from meshloom.planner.cost.step_time import Step
+from meshloom.planner.cost.step_time import StepTimer
 from meshloom.planner.errors import PlanError, missing_package
 from meshloom.planner.files import writing
 from meshloom.planner.pipeline.simulator import Simulation
@@ -41,7 +41,7 @@ def draw(result: Simulation | Estimate, path: str | Path, limit: float | None = 
     from matplotlib.figure import Figure
 
     if isinstance(result, Estimate):
-        simulation = Step(result.job, result.layout, result.cluster).simulation
+        simulation = StepTimer(result.job, result.layout, result.cluster).simulation
         memory = {kind: [x[kind] / GIB for x in result.stage_memory] for kind in result.memory}
         limit, units = result.cluster.usable_bytes / GIB, (" (s)", " (GiB)")
     else:

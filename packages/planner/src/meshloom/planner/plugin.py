@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     import typer
 
     from meshloom.planner.cost.cluster import Cluster
-    from meshloom.planner.cost.model_shape import Model
-    from meshloom.planner.recipes import Request
+    from meshloom.planner.cost.model_shape import ModelShape
+    from meshloom.planner.recipes import SearchRequest
 
 
 class PlanCommand(api.Command):
@@ -35,10 +35,10 @@ class Search(api.Planner):
     """The cost model and the layout search."""
 
     def build(self) -> api.Planning:
-        return _Planning()
+        return _PlannerAdapter()
 
 
-class _Planning:
+class _PlannerAdapter:
     def choose(self, workload: api.Workload, machine: api.Machine) -> api.Forecast:
         with _as_user_error():
             cluster = _cluster(machine)
@@ -67,13 +67,13 @@ class _Planning:
         return _forecast(plan)
 
 
-def _read(arguments: Sequence[str], fast_bf16: bool, read_data: bool) -> Request:
+def _read(arguments: Sequence[str], fast_bf16: bool, read_data: bool) -> SearchRequest:
     recipe = api.load_recipe(arguments, needs_data=False)
     return _request(api.Workload.of(recipe, read_data=read_data), fast_bf16)
 
 
-def _request(workload: api.Workload, fast_bf16: bool) -> Request:
-    from meshloom.planner.recipes import Request, request_of
+def _request(workload: api.Workload, fast_bf16: bool) -> SearchRequest:
+    from meshloom.planner.recipes import SearchRequest, request_of
 
     recipe, objective = workload.recipe, workload.recipe.objective
     keys = {
@@ -100,10 +100,10 @@ def _request(workload: api.Workload, fast_bf16: bool) -> Request:
         teacher=_teacher(workload),
         mixed_loss=bool(workload.teacher and getattr(objective, "label_weight", 0)),
     )
-    return Request(job, pins)
+    return SearchRequest(job, pins)
 
 
-def _teacher(workload: api.Workload) -> Model | None:
+def _teacher(workload: api.Workload) -> ModelShape | None:
     try:
         return None if workload.teacher is None else planner.read_model(workload.teacher)
     except PlanError as error:

@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field
 
 from meshloom.planner.cost.configs import read_config, read_model
 from meshloom.planner.cost.job import Job, Layout, Precision, Recompute
-from meshloom.planner.cost.model_shape import Model
+from meshloom.planner.cost.model_shape import ModelShape
 from meshloom.planner.errors import PlanError, unknown
 from meshloom.planner.files import read_mapping, validate
 from meshloom.planner.lora_keys import LoraKeys, lora_of
@@ -24,21 +24,21 @@ _Size = Annotated[int, Field(gt=0)]
 _Auto = Literal["auto"]
 
 
-class Request(NamedTuple):
+class SearchRequest(NamedTuple):
     job: Job
     pins: dict[str, Any]
 
 
-class _Source(BaseModel):
+class _ModelKeys(BaseModel):
     source: str | None = None
     config: dict[str, Any] = {}
 
 
-class _Data(BaseModel):
+class _DataKeys(BaseModel):
     max_length: _Size = 2048
 
 
-class _Train(BaseModel):
+class _TrainKeys(BaseModel):
     batch_size: _Size = 8
     steps: _Size | None = None
     micro_batch_tokens: _Size | _Auto = "auto"
@@ -48,43 +48,43 @@ class _Train(BaseModel):
     compile: bool | _Auto = "auto"
 
 
-class _Objective(BaseModel):
+class _ObjectiveKeys(BaseModel):
     type: str = "causal_lm"
     variant: str | None = None
     teacher: str | None = None
     label_weight: float = 0.0
 
 
-class _Stage(BaseModel):
+class _StageKeys(BaseModel):
     layers: Annotated[int, Field(ge=0, le=4096)]
     recompute: Recompute | list[Recompute] | None = None
 
 
-class _Recipe(BaseModel):
+class _RecipeKeys(BaseModel):
     """The keys that decide a step's cost. A recipe's other keys are passed over."""
 
-    model: _Source = _Source()
-    data: _Data = _Data()
-    train: _Train = _Train()
-    objective: _Objective = _Objective()
+    model: _ModelKeys = _ModelKeys()
+    data: _DataKeys = _DataKeys()
+    train: _TrainKeys = _TrainKeys()
+    objective: _ObjectiveKeys = _ObjectiveKeys()
     lora: LoraKeys | None = None
     transforms: list[dict[str, Any]] = []
     parallel: dict[str, Any] | str = "auto"
 
 
 _SECTIONS: dict[str, type[BaseModel]] = {
-    "model": _Source,
-    "data": _Data,
-    "train": _Train,
-    "objective": _Objective,
+    "model": _ModelKeys,
+    "data": _DataKeys,
+    "train": _TrainKeys,
+    "objective": _ObjectiveKeys,
     "lora": LoraKeys,
     "parallel": Pins,
 }
 
 
-def request_of(recipe: Mapping[str, Any], model: Model, fast_bf16: bool) -> Request:
+def request_of(recipe: Mapping[str, Any], model: ModelShape, fast_bf16: bool) -> SearchRequest:
     """Every key in `parallel` is a pin, and so is each key of `train` that is not `auto`."""
-    keys = validate(_Recipe, recipe, "The recipe")
+    keys = validate(_RecipeKeys, recipe, "The recipe")
     transforms = {x.get("type"): x for x in keys.transforms if x.get("enable", True)}
     train, lora = keys.train, keys.lora if keys.lora and keys.lora.enable else None
     if "lora" in transforms:
@@ -107,7 +107,7 @@ def request_of(recipe: Mapping[str, Any], model: Model, fast_bf16: bool) -> Requ
             pins["stages"], "none" if train.recompute == "auto" else train.recompute
         )
     free = (None, "auto", -1)
-    return Request(
+    return SearchRequest(
         job,
         {k: v for k, v in pins.items() if v not in free and k not in ("timeout", "plan", "vision")},
     )
@@ -129,8 +129,12 @@ def layout_of(parallel: Mapping[str, Any], devices: int) -> Layout:
 def stages_of(entries: object, default: Recompute) -> tuple[tuple[Recompute, ...], ...]:
     """Turn `parallel.stages` into each cell's list of recompute kinds."""
     cells = []
-    for entry in validate(list[_Stage | int], entries, "parallel.stages"):
-        stage = entry if isinstance(entry, _Stage) else validate(_Stage, {"layers": entry}, "stage")
+    for entry in validate(list[_StageKeys | int], entries, "parallel.stages"):
+        stage = (
+            entry
+            if isinstance(entry, _StageKeys)
+            else validate(_StageKeys, {"layers": entry}, "stage")
+        )
         kinds = stage.recompute or default
         if isinstance(kinds, list) and len(kinds) != stage.layers:
             raise PlanError(f"parallel.stages: {stage.layers} layers need as many recompute kinds.")
@@ -138,22 +142,22 @@ def stages_of(entries: object, default: Recompute) -> tuple[tuple[Recompute, ...
     return tuple(cells)
 
 
-def read_request(arguments: Sequence[str], fast_bf16: bool) -> Request:
+def read_request(arguments: Sequence[str], fast_bf16: bool) -> SearchRequest:
     """Read `[RECIPE or CONFIG] [key=value ...]` without the trainer. The model must be on disk."""
     words = list(arguments)
     recipe = _first_word(words.pop(0)) if words and "=" not in words[0] else {}
     for word in words:
         _assign(recipe, word)
-    keys = validate(_Recipe, recipe, "The recipe")
+    keys = validate(_RecipeKeys, recipe, "The recipe")
     model = keys.model
     if model.source is None and not model.config:
         raise PlanError("Name a model: a config.json, its folder, or a recipe with model.source.")
     config = read_config(model.source) if model.source else {}
     job, pins = request_of(recipe, read_model(config | model.config), fast_bf16)
-    return Request(_with_objective(job, keys.objective), pins)
+    return SearchRequest(_with_objective(job, keys.objective), pins)
 
 
-def _with_objective(job: Job, objective: _Objective) -> Job:
+def _with_objective(job: Job, objective: _ObjectiveKeys) -> Job:
     """What the trainer's own objectives ask of a step. Only the trainer can ask a plugin's."""
     if objective.type == "dpo":
         reference = objective.variant != "simpo"

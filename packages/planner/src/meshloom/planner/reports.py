@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from meshloom.planner.balancing.solver import Scored
+from meshloom.planner.balancing.solver import ScoredAssignment
 from meshloom.planner.cost.cluster import GIB
 from meshloom.planner.cost.estimate import Estimate
 from meshloom.planner.searching.ranking import Ranking, why_slower
@@ -49,7 +49,7 @@ def ranking_report(ranking: Ranking) -> str:
     return printable("\n".join(lines))
 
 
-def balance_report(plans: Mapping[str, Scored], lower_bound: float | None) -> str:
+def balance_report(plans: Mapping[str, ScoredAssignment], lower_bound: float | None) -> str:
     """Compare plans, and lay out the first."""
     rows = [
         {
@@ -74,7 +74,7 @@ def balance_report(plans: Mapping[str, Scored], lower_bound: float | None) -> st
     return printable("\n".join([*lines, f"Layers of the {name} plan", _table(stages)]))
 
 
-def _chunks(plan: Scored, stage: int) -> dict[str, str]:
+def _chunks(plan: ScoredAssignment, stage: int) -> dict[str, str]:
     return {
         f"chunk {chunk}": ", ".join(
             f"{grid[chunk][stage]} {name} {kind}"

@@ -17,7 +17,7 @@ from meshloom.planner.cost.cluster import GIB, MAX_DEVICES, Cluster, read_cluste
 from meshloom.planner.cost.configs import read_model
 from meshloom.planner.cost.estimate import estimate
 from meshloom.planner.cost.job import Framework, Job, Layout, Precision, Recompute
-from meshloom.planner.cost.model_shape import Model
+from meshloom.planner.cost.model_shape import ModelShape
 from meshloom.planner.errors import PlanError
 from meshloom.planner.files import read_text, validate
 
@@ -85,18 +85,20 @@ class _Settings(BaseModel):
     note: str = ""
 
 
-class Run(NamedTuple):
+class TableRun(NamedTuple):
     job: Job
     layout: Layout
     cluster: Cluster
 
 
-def read_run(row: Mapping[str, Any], where: str = "The row", cluster: Cluster | None = None) -> Run:
+def read_run(
+    row: Mapping[str, Any], where: str = "The row", cluster: Cluster | None = None
+) -> TableRun:
     """Turn a row's settings into a job, a layout and a cluster. A blank cell is unknown."""
     run = _settings(row, where)
     try:
         job = _job(run)
-        return Run(job, _layout(run, job), cluster or _cluster(run))
+        return TableRun(job, _layout(run, job), cluster or _cluster(run))
     except PlanError as error:
         raise PlanError(f"{where}: {error}") from None
 
@@ -211,7 +213,7 @@ def _layout(run: _Settings, job: Job) -> Layout:
     return replace(layout, stages=tuple((run.recompute,) * size for size in cut))
 
 
-def _cut_by_cumulative_cost(model: Model, cells: int) -> list[int]:
+def _cut_by_cumulative_cost(model: ModelShape, cells: int) -> list[int]:
     """nanotron moves on to the next stage once the layers so far pass that stage's share."""
     costs = [model.blocks[index].active_parameters for index in model.layers]
     share = (sum(costs) + model.vocabulary * model.hidden) / cells

@@ -11,7 +11,7 @@ from meshloom.data.format.arrays import Array
 from meshloom.data.format.shardfile import Bytes
 
 
-class Spans:
+class ByteRanges:
     """Byte ranges of buffers. `table` has a row for each: (buffer, start, stop).
 
     One array serves for thousands of cells; an object for each would keep the collector busy.
@@ -23,14 +23,14 @@ class Spans:
         self._buffers, self._views, self._table = buffers, views, table
 
     @classmethod
-    def of(cls, buffer: Bytes, starts: Array, stops: Array) -> Spans:
+    def of(cls, buffer: Bytes, starts: Array, stops: Array) -> ByteRanges:
         """Refer to ranges of one buffer."""
         table = np.zeros((len(starts), 3), np.int64)
         table[:, 1], table[:, 2] = starts, stops
         return cls([buffer], [memoryview(buffer)], table)
 
     @classmethod
-    def join(cls, parts: Sequence[Spans], order: Array) -> Spans:
+    def join(cls, parts: Sequence[ByteRanges], order: Array) -> ByteRanges:
         """Put parts of one buffer each end to end, then take their cells in `order`."""
         table = np.concatenate([part._table for part in parts])
         table[:, 0] = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
@@ -40,8 +40,8 @@ class Spans:
     def __len__(self) -> int:
         return len(self._table)
 
-    def __getitem__(self, span: slice) -> Spans:
-        return Spans(self._buffers, self._views, self._table[span])
+    def __getitem__(self, span: slice) -> ByteRanges:
+        return ByteRanges(self._buffers, self._views, self._table[span])
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Only the cells travel to a worker."""
@@ -63,6 +63,6 @@ class Spans:
         return [views[n][a:b] for n, a, b in zip(*self._table.T.tolist(), strict=True)]
 
 
-def _unpickle(data: bytes, sizes: Array) -> Spans:
+def _unpickle(data: bytes, sizes: Array) -> ByteRanges:
     stops = sizes.cumsum()
-    return Spans.of(data, stops - sizes, stops)
+    return ByteRanges.of(data, stops - sizes, stops)

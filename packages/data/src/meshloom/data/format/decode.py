@@ -9,7 +9,7 @@ import numpy as np
 
 from meshloom.data.format import arrays, images
 from meshloom.data.format.arrays import Array
-from meshloom.data.format.byte_ranges import Spans
+from meshloom.data.format.byte_ranges import ByteRanges
 from meshloom.data.format.encode import NUMBERS
 from meshloom.data.format.large_cells import LargeCells
 from meshloom.data.format.rows import Column, FixedDecoder
@@ -46,7 +46,7 @@ def read_fixed(
     if not file.is_checked(start, start + count * width):
         file.check(starts, starts + width)
     return Column(
-        Spans.of(file.data, starts, starts + width), field, FixedDecoder(field, tuple(shape))
+        ByteRanges.of(file.data, starts, starts + width), field, FixedDecoder(field, tuple(shape))
     )
 
 
@@ -81,7 +81,7 @@ def _read_present(
         return Column(large, field, _decoder(field, allow_pickle))
     if not file.is_checked(start, end):
         file.check(starts, stops)
-    cells = Spans.of(file.data, starts, stops)
+    cells = ByteRanges.of(file.data, starts, stops)
     if "shapes" not in entry:
         return Column(cells, field, _decoder(field, allow_pickle))
     shapes = _gather(file, entry["shapes"], "int64", count, [field.ndim], rows).tolist()

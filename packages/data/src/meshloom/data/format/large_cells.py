@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from meshloom.data.errors import DamagedError
+from meshloom.data.errors import CorruptDataError
 from meshloom.data.format.arrays import Array
 
 LARGE = 1 << 15
@@ -56,8 +56,8 @@ class CellFile:
         weakref.finalize(self, os.close, descriptor)
         return descriptor
 
-    def _failure(self, symptom: str) -> DamagedError:
-        return DamagedError(
+    def _failure(self, symptom: str) -> CorruptDataError:
+        return CorruptDataError(
             f"The shard {self._path} {symptom}. Restore it from a copy or write the data again."
         )
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from meshloom.data.errors import DamagedError, DataError, OptionError
+from meshloom.data.errors import CorruptDataError, DataError, OptionError
 from meshloom.data.format.schema import Field
 
 INDEX = "index.json"
@@ -21,7 +21,7 @@ _HEX, _DIGITS = re.compile("[0-9a-f]*"), 32
 _COUNTS = "rows", "size", "raw_size", "tokens"
 
 
-class Shard(NamedTuple):
+class ShardInfo(NamedTuple):
     """A shard's line in the manifest."""
 
     checksum: str
@@ -49,17 +49,17 @@ class ShardTable:
         if not named or (self.rows < 1).any() or (self._counts < 0).any():
             raise ValueError("its list of shards is not valid")
 
-    def __getitem__(self, shard: int) -> Shard:
+    def __getitem__(self, shard: int) -> ShardInfo:
         checksum = self.checksums[_DIGITS * shard : _DIGITS * (shard + 1)]
-        return Shard(checksum, *self._counts[:, shard].tolist())
+        return ShardInfo(checksum, *self._counts[:, shard].tolist())
 
 
 @dataclass
-class Manifest:
+class ShardManifest:
     """The content of `index.json`."""
 
     schema: Field | None = None
-    shards: list[Shard] = field(default_factory=list)
+    shards: list[ShardInfo] = field(default_factory=list)
     aligned: bool = False
     pickled: bool = False
     metadata: dict[str, Any] = field(default_factory=dict)
@@ -85,15 +85,15 @@ class Manifest:
         return json.dumps({**index, "checksum": _checksum(index)}).encode() + b"\n"
 
     @classmethod
-    def from_json(cls, index: dict[str, Any], where: str) -> Manifest:
+    def from_json(cls, index: dict[str, Any], where: str) -> ShardManifest:
         """Check and read a parsed `index.json`."""
         manifest, table = read_manifest(index, where)
         manifest.shards = [table[shard] for shard in range(len(table.rows))]
         return manifest
 
 
-def read_manifest(index: dict[str, Any], where: str) -> tuple[Manifest, ShardTable]:
-    """Like `Manifest.from_json`, but leave the shards in their table."""
+def read_manifest(index: dict[str, Any], where: str) -> tuple[ShardManifest, ShardTable]:
+    """Like `ShardManifest.from_json`, but leave the shards in their table."""
     version = index.get("version")
     if isinstance(version, int) and version > VERSION:
         raise DataError(
@@ -105,7 +105,9 @@ def read_manifest(index: dict[str, Any], where: str) -> tuple[Manifest, ShardTab
             raise ValueError("it does not match its checksum")
         table = ShardTable(index["shards"])
         schema = Field.from_json(index["schema"]) if table.checksums else None
-        return Manifest(schema, [], index["aligned"], index["pickled"], index["metadata"]), table
+        return ShardManifest(
+            schema, [], index["aligned"], index["pickled"], index["metadata"]
+        ), table
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise damaged_index(where, error) from None
 
@@ -126,10 +128,10 @@ def parse_index(data: bytes, where: str) -> dict[str, Any]:
     return index
 
 
-def damaged_index(where: str, cause: Exception) -> DamagedError:
+def damaged_index(where: str, cause: Exception) -> CorruptDataError:
     """The error for an `index.json` that cannot be understood."""
     reason = f"it lacks {cause}" if isinstance(cause, KeyError) else cause
-    return DamagedError(
+    return CorruptDataError(
         f"{where}/{INDEX} is damaged: {reason}. Restore it from a copy or write the data again."
     )
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from meshloom.data.format import arrays
 from meshloom.data.format.arrays import Array
-from meshloom.data.format.byte_ranges import Spans
+from meshloom.data.format.byte_ranges import ByteRanges
 from meshloom.data.format.large_cells import LargeCells
 from meshloom.data.format.schema import VALUE, Field
 
@@ -38,7 +38,7 @@ class FixedDecoder:
 class Column(NamedTuple):
     """One leaf of some samples: an array with a row for each, or cells."""
 
-    data: Array | Spans | LargeCells | list[Any]
+    data: Array | ByteRanges | LargeCells | list[Any]
     field: Field = VALUE
     """The type of an array's rows, or of cells that need no `decode`."""
     decode: Callable[[Any], Any] | None = None
@@ -46,16 +46,16 @@ class Column(NamedTuple):
 
     def stacked(self) -> Array | None:
         """Return all rows as one array, if they are numbers or arrays of one shape."""
-        if isinstance(self.data, Spans) and isinstance(self.decode, FixedDecoder):
+        if isinstance(self.data, ByteRanges) and isinstance(self.decode, FixedDecoder):
             return self.decode.stack(self.data.views())
         return self.data if isinstance(self.data, np.ndarray) else None
 
     def values(self) -> list[Any]:
         """Return the leaf of each sample."""
         data, field = self.data, self.field
-        if isinstance(data, Spans) and field.type == "str":
+        if isinstance(data, ByteRanges) and field.type == "str":
             return data.texts()
-        if isinstance(data, Spans | LargeCells):
+        if isinstance(data, ByteRanges | LargeCells):
             data = data.copies()
         if isinstance(data, list):
             return data if self.decode is None else list(map(self.decode, data))
@@ -68,7 +68,7 @@ class Column(NamedTuple):
         return rows if field.type == "array" else [arrays.to_tensor(r, field.dtype) for r in rows]
 
 
-class Rows:
+class SampleColumns:
     """Some samples of one schema."""
 
     __slots__ = ("columns", "schema")
@@ -77,12 +77,12 @@ class Rows:
         self.schema, self.columns = schema, columns
 
     @classmethod
-    def of(cls, items: list[Any], decode: Callable[[Any], Any] | None = None) -> Rows:
+    def of(cls, items: list[Any], decode: Callable[[Any], Any] | None = None) -> SampleColumns:
         """Wrap whole samples."""
         return cls(VALUE, [Column(items, VALUE, decode)])
 
     @classmethod
-    def join(cls, parts: Sequence[Rows], order: Array) -> Rows:
+    def join(cls, parts: Sequence[SampleColumns], order: Array) -> SampleColumns:
         """Put parts end to end, then take their rows in `order`."""
         columns = zip(*(part.columns for part in parts), strict=True)
         return cls(parts[0].schema, [_join(pieces, order) for pieces in columns])
@@ -90,8 +90,10 @@ class Rows:
     def __len__(self) -> int:
         return len(self.columns[0].data)
 
-    def __getitem__(self, span: slice) -> Rows:
-        return Rows(self.schema, [Column(c.data[span], c.field, c.decode) for c in self.columns])
+    def __getitem__(self, span: slice) -> SampleColumns:
+        return SampleColumns(
+            self.schema, [Column(c.data[span], c.field, c.decode) for c in self.columns]
+        )
 
     def samples(self) -> list[Any]:
         """Return the samples as they were written."""
@@ -115,7 +117,7 @@ def _join(pieces: Sequence[Column], order: Array) -> Column:
             first, parts = first._replace(data=[]), [part.copies() for part in parts]
         else:
             first, parts = Column([]), [piece.values() for piece in pieces]
-    if isinstance(first.data, Spans | LargeCells):
+    if isinstance(first.data, ByteRanges | LargeCells):
         return first._replace(data=first.data.join(parts, order))
     if isinstance(first.data, np.ndarray):
         return first._replace(data=np.concatenate(parts).take(order, 0))

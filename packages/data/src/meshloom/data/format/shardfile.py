@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import xxhash
 
-from meshloom.data.errors import DamagedError
+from meshloom.data.errors import CorruptDataError
 from meshloom.data.format.arrays import Array
 from meshloom.data.format.large_cells import CellFile
 
@@ -79,7 +79,7 @@ class ShardFile:
         body, magic = _TAIL.unpack(data[-_TAIL.size :].rjust(_TAIL.size))
         view = memoryview(data)
         if magic != _MAGIC or checksum not in (None, xxhash.xxh3_128_hexdigest(view[body:])):
-            raise DamagedError("its footer does not match the manifest")
+            raise CorruptDataError("its footer does not match the manifest")
         blocks = -(-body // BLOCK)
         self.header: dict[str, Any] = json.loads(data[body + 8 * blocks : -_TAIL.size])
         self.body = view[:body]
@@ -120,5 +120,5 @@ class ShardFile:
         for block, digest in zip(blocks.tolist(), self._digests[blocks].tolist(), strict=True):
             start = block * BLOCK
             if xxhash.xxh3_64_intdigest(self.body[start : start + BLOCK]) != digest:
-                raise DamagedError(f"the block at byte {start} does not match its checksum")
+                raise CorruptDataError(f"the block at byte {start} does not match its checksum")
             self._unchecked[block] = 0

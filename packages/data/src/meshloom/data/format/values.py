@@ -41,7 +41,7 @@ def pickle_refusal(where: str) -> DataError:
 
 def encode_value(value: Any) -> tuple[bytes, bool]:
     """Return the value's bytes, and whether they hold a pickle."""
-    encoder = _Encoder()
+    encoder = _ValueEncoder()
     try:
         text = json.dumps(encoder.describe(value), separators=(",", ":"))
     except RecursionError:
@@ -87,7 +87,7 @@ def _restore_attachment(tag: str, data: bytes, details: list[Any], allow_pickle:
     return array[()] if tag == "scalar" else array
 
 
-class _Encoder:
+class _ValueEncoder:
     def __init__(self) -> None:
         self.attachments: list[bytes] = []
         self.pickled = False

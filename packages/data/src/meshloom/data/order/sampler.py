@@ -7,7 +7,7 @@ from typing import NamedTuple
 from meshloom.data.order.topology import Topology
 
 
-class Step(NamedTuple):
+class BatchRange(NamedTuple):
     """One batch of one rank."""
 
     start: int
@@ -18,7 +18,7 @@ class Step(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Dealer:
+class RankSampler:
     """Gives rank r the r-th run of `batch_size` positions of each step. All take every step.
 
     Without `drop_last`, the positions left at the end are shared out evenly. If they are fewer than
@@ -34,13 +34,13 @@ class Dealer:
         """The positions in a full step."""
         return self.topology.size * self.batch_size
 
-    def steps(self, position: int, reach: Callable[[int], int]) -> Iterator[Step]:
+    def steps(self, position: int, reach: Callable[[int], int]) -> Iterator[BatchRange]:
         """Yield the steps from a position on. `reach(p)` is p, or the length if that is less."""
         size, own = self.step_size, self.topology.rank * self.batch_size
         # Going one step at a time lets sources that cannot seek save a state at each.
         reach(position + size)
         while (limit := reach(position + 2 * size)) == position + 2 * size:
-            yield Step(position + own, position + own + self.batch_size, position + size)
+            yield BatchRange(position + own, position + own + self.batch_size, position + size)
             position += size
         yield from self._tail(position, limit)
 
@@ -50,7 +50,7 @@ class Dealer:
         tail = self._tail(full * self.step_size, length)
         return full + len(tail), full * self.batch_size + sum(s.stop - s.start for s in tail)
 
-    def _tail(self, position: int, length: int) -> list[Step]:
+    def _tail(self, position: int, length: int) -> list[BatchRange]:
         (rank, ranks), steps = self.topology, []
         sizes = self._tail_sizes(max(length - position, 0))
         for number, size in enumerate(sizes, 1):
@@ -58,7 +58,7 @@ class Dealer:
             start = position + rank * share + min(rank, extra)
             position += size
             steps.append(
-                Step(start, start + share + (rank < extra), position, number == len(sizes))
+                BatchRange(start, start + share + (rank < extra), position, number == len(sizes))
             )
         return steps
 

@@ -19,14 +19,14 @@ def run_of(starts: Indices, positions: Indices) -> Indices:
     return np.searchsorted(starts, positions, side="right") - 1
 
 
-class _Plan(NamedTuple):
+class _EpochShuffle(NamedTuple):
     epoch: int
     shards: Indices
     shard_starts: Indices
     window_starts: Indices
 
 
-class Order:
+class ShuffleOrder:
     """Maps (epoch, position) to an index, in time that does not grow with the position.
 
     `sizes` is the number of samples, or of each shard's samples. An epoch shuffles the shards, cuts
@@ -49,7 +49,7 @@ class Order:
         count = len(self._sizes)
         windows = max(1, -(-count // window)) if window else 1
         self._cuts = np.arange(windows + 1) * count // windows
-        self._last: _Plan | None = None
+        self._last: _EpochShuffle | None = None
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -61,13 +61,13 @@ class Order:
             raise IndexError(f"Positions must be in range({len(self)}).")
         if not self._shuffle:
             return wanted
-        plan = self._plan(epoch)
-        window = run_of(plan.window_starts, wanted)
-        start = plan.window_starts[window]
+        shuffle = self._epoch_shuffle(epoch)
+        window = run_of(shuffle.window_starts, wanted)
+        start = shuffle.window_starts[window]
         keys = subkeys(derive_key("rows", self._seed, epoch), window)
-        moved = start + permute(wanted - start, plan.window_starts[window + 1] - start, keys)
-        slot = run_of(plan.shard_starts, moved)
-        return self._starts[plan.shards[slot]] + moved - plan.shard_starts[slot]
+        moved = start + permute(wanted - start, shuffle.window_starts[window + 1] - start, keys)
+        slot = run_of(shuffle.shard_starts, moved)
+        return self._starts[shuffle.shards[slot]] + moved - shuffle.shard_starts[slot]
 
     def cycled(self, positions: ArrayLike, first_epoch: int = 0) -> Indices:
         """Return the samples at these positions of one epoch after another."""
@@ -82,17 +82,17 @@ class Order:
         """Return the shards that the epoch first needs after `position`, soonest first."""
         if not self._shuffle:
             return np.arange(np.searchsorted(self._starts, position, "right"), len(self._sizes))
-        plan = self._plan(epoch)
-        window = int(np.searchsorted(plan.window_starts, position, "right"))
-        return plan.shards[self._cuts[min(window, len(self._cuts) - 1)] :]
+        shuffle = self._epoch_shuffle(epoch)
+        window = int(np.searchsorted(shuffle.window_starts, position, "right"))
+        return shuffle.shards[self._cuts[min(window, len(self._cuts) - 1)] :]
 
-    def _plan(self, epoch: int) -> _Plan:
-        plan = self._last
-        if plan is None or plan.epoch != epoch:
+    def _epoch_shuffle(self, epoch: int) -> _EpochShuffle:
+        shuffle = self._last
+        if shuffle is None or shuffle.epoch != epoch:
             shards = shuffled_range(len(self._sizes), derive_key("shards", self._seed, epoch))
             if self._aligned:
                 short = self._sizes[shards] < self._sizes.max(initial=0)
                 shards = shards[np.argsort(short, kind="stable")]
             starts = boundaries(self._sizes[shards])
-            plan = self._last = _Plan(epoch, shards, starts, starts[self._cuts])
-        return plan
+            shuffle = self._last = _EpochShuffle(epoch, shards, starts, starts[self._cuts])
+        return shuffle

@@ -12,22 +12,24 @@ from meshloom.core import api
 from meshloom.data.plugin.errors import as_user_errors
 from meshloom.data.text.dataset.corpus import TextExample
 from meshloom.data.text.dataset.load import TextData
-from meshloom.data.text.dataset.order import Epochs
+from meshloom.data.text.dataset.order import ExampleOrder
 from meshloom.data.text.options import TextOptions
 from meshloom.data.text.rows import printable
-from meshloom.data.text.schema.images import Picture
+from meshloom.data.text.schema.images import StoredImage
 from meshloom.data.text.schema.messages import IMAGE, Chat
 from meshloom.data.text.schema.values import check_unicode
 from meshloom.data.text.tokenize.labels import ChatLabeller
 from meshloom.data.text.tokenize.tokenizer import TextTokenizer, save_tokenizer
 
 
-def prepared(data: TextData, tokenizer: TextTokenizer, options: TextOptions) -> api.PreparedData:
+def as_prepared_data(
+    data: TextData, tokenizer: TextTokenizer, options: TextOptions
+) -> api.PreparedData:
     """Return `data` for the trainer."""
     return api.PreparedData(
-        train=OrderedExamples(data.train, options.pairs),
-        eval=OrderedExamples(data.eval, options.pairs) if data.eval else None,
-        tokenizer=ServedTokenizer(tokenizer, options),
+        train=ExamplesAdapter(data.train, options.pairs),
+        eval=ExamplesAdapter(data.eval, options.pairs) if data.eval else None,
+        tokenizer=TokenizerAdapter(tokenizer, options),
         chat=any(part.corpus.kind in ("chat", "preference") for part in data.train.parts),
         longest=max(corpus.longest_part for corpus in data.corpora),
         largest_id=max(corpus.largest_id for corpus in data.corpora),
@@ -36,10 +38,10 @@ def prepared(data: TextData, tokenizer: TextTokenizer, options: TextOptions) -> 
     )
 
 
-class OrderedExamples:
+class ExamplesAdapter:
     """An `api.Examples`."""
 
-    def __init__(self, epochs: Epochs, pairs: bool) -> None:
+    def __init__(self, epochs: ExampleOrder, pairs: bool) -> None:
         self._epochs, self._pairs = epochs, pairs
         self.fingerprint = epochs.fingerprint
 
@@ -52,7 +54,7 @@ class OrderedExamples:
         if self._pairs:
             return list(map(_as_pair, examples))
         return [
-            api.Example(e.input_ids, e.labels, e.documents, e.origin, _served(e.extras))
+            api.Example(e.input_ids, e.labels, e.documents, e.origin, _adapt_images(e.extras))
             for e in examples
         ]
 
@@ -68,27 +70,27 @@ def _as_pair(example: TextExample) -> api.Example:
 
 
 @dataclass(frozen=True)
-class _ServedPicture:
+class _ImageAdapter:
     """An `api.Picture`."""
 
-    picture: Picture
+    image: StoredImage
 
     @property
     def size(self) -> tuple[int, int]:
-        return self.picture.size
+        return self.image.size
 
     def open(self) -> Any:
         with as_user_errors():
-            return self.picture.open()
+            return self.image.open()
 
 
-def _served(extras: dict[str, Any]) -> dict[str, Any]:
+def _adapt_images(extras: dict[str, Any]) -> dict[str, Any]:
     if "images" not in extras:
         return extras
-    return {**extras, "images": [_ServedPicture(picture) for picture in extras["images"]]}
+    return {**extras, "images": [_ImageAdapter(image) for image in extras["images"]]}
 
 
-class ServedTokenizer:
+class TokenizerAdapter:
     """An `api.Tokenizer`, which encodes a prompt as the training data was."""
 
     def __init__(self, tokenizer: TextTokenizer, options: TextOptions) -> None:
@@ -121,11 +123,11 @@ class ServedTokenizer:
         chat = Chat(images=list(images))
         for index, (role, text) in enumerate(turns):
             is_first_question = index == [role for role, _ in turns].index("user")
-            chat.say(role, IMAGE * (len(images) * is_first_question) + text)
+            chat.add_message(role, IMAGE * (len(images) * is_first_question) + text)
         with as_user_errors():
             tokens = self._labeller.prompt(chat)
-        extras = {"images": [image.picture for image in tokens.images]} if images else {}
-        return api.Example(tokens.input_ids, tokens.labels, extras=_served(extras))
+        extras = {"images": [span.image for span in tokens.images]} if images else {}
+        return api.Example(tokens.input_ids, tokens.labels, extras=_adapt_images(extras))
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.backend.decode(list(ids), skip_special_tokens=True))

@@ -68,7 +68,7 @@ def prepare(
     compression: Compression = None,
 ) -> None:
     """Tokenize ahead of training: into the cache, or into a shard folder of its own."""
-    from meshloom.data.text.dataset import load as loading
+    from meshloom.data.text.dataset.load import prepare as prepare_shards
 
     arguments = arguments or []
     # A recipe's `output` is its run folder, but on this command line it can mean only the shards.
@@ -85,7 +85,7 @@ def prepare(
         raise api.UserError("--overwrite and --compression apply to a folder: add --output.")
     tokenizer = section.load_tokenizer(context)
     if output:
-        corpus = loading.prepare(
+        corpus = prepare_shards(
             sources[0],
             tokenizer,
             output,

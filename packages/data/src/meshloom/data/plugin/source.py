@@ -14,9 +14,9 @@ from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, field_va
 
 from meshloom.core import api
 from meshloom.data.plugin.errors import as_user_errors
-from meshloom.data.storage.paths import expand, kind_of
+from meshloom.data.storage.paths import expand_user, path_kind
 from meshloom.data.text.options import Format, TextOptions
-from meshloom.data.text.schema.columns import NAMES
+from meshloom.data.text.schema.columns import COLUMN_NAMES
 
 if TYPE_CHECKING:
     from meshloom.data.text.dataset.load import TextData, TextSource
@@ -37,9 +37,11 @@ def _columns(value: Any) -> Any:
     columns = {}
     for key, column in value.items():
         part = _PART_ALIASES.get(key, key)
-        if part not in NAMES:
-            hint = api.did_you_mean(str(part), NAMES)
-            raise ValueError(f"has the unknown key {key!r}.{hint} The keys are {', '.join(NAMES)}")
+        if part not in COLUMN_NAMES:
+            hint = api.did_you_mean(str(part), COLUMN_NAMES)
+            raise ValueError(
+                f"has the unknown key {key!r}.{hint} The keys are {', '.join(COLUMN_NAMES)}"
+            )
         columns[part] = str(column) if isinstance(column, int) else column
     if len(set(map(str, columns.values()))) < len(value):
         raise ValueError("should name each part once, and each column once")
@@ -70,7 +72,7 @@ Encoding = Annotated[str, AfterValidator(_known_encoding)]
 TrainOn = Literal["all", "last"]
 
 
-class Entry(api.Section):
+class SourceEntry(api.Section):
     """One source in a list. A key that is left out is the `data` section's."""
 
     path: Location
@@ -85,17 +87,22 @@ class Entry(api.Section):
     sheet: str | None = None
 
 
-_Written = str | Entry | list[str | Entry]
+_Written = str | SourceEntry | list[str | SourceEntry]
 """The ways in which a recipe file may name sources."""
 
 
-def _entries(value: Any) -> list[Entry]:
+def _entries(value: Any) -> list[SourceEntry]:
     items = value if isinstance(value, list | tuple) else [value]
-    if not items or not all(isinstance(item, str | os.PathLike | dict | Entry) for item in items):
+    if not items or not all(
+        isinstance(item, str | os.PathLike | dict | SourceEntry) for item in items
+    ):
         raise ValueError(
             "should be a path, a URL, or a list of them or of {path: ..., weight: ...}"
         )
-    return [Entry.model_validate(i if isinstance(i, dict | Entry) else {"path": i}) for i in items]
+    return [
+        SourceEntry.model_validate(i if isinstance(i, dict | SourceEntry) else {"path": i})
+        for i in items
+    ]
 
 
 def _are_rows(value: Any) -> bool:
@@ -104,18 +111,18 @@ def _are_rows(value: Any) -> bool:
         return False
     keys = {key for row in value for key in row}
     is_source = any(
-        key in Entry.model_fields or api.did_you_mean(str(key), ["path"]) for key in keys
+        key in SourceEntry.model_fields or api.did_you_mean(str(key), ["path"]) for key in keys
     )
-    return not is_source or any(key in names for names in NAMES.values() for key in keys)
+    return not is_source or any(key in names for names in COLUMN_NAMES.values() for key in keys)
 
 
-def _sources(value: Any) -> str | list[Entry]:
+def _sources(value: Any) -> str | list[SourceEntry]:
     if not isinstance(value, str | os.PathLike):
         from meshloom.data.text.readers import in_memory
 
         if in_memory.is_table(value) or _are_rows(value):
             with as_user_errors():
-                return in_memory.spill(value)
+                return in_memory.save_rows(value)
     entries = _entries(value)
     return entries[0].path if isinstance(value, str | os.PathLike) else entries
 
@@ -128,10 +135,10 @@ class FileData(api.DataSource):
     )
     """The fingerprint covers them all: it is of the examples themselves."""
 
-    train: str | list[Entry]
+    train: str | list[SourceEntry]
     """A file, glob, folder, shard folder or URL, or a list of them, with weights if wanted.
     From Python, also a table or a list of rows."""
-    eval: str | float | list[Entry] | None = None
+    eval: str | float | list[SourceEntry] | None = None
     """The same without weights, or the fraction of `train` to hold out."""
     columns: Columns = Field(default_factory=dict)
     """Such as {prompt: question, response: answer}. Detected when absent."""
@@ -196,18 +203,18 @@ class FileData(api.DataSource):
 
     def build(self, context: api.DataContext) -> api.PreparedData:
         with as_user_errors():
-            from meshloom.data.plugin.adapters import prepared
+            from meshloom.data.plugin.adapters import as_prepared_data
 
             tokenizer = self.load_tokenizer(context)
-            return prepared(
+            return as_prepared_data(
                 self.load(tokenizer, context), tokenizer, self.options(pairs=context.pairs)
             )
 
     def tokenizer(self, context: api.DataContext) -> api.Tokenizer:
         with as_user_errors():
-            from meshloom.data.plugin.adapters import ServedTokenizer
+            from meshloom.data.plugin.adapters import TokenizerAdapter
 
-            return ServedTokenizer(self.load_tokenizer(context), self.options())
+            return TokenizerAdapter(self.load_tokenizer(context), self.options())
 
     def load_tokenizer(self, context: api.DataContext) -> TextTokenizer:
         """Return the run's tokenizer with this section's chat template."""
@@ -239,7 +246,7 @@ class FileData(api.DataSource):
         own = {name: getattr(self, name) for name in _OPTIONS}
         return TextOptions(**{**own, **overrides})
 
-    def sources(self, value: str | list[Entry], context: api.DataContext) -> list[TextSource]:
+    def sources(self, value: str | list[SourceEntry], context: api.DataContext) -> list[TextSource]:
         """Return `train` or `eval` as sources, each with its options."""
         from meshloom.data.text.dataset.load import TextSource
 
@@ -262,5 +269,5 @@ def _anchored(value: Any) -> Any:
     if not isinstance(value, str) or "://" in value:
         return value
     # The working folder's own name is no pattern.
-    is_pattern = glob.escape(value) != value and not kind_of(value)
-    return str(Path(glob.escape(str(Path.cwd())) if is_pattern else Path.cwd(), expand(value)))
+    is_pattern = glob.escape(value) != value and not path_kind(value)
+    return str(Path(glob.escape(str(Path.cwd())) if is_pattern else Path.cwd(), expand_user(value)))

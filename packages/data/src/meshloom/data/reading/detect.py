@@ -6,9 +6,9 @@ from meshloom.data.errors import DataError, NotFoundError, OptionError
 from meshloom.data.format.manifest import FORMAT, INDEX, parse_index, read_manifest
 from meshloom.data.reading.litdata import LitDataSource
 from meshloom.data.reading.native import NativeSource
-from meshloom.data.reading.source import Source
+from meshloom.data.reading.source import ShardSource
 from meshloom.data.storage.files import find_files
-from meshloom.data.storage.store import Entry, LocalStore, Location, Options, Store, open_store
+from meshloom.data.storage.store import FileInfo, LocalStore, Location, Options, Store, open_store
 
 
 def is_dataset(location: Location, storage_options: Options = None) -> bool:
@@ -26,7 +26,7 @@ def is_dataset(location: Location, storage_options: Options = None) -> bool:
 
 def open_source(
     location: Location, options: Options, block_size: int | None, allow_pickle: bool
-) -> tuple[Store, Source]:
+) -> tuple[Store, ShardSource]:
     """Read the list of a data set's shards."""
     store = open_store(location, options)
     named_parquet = store.url.lower().endswith((".parquet", "*")) and not Path(store.url).is_dir()
@@ -47,7 +47,7 @@ def open_source(
     return store, LitDataSource(index, store.url, block_size, allow_pickle)
 
 
-def _parquet_files(url: str, options: Options) -> tuple[Store, list[Entry]]:
+def _parquet_files(url: str, options: Options) -> tuple[Store, list[FileInfo]]:
     try:
         store, files = find_files(url, options)
     except (NotFoundError, OptionError):
@@ -67,7 +67,9 @@ def _is_parquet(name: str) -> bool:
     return name.lower().endswith((".parquet", ".pq")) and not hidden
 
 
-def _parquet(store: Store, files: list[Entry], block_size: int | None) -> tuple[Store, Source]:
+def _parquet(
+    store: Store, files: list[FileInfo], block_size: int | None
+) -> tuple[Store, ShardSource]:
     from meshloom.data.reading.parquet import ParquetSource
 
     if block_size:

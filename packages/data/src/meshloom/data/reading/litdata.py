@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 import zstandard
 
-from meshloom.data.errors import DamagedError, DataError, OptionError
+from meshloom.data.errors import CorruptDataError, DataError, OptionError
 from meshloom.data.format.arrays import Array, storage_dtype
 from meshloom.data.format.manifest import damaged_index, digest
-from meshloom.data.format.rows import Column, Rows
+from meshloom.data.format.rows import Column, SampleColumns
 from meshloom.data.format.schema import Field
 from meshloom.data.format.shardfile import Bytes
 from meshloom.data.order.permutation import Indices
 from meshloom.data.reading.litdata_items import ItemDecoder, token_field
-from meshloom.data.reading.source import Blob, OpenShard, Source, check_size
+from meshloom.data.reading.source import Blob, OpenShard, ShardSource, check_size
 
 _PACKED_NAME = re.compile(r".*\.zstd(:\d+)?\.bin")
 _ARROW_MARK, _FRAMED_MARK, _ZSTD_MARK = b"LDARW01\0", b"LDFZ01\0\0", b"\x28\xb5\x2f\xfd"
@@ -27,7 +27,7 @@ _FRAME = np.dtype(
 )
 
 
-class LitDataSource(Source):
+class LitDataSource(ShardSource):
     """A LitData data set. Token chunks give blocks of `block_size`, or else whole documents."""
 
     kind = "litdata"
@@ -91,7 +91,7 @@ class LitDataSource(Source):
             return _Items(*_unframe(data, count), self._decode, in_memory=True)
         bounds = _bounds(data, 0, 4, count)
         if bounds[0] != 4 * (count + 2) or bounds[-1] != len(data):
-            raise DamagedError("its offsets do not span the file")
+            raise CorruptDataError("its offsets do not span the file")
         if self._tokens and self._block_size:
             dtype = storage_dtype(self._tokens.dtype)
             tokens = np.frombuffer(data, dtype, rows * self._block_size, bounds[0])
@@ -111,13 +111,13 @@ class _Items(OpenShard):
         self._data, self._bounds, self._decode = data, bounds, decode
         self._packed, self.in_memory = packed, in_memory
 
-    def take(self, rows: Indices) -> Rows:
+    def take(self, rows: Indices) -> SampleColumns:
         spans = zip(self._bounds[rows].tolist(), self._bounds[rows + 1].tolist(), strict=True)
         items = [self._data[start:stop] for start, stop in spans]
         with _symptoms():
             if self._packed:
                 items = [_expand(item) if item[:4] == _ZSTD_MARK else item for item in items]
-            return Rows.of(list(map(self._decode.split, items)), self._decode)
+            return SampleColumns.of(list(map(self._decode.split, items)), self._decode)
 
     def check(self) -> None:
         self.take(np.arange(len(self._bounds) - 1))
@@ -127,8 +127,8 @@ class _Blocks(OpenShard):
     def __init__(self, blocks: Array, field: Field) -> None:
         self._blocks, self._field = blocks, field
 
-    def take(self, rows: Indices) -> Rows:
-        return Rows(self._field, [Column(self._blocks.take(rows, 0), self._field)])
+    def take(self, rows: Indices) -> SampleColumns:
+        return SampleColumns(self._field, [Column(self._blocks.take(rows, 0), self._field)])
 
     def check(self) -> None:
         """Opening has checked the offsets, and any bytes are valid tokens."""
@@ -148,7 +148,7 @@ def _symptoms() -> Iterator[None]:
     try:
         yield
     except (ValueError, OSError, struct.error, zstandard.ZstdError) as error:
-        raise DamagedError(f"it cannot be decoded ({error})") from None
+        raise CorruptDataError(f"it cannot be decoded ({error})") from None
 
 
 def _expand(data: Bytes, limit: int = 2**32) -> bytes:
@@ -164,10 +164,10 @@ def _expand(data: Bytes, limit: int = 2**32) -> bytes:
 def _bounds(data: Bytes, count_at: int, table_at: int, count: int) -> Array:
     (found,) = struct.unpack_from("<I", data, count_at)
     if found != count:
-        raise DamagedError(f"it holds {found} samples instead of {count}")
+        raise CorruptDataError(f"it holds {found} samples instead of {count}")
     bounds = np.frombuffer(data, "<u4", count + 1, table_at).astype(np.int64)
     if (np.diff(bounds) < 0).any():
-        raise DamagedError("its offsets are out of order")
+        raise CorruptDataError("its offsets are out of order")
     return bounds
 
 
@@ -191,7 +191,7 @@ def _arrow_chunk(data: Bytes, count: int) -> OpenShard:
         table = read(payload).read_all()
         table.validate(full=True)
     except pa.ArrowException as error:
-        raise DamagedError(f"its Arrow data cannot be decoded ({error})") from None
+        raise CorruptDataError(f"its Arrow data cannot be decoded ({error})") from None
     if len(table) != count:
-        raise DamagedError(f"it holds {len(table)} samples instead of {count}")
+        raise CorruptDataError(f"it holds {len(table)} samples instead of {count}")
     return TableShard(table)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from meshloom.data.errors import DamagedError, DataError
+from meshloom.data.errors import CorruptDataError, DataError
 from meshloom.data.format import arrays, images
 from meshloom.data.format.schema import Field
 from meshloom.data.format.values import pickle_refusal
@@ -49,7 +49,7 @@ class ItemDecoder:
             leaves.append(item[position : position + length])
             position += length
         if position != len(item):
-            raise DamagedError("the lengths of a sample's fields do not add up")
+            raise CorruptDataError("the lengths of a sample's fields do not add up")
         return leaves
 
     def __call__(self, leaves: list[bytes]) -> Any:
@@ -57,7 +57,7 @@ class ItemDecoder:
             values = [codec(leaf) for codec, leaf in zip(self._codecs, leaves, strict=True)]
             return _build(self._tree, iter(values))
         except (ValueError, OSError, LookupError, struct.error, StopIteration) as error:
-            raise DamagedError(
+            raise CorruptDataError(
                 f"A LitData sample does not match the types in its index.json ({error}). "
                 "It is damaged, or was written with other types than the first sample."
             ) from None
@@ -138,14 +138,14 @@ def _pixels(data: bytes) -> Any:
     return images.pillow().frombytes(mode, (width, height), data[12 + length :])
 
 
-def _picture(data: bytes) -> Any:
+def _image(data: bytes) -> Any:
     return images.image_tensor(images.open_image(data))
 
 
-def _pictures(data: bytes) -> list[Any]:
+def _images(data: bytes) -> list[Any]:
     stream = io.BytesIO(data)
     lengths = [_count(stream) for _ in range(_count(stream))]
-    return [_picture(stream.read(length)) for length in lengths]
+    return [_image(stream.read(length)) for length in lengths]
 
 
 def _json(data: bytes) -> Any:
@@ -195,7 +195,7 @@ _CODECS: dict[str, Callable[[bytes], Any]] = {
     "tensor": partial(_shaped, True),
     "json": _json,
     "pil": _pixels,
-    "jpeg": _picture,
-    "image": _picture,
-    "jpeg_array": _pictures,
+    "jpeg": _image,
+    "image": _image,
+    "jpeg_array": _images,
 }

@@ -6,25 +6,25 @@ import numpy as np
 import xxhash
 import zstandard
 
-from meshloom.data.errors import DamagedError, OptionError
+from meshloom.data.errors import CorruptDataError, OptionError
 from meshloom.data.format.decode import read_column, read_fixed
-from meshloom.data.format.manifest import Manifest, ShardTable, digest
-from meshloom.data.format.rows import Rows
+from meshloom.data.format.manifest import ShardManifest, ShardTable, digest
+from meshloom.data.format.rows import SampleColumns
 from meshloom.data.format.schema import NONE, Field
 from meshloom.data.format.shardfile import Bytes, ShardFile
 from meshloom.data.order.permutation import Indices
-from meshloom.data.reading.source import Blob, OpenShard, Source, check_size
+from meshloom.data.reading.source import Blob, OpenShard, ShardSource, check_size
 from meshloom.data.storage.memory_map import SMALL
 
 
-class NativeSource(Source):
+class NativeSource(ShardSource):
     """A shard folder. With `block_size`, its samples are blocks of each shard's tokens."""
 
     kind = "meshloom"
 
     def __init__(
         self,
-        manifest: Manifest,
+        manifest: ShardManifest,
         shards: ShardTable,
         folder: Path | None,
         block_size: int | None,
@@ -55,18 +55,20 @@ class NativeSource(Source):
         check_size(data, entry.size)
         if not entry.raw_size:
             path = self._folder / entry.name if self._folder and not self.block_size else None
-            return _Shard(self, ShardFile(data, entry.checksum, path), int(self.rows[shard]), False)
+            return _NativeShard(
+                self, ShardFile(data, entry.checksum, path), int(self.rows[shard]), False
+            )
         if xxhash.xxh3_128_hexdigest(data) != entry.checksum:
-            raise DamagedError("it does not match its checksum")
+            raise CorruptDataError("it does not match its checksum")
         raw = zstandard.decompress(memoryview(data), max_output_size=entry.raw_size)
-        return _Shard(self, ShardFile(raw, None), int(self.rows[shard]), True)
+        return _NativeShard(self, ShardFile(raw, None), int(self.rows[shard]), True)
 
 
-class _Shard(OpenShard):
+class _NativeShard(OpenShard):
     def __init__(self, source: NativeSource, file: ShardFile, rows: int, in_memory: bool) -> None:
         self._source, self._file, self._rows, self.in_memory = source, file, rows, in_memory
 
-    def take(self, rows: Indices) -> Rows:
+    def take(self, rows: Indices) -> SampleColumns:
         source, entries = self._source, self._file.header["columns"]
         if source.block_size:
             return self._blocks(source.schema, entries[0]["data"], source.block_size, rows)
@@ -74,7 +76,7 @@ class _Shard(OpenShard):
             read_column(self._file, entry, field, rows, source.allow_pickle)
             for entry, field in zip(entries, source.leaves, strict=True)
         ]
-        return Rows(source.schema, columns)
+        return SampleColumns(source.schema, columns)
 
     def check(self) -> None:
         self._file.check_range(0, len(self._file.body))
@@ -83,5 +85,7 @@ class _Shard(OpenShard):
         if not self._file.cell_file:
             self._file.check_in_one_go()
 
-    def _blocks(self, field: Field, start: int, size: int, rows: Indices) -> Rows:
-        return Rows(field, [read_fixed(self._file, start, field, self._rows, [size], rows)])
+    def _blocks(self, field: Field, start: int, size: int, rows: Indices) -> SampleColumns:
+        return SampleColumns(
+            field, [read_fixed(self._file, start, field, self._rows, [size], rows)]
+        )

@@ -10,13 +10,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
-from meshloom.data.errors import DamagedError, DataError
+from meshloom.data.errors import CorruptDataError, DataError
 from meshloom.data.format.manifest import digest
-from meshloom.data.format.rows import Rows
+from meshloom.data.format.rows import SampleColumns
 from meshloom.data.format.shardfile import Bytes
 from meshloom.data.order.permutation import Indices
-from meshloom.data.reading.source import Blob, OpenShard, Source
-from meshloom.data.storage.store import Entry, Store
+from meshloom.data.reading.source import Blob, OpenShard, ShardSource
+from meshloom.data.storage.store import FileInfo, Store
 
 
 class TableShard(OpenShard):
@@ -27,25 +27,25 @@ class TableShard(OpenShard):
     def __init__(self, table: Any) -> None:
         self._batches = table.combine_chunks()
 
-    def take(self, rows: Indices) -> Rows:
-        return Rows.of(self._batches.take(rows).to_pylist())
+    def take(self, rows: Indices) -> SampleColumns:
+        return SampleColumns.of(self._batches.take(rows).to_pylist())
 
     def check(self) -> None:
         try:
             self._batches.validate(full=True)
         except pa.ArrowException as error:
-            raise DamagedError(str(error)) from None
+            raise CorruptDataError(str(error)) from None
 
 
-class ParquetSource(Source):
+class ParquetSource(ShardSource):
     """Parquet files with the same columns, in the order given."""
 
     kind = "parquet"
 
-    def __init__(self, store: Store, files: list[Entry]) -> None:
+    def __init__(self, store: Store, files: list[FileInfo]) -> None:
         with ThreadPoolExecutor(16) as pool:
             footers = list(pool.map(partial(_read_footer, store), files))
-        self._groups: list[tuple[Entry, Any, int]] = []
+        self._groups: list[tuple[FileInfo, Any, int]] = []
         for file, (footer, _) in zip(files, footers, strict=True):
             _check_columns(store, files[0], footers[0][0], file, footer)
             self._groups += [(file, footer, group) for group in range(footer.num_row_groups)]
@@ -70,7 +70,7 @@ class ParquetSource(Source):
             )
             table = reader.read_row_group(group, use_threads=False)
         except (pa.ArrowException, OSError) as error:
-            raise DamagedError(f"row group {group} cannot be decoded ({error})") from None
+            raise CorruptDataError(f"row group {group} cannot be decoded ({error})") from None
         return TableShard(table)
 
 
@@ -100,7 +100,7 @@ def _span(group: Any) -> tuple[int, int]:
     return min(starts), max(stops)
 
 
-def _read_footer(store: Store, file: Entry) -> tuple[Any, str]:
+def _read_footer(store: Store, file: FileInfo) -> tuple[Any, str]:
     try:
         tail = store.read(file.name, (max(0, file.size - 65536), file.size)) if file.size else b""
         length = int.from_bytes(tail[-8:-4], "little") + 8
@@ -110,12 +110,14 @@ def _read_footer(store: Store, file: Entry) -> tuple[Any, str]:
     except DataError:
         raise
     except (pa.ArrowException, OSError, UnicodeError) as error:
-        raise DamagedError(
+        raise CorruptDataError(
             f"{store.url}/{file.name} is not a whole Parquet file ({error}). Copy it again."
         ) from None
 
 
-def _check_columns(store: Store, first: Entry, expected: Any, file: Entry, footer: Any) -> None:
+def _check_columns(
+    store: Store, first: FileInfo, expected: Any, file: FileInfo, footer: Any
+) -> None:
     ours, theirs = _types(expected), _types(footer)
     for name in ours.keys() | theirs.keys():
         pair = ours.get(name, "missing"), theirs.get(name, "missing")

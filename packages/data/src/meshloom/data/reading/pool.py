@@ -10,9 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from meshloom.data.errors import DamagedError, NotFoundError
+from meshloom.data.errors import CorruptDataError, NotFoundError
 from meshloom.data.format.shardfile import Bytes
-from meshloom.data.reading.source import Blob, OpenShard, Source
+from meshloom.data.reading.source import Blob, OpenShard, ShardSource
 from meshloom.data.storage.cache import DownloadCache
 from meshloom.data.storage.memory_map import SMALL, map_file
 from meshloom.data.storage.remote import RemoteStore
@@ -31,7 +31,7 @@ class ShardPool:
     """Keeps the most recently used shards open."""
 
     def __init__(
-        self, store: Store, source: Source, cache: DownloadCache | None, capacity: int
+        self, store: Store, source: ShardSource, cache: DownloadCache | None, capacity: int
     ) -> None:
         self._store, self._source, self._cache, self._capacity = store, source, cache, capacity
         self._reset()
@@ -73,7 +73,7 @@ class ShardPool:
                 return action(self._get(shard))
             except NotFoundError:
                 raise self._failure(shard, "is missing") from None
-            except DamagedError as error:
+            except CorruptDataError as error:
                 with self._lock:
                     self._open.pop(shard, None)
                 if self._cache:
@@ -170,8 +170,8 @@ class ShardPool:
             blob.key, blob.size, lambda path: store.download(blob.name, path, blob.span)
         )
 
-    def _failure(self, shard: int, symptom: str) -> DamagedError:
-        return DamagedError(
+    def _failure(self, shard: int, symptom: str) -> CorruptDataError:
+        return CorruptDataError(
             f"The shard {self._store.url}/{self._source.blob(shard).name} {symptom}. "
             "Restore it from a copy or write the data again."
         )

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from meshloom.data.errors import OptionError
 from meshloom.data.format.large_cells import LARGE
-from meshloom.data.format.rows import Rows
+from meshloom.data.format.rows import SampleColumns
 from meshloom.data.format.values import pickle_refusal
 from meshloom.data.order.shuffle import boundaries, run_of
 from meshloom.data.reading.detect import open_source
@@ -79,11 +79,11 @@ class ShardReader:
         """Return the samples at these indices. One large read is far faster than many small."""
         return self._read_columns(indices).samples()
 
-    def _read_columns(self, indices: ArrayLike) -> Rows:
+    def _read_columns(self, indices: ArrayLike) -> SampleColumns:
         """Like `read`, but leave the samples as undecoded columns."""
         wanted = np.asarray(indices, np.int64).reshape(-1)
         if not wanted.size:
-            return Rows.of([])
+            return SampleColumns.of([])
         if wanted.min() < 0 or wanted.max() >= len(self):
             outside = wanted.min() if wanted.min() < 0 else wanted.max()
             raise IndexError(f"Index {outside} is out of range for {len(self)} samples.")
@@ -97,7 +97,7 @@ class ShardReader:
         groups.sort(key=lambda group: (not self.pool.is_open(shards[group[0]]), group[0]))
         numbers = [int(shards[group[0]]) for group in groups]
         self.pool.prepare(numbers)
-        parts: list[Rows] = [
+        parts: list[SampleColumns] = [
             self.pool.use(number, methodcaller("take", rows[group]))
             for number, group in zip(numbers, groups, strict=True)
         ]
@@ -105,4 +105,4 @@ class ShardReader:
             return parts[0]
         places = np.empty_like(grouped)
         places[np.concatenate(groups)] = np.arange(len(wanted))
-        return Rows.join(parts, places)
+        return SampleColumns.join(parts, places)

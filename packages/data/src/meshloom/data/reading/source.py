@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from meshloom.data.errors import DamagedError
-from meshloom.data.format.rows import Rows
+from meshloom.data.errors import CorruptDataError
+from meshloom.data.format.rows import SampleColumns
 from meshloom.data.format.shardfile import Bytes
 from meshloom.data.order.permutation import Indices
 
@@ -23,13 +23,13 @@ class Blob(NamedTuple):
 
 
 class OpenShard(ABC):
-    """A shard whose bytes are at hand. Its methods raise `DamagedError` with the symptom."""
+    """A shard whose bytes are at hand. Its methods raise `CorruptDataError` with the symptom."""
 
     in_memory = False
     """Whether it holds a decoded copy of its data."""
 
     @abstractmethod
-    def take(self, rows: Indices) -> Rows:
+    def take(self, rows: Indices) -> SampleColumns:
         """Copy out these rows."""
 
     @abstractmethod
@@ -40,7 +40,7 @@ class OpenShard(ABC):
         """Do now, on a spare thread, what would otherwise slow `take` down."""
 
 
-class Source(ABC):
+class ShardSource(ABC):
     """A data set's list of shards."""
 
     kind: str
@@ -74,4 +74,4 @@ class Source(ABC):
 def check_size(data: Bytes, size: int) -> None:
     """Refuse a file that was cut short or added to."""
     if len(data) != size:
-        raise DamagedError(f"it has {len(data)} bytes instead of {size}")
+        raise CorruptDataError(f"it has {len(data)} bytes instead of {size}")

@@ -4,7 +4,7 @@ import tempfile
 from dataclasses import dataclass
 from operator import methodcaller
 
-from meshloom.data.errors import DamagedError
+from meshloom.data.errors import CorruptDataError
 from meshloom.data.progress import progress_bar
 from meshloom.data.reading.detect import open_source
 from meshloom.data.reading.pool import ShardPool
@@ -43,7 +43,7 @@ def verify(
         for shard in range(count):
             try:
                 ShardPool(store, source, cache, 1).use(shard, methodcaller("check"))
-            except DamagedError as error:
+            except CorruptDataError as error:
                 problems.append(str(error))
             step(1)
     rows, size = int(source.rows.sum()), source.raw_bytes

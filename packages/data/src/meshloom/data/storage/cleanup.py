@@ -23,12 +23,12 @@ def tokenized_folder() -> Path:
     return cache_home() / "tokenized"
 
 
-def building(entry: Path, timeout: float = -1) -> FileLock:
+def build_lock(entry: Path, timeout: float = -1) -> FileLock:
     """Return the lock of whoever writes or removes an entry."""
     return FileLock(entry.with_suffix(".lock"), timeout=timeout)
 
 
-def hold(entry: Path) -> BinaryIO:
+def lock_for_reading(entry: Path) -> BinaryIO:
     """Keep `clear_cache` away from an entry until the result is closed, or this process ends."""
     index = (entry / INDEX).open("rb")
     with contextlib.suppress(OSError):  # Where it cannot be locked, it is not cleared either.
@@ -46,7 +46,7 @@ def clear_cache() -> int:
     before, is_tokenizing = sum(cache_usage().values()), False
     for entry in list(tokenized_folder().glob(_DIGEST)):
         try:
-            with building(entry, timeout=0):
+            with build_lock(entry, timeout=0):
                 _remove_unless_held(entry)
         except Timeout:
             is_tokenizing = True

@@ -11,12 +11,12 @@ from meshloom.data.errors import OptionError
 from meshloom.data.format.manifest import digest
 from meshloom.data.storage.cache import download_folder
 from meshloom.data.storage.remote import RemoteStore
-from meshloom.data.storage.store import Entry, Location, Options, Store, normalize, open_store
+from meshloom.data.storage.store import FileInfo, Location, Options, Store, normalize, open_store
 
 _WILDCARD = re.compile(r"[*?\[]")
 
 
-def find_files(location: Location, options: Options) -> tuple[Store, list[Entry]]:
+def find_files(location: Location, options: Options) -> tuple[Store, list[FileInfo]]:
     """Return the files of a folder, the matches of a glob, or one file, with their store."""
     text = normalize(location)
     if text.startswith("http"):
@@ -56,7 +56,7 @@ def fetch_file(
     return path
 
 
-def _single(text: str, options: Options) -> tuple[Store, list[Entry]]:
+def _single(text: str, options: Options) -> tuple[Store, list[FileInfo]]:
     if "://" in text and text.count("/") == 2:
         raise OptionError(f"{text} names no file.")
     address, mark, query = text.partition("?") if text.startswith("http") else (text, "", "")

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Literal
 
 
-def expand(path: str | Path) -> Path:
+def expand_user(path: str | Path) -> Path:
     """Return `path` with `~` replaced."""
     return Path(os.path.expanduser(path))
 
 
-def kind_of(path: str | Path) -> Literal["file", "folder", "other"] | None:
+def path_kind(path: str | Path) -> Literal["file", "folder", "other"] | None:
     """Return what is at `path`, or None if nothing is."""
-    path = expand(path)
+    path = expand_user(path)
     if not os.path.exists(path):
         return None
     return "file" if os.path.isfile(path) else "folder" if os.path.isdir(path) else "other"

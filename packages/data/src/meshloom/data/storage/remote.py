@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, TypeVar
 
 from meshloom.data.errors import DataError, NotFoundError, WriteError
 from meshloom.data.storage.client import cause, connect
-from meshloom.data.storage.store import Entry, Options, Store
+from meshloom.data.storage.store import FileInfo, Options, Store
 
 T = TypeVar("T")
 Span = tuple[int, int] | None
@@ -43,10 +43,10 @@ class RemoteStore(Store):
     def read(self, name: str, span: Span = None) -> bytes:
         return self._call(_read, name, span)
 
-    def stat(self, name: str) -> Entry:
+    def stat(self, name: str) -> FileInfo:
         return self._call(_stat, name)
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[FileInfo]:
         return [] if self.url.startswith("http") else self._call(_entries, "")
 
     def download(self, name: str, path: Path, span: Span = None) -> None:
@@ -115,15 +115,15 @@ def _download(client: Any, name: str, path: Path, span: Span) -> None:
         _copy(client, name, file, span)
 
 
-def _entry(meta: Any) -> Entry:
-    return Entry(meta["path"], meta["size"], meta["e_tag"] or str(meta["last_modified"]))
+def _entry(meta: Any) -> FileInfo:
+    return FileInfo(meta["path"], meta["size"], meta["e_tag"] or str(meta["last_modified"]))
 
 
-def _stat(client: Any, name: str) -> Entry:
+def _stat(client: Any, name: str) -> FileInfo:
     return _entry(client.head(name))
 
 
-def _entries(client: Any, _: str) -> list[Entry]:
+def _entries(client: Any, _: str) -> list[FileInfo]:
     return sorted(map(_entry, client.list().collect()))
 
 

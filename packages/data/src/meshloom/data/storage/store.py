@@ -17,7 +17,7 @@ _URL = re.compile(r"([a-z][a-z0-9]+):/+(.*)", re.DOTALL)
 _SCHEMES = ("s3", "s3a", "gs", "az", "azure", "abfs", "abfss", "adl", "http", "https")
 
 
-class Entry(NamedTuple):
+class FileInfo(NamedTuple):
     """A file in a store."""
 
     name: str
@@ -36,11 +36,11 @@ class Store(ABC):
         """Return a file, or its bytes from one offset up to another."""
 
     @abstractmethod
-    def stat(self, name: str) -> Entry:
+    def stat(self, name: str) -> FileInfo:
         """Describe a file."""
 
     @abstractmethod
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[FileInfo]:
         """Describe all files, at any depth, sorted by name."""
 
     def read_if_present(self, name: str) -> bytes | None:
@@ -67,17 +67,17 @@ class LocalStore(Store):
         except OSError as error:
             raise file_error(self.path / name, error) from None
 
-    def stat(self, name: str) -> Entry:
+    def stat(self, name: str) -> FileInfo:
         try:
             status = (self.path / name).stat()
         except OSError as error:
             raise file_error(self.path / name, error) from None
-        return Entry(name, status.st_size, str(status.st_mtime_ns))
+        return FileInfo(name, status.st_size, str(status.st_mtime_ns))
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[FileInfo]:
         # A link to nothing counts as an empty file, so that it is not passed over in silence.
         return [
-            self.stat(name) if (self.path / name).exists() else Entry(name, 0, "")
+            self.stat(name) if (self.path / name).exists() else FileInfo(name, 0, "")
             for name in files_under(self.path)
         ]
 

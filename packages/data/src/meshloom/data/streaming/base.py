@@ -11,12 +11,12 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from meshloom.data.errors import OptionError
 from meshloom.data.format.manifest import digest
-from meshloom.data.format.rows import Rows
-from meshloom.data.order.sampler import Dealer, Step
+from meshloom.data.format.rows import SampleColumns
+from meshloom.data.order.sampler import BatchRange, RankSampler
 from meshloom.data.order.topology import Topology, detect_topology, worker_topology
 from meshloom.data.streaming.cursor import Cursor, parse_state
-from meshloom.data.streaming.epoch_reader import Plan, read_ahead
-from meshloom.data.streaming.iterable_cursor import Tape, length_of
+from meshloom.data.streaming.epoch_reader import EpochReader, read_ahead
+from meshloom.data.streaming.iterable_cursor import IterableCursor, length_of
 
 _DECODED_AT_ONCE = 64
 
@@ -24,7 +24,7 @@ _DECODED_AT_ONCE = 64
 class Stream(IterableDataset[Any]):
     """A data set with a global order.
 
-    Reading has two halves. A `Plan` fetches bytes in the process that iterates; `_finish` decodes
+    Reading has two halves. A `EpochReader` fetches bytes in the process that iterates; `_decode` decodes
     and transforms them, in a worker if there are any.
     """
 
@@ -39,11 +39,11 @@ class Stream(IterableDataset[Any]):
         self._iterator: Iterator[Any] | None = None
 
     @abstractmethod
-    def _plan(self, cursor: Cursor) -> Plan:
+    def _epoch_reader(self, cursor: Cursor) -> EpochReader:
         """Lay out the cursor's epoch."""
 
     @abstractmethod
-    def _finish(self, fetched: Any) -> list[Any]:
+    def _decode(self, fetched: Any) -> list[Any]:
         """Make samples of what a plan fetched."""
 
     @abstractmethod
@@ -64,8 +64,8 @@ class Stream(IterableDataset[Any]):
 
     def __len__(self) -> int:
         """The samples that this rank reads in an epoch."""
-        dealer = self._dealer(1)
-        return dealer.count(known_length(self._plan(self._upcoming(dealer))))[1]
+        sampler = self._rank_sampler(1)
+        return sampler.count(known_length(self._epoch_reader(self._upcoming(sampler))))[1]
 
     def __iter__(self) -> Iterator[Any]:
         self._iterator = self._samples()
@@ -86,13 +86,13 @@ class Stream(IterableDataset[Any]):
         """Return how far direct iteration has come, or the state after so many samples a rank."""
         cursor = self._cursor
         if num_samples_yielded is not None:
-            step = self._dealer(1).step_size
+            step = self._rank_sampler(1).step_size
             cursor = Cursor(self.current_epoch, num_samples_yielded * step, samples_per_step=step)
         return cursor.to_state(self._fingerprint())
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next direct iteration carry on from a state."""
-        cursor = self._adopt(state_dict, "error")
+        cursor = self._resume_cursor(state_dict, "error")
         if cursor.epoch:
             self._cursor, self._resuming = cursor, cursor.mid_epoch
             self.set_epoch(cursor.epoch + cursor.finished)
@@ -100,7 +100,7 @@ class Stream(IterableDataset[Any]):
     def _fingerprint(self) -> str:
         return digest(self._identity())
 
-    def _adopt(self, state: Mapping[str, Any], policy: str) -> Cursor:
+    def _resume_cursor(self, state: Mapping[str, Any], policy: str) -> Cursor:
         """Return the cursor from which this data set carries on after a saved state."""
         cursor, fingerprint = parse_state(state)
         if not cursor.epoch or fingerprint == self._fingerprint():
@@ -121,61 +121,63 @@ class Stream(IterableDataset[Any]):
         offset = cursor.offset + -(-cursor.position // step) * step
         return Cursor(cursor.epoch + 1, offset=offset, samples_per_step=step)
 
-    def _begin(self, cursor: Cursor, dealer: Dealer) -> Cursor:
-        step = cursor.samples_per_step or dealer.step_size
+    def _begin(self, cursor: Cursor, sampler: RankSampler) -> Cursor:
+        step = cursor.samples_per_step or sampler.step_size
         return self._next_epoch(cursor._replace(samples_per_step=step))
 
     def _track(self, cursor: Cursor) -> None:
         """Show the user which epoch is being read."""
         self.set_epoch(cursor.epoch)
 
-    def _plain_rows(self, fetched: Any) -> Rows | None:
-        """Return the samples as columns, if `_finish` would only decode them."""
+    def _plain_rows(self, fetched: Any) -> SampleColumns | None:
+        """Return the samples as columns, if `_decode` would only decode them."""
         return None
 
-    def _dealer(self, batch_size: int, topology: Topology | None = None) -> Dealer:
+    def _rank_sampler(self, batch_size: int, topology: Topology | None = None) -> RankSampler:
         inherited = self._parent_topology if get_worker_info() else None
         topology = topology or self._topology or inherited or detect_topology()
         drop_last = topology.size > 1 if self.drop_last is None else self.drop_last
-        return Dealer(topology, batch_size, drop_last)
+        return RankSampler(topology, batch_size, drop_last)
 
-    def _upcoming(self, dealer: Dealer) -> Cursor:
+    def _upcoming(self, sampler: RankSampler) -> Cursor:
         if self._resuming:
             return self._cursor
-        return self._begin(self._cursor, dealer)._replace(epoch=self.current_epoch)
+        return self._begin(self._cursor, sampler)._replace(epoch=self.current_epoch)
 
     def _samples(self) -> Iterator[Any]:
-        dealer, (worker, workers) = self._dealer(1), worker_topology()
-        cursor = self._cursor = self._upcoming(dealer)
+        sampler, (worker, workers) = self._rank_sampler(1), worker_topology()
+        cursor = self._cursor = self._upcoming(sampler)
         self._resuming = False
         self._track(cursor)
-        plan = self._plan(cursor)
-        steps = dealer.steps(cursor.position, plan.reach)
+        reader = self._epoch_reader(cursor)
+        steps = sampler.steps(cursor.position, reader.reach)
         if workers > 1 and self._topology is None:
-            steps = (s for s in steps if s.start // dealer.step_size % workers == worker)
-        for run, fetched in read_ahead(plan, steps, 1):
-            yield from self._run_samples(plan, run, fetched)
+            steps = (s for s in steps if s.start // sampler.step_size % workers == worker)
+        for run, fetched in read_ahead(reader, steps, 1):
+            yield from self._run_samples(reader, run, fetched)
         self._cursor = self._cursor._replace(finished=True)
         self.set_epoch(cursor.epoch + 1)
 
-    def _run_samples(self, plan: Plan, run: list[Step], fetched: Any) -> Iterator[Any]:
+    def _run_samples(
+        self, reader: EpochReader, run: list[BatchRange], fetched: Any
+    ) -> Iterator[Any]:
         starts = range(0, sum(step.stop - step.start for step in run), _DECODED_AT_ONCE)
-        samples = (s for at in starts for s in self._finish(fetched[at : at + _DECODED_AT_ONCE]))
+        samples = (s for at in starts for s in self._decode(fetched[at : at + _DECODED_AT_ONCE]))
         epoch, _, _, offset, per_step, _ = self._cursor
         for step in run:
             for position in range(step.start + 1, step.stop + 1):
                 sample = next(samples)
                 if position == step.stop:
-                    states = plan.snapshot(step.end)
+                    states = reader.snapshot(step.end)
                     self._cursor = Cursor(epoch, step.end, False, offset, per_step, states)
                 yield sample
 
 
-def known_length(plan: Plan) -> int:
+def known_length(reader: EpochReader) -> int:
     """Return a plan's length. TypeError is how `list()` and Lightning learn that there is none."""
-    if plan.length is None:
+    if reader.length is None:
         raise TypeError("This data set is endless, or has a source without a length.")
-    return plan.length
+    return reader.length
 
 
 def as_stream(source: Iterable[Any]) -> Stream:
@@ -185,12 +187,14 @@ def as_stream(source: Iterable[Any]) -> Stream:
     if isinstance(source, str | bytes):
         raise OptionError(f"Expected a data set. For a path, use StreamingDataset({source!r}).")
     if not isinstance(source, Stream):
-        return Played(source)
+        return IterableStream(source)
     custom = type(source).__iter__ is not Stream.__iter__
-    return Played(source) if custom or type(source).__next__ is not Stream.__next__ else source
+    return (
+        IterableStream(source) if custom or type(source).__next__ is not Stream.__next__ else source
+    )
 
 
-class Played(Stream):
+class IterableStream(Stream):
     """A plain iterable, or one of our data sets whose subclass has its own `__iter__`."""
 
     def __init__(self, source: Iterable[Any]) -> None:
@@ -211,21 +215,21 @@ class Played(Stream):
         if hasattr(self.source, method):
             getattr(self.source, method)(value)
 
-    def _dealer(self, batch_size: int, topology: Topology | None = None) -> Dealer:
+    def _rank_sampler(self, batch_size: int, topology: Topology | None = None) -> RankSampler:
         if isinstance(self.source, Stream):
-            return self.source._dealer(batch_size, topology)
-        return super()._dealer(batch_size, topology)
+            return self.source._rank_sampler(batch_size, topology)
+        return super()._rank_sampler(batch_size, topology)
 
-    def _plan(self, cursor: Cursor, cycle: bool = False) -> Plan:
+    def _epoch_reader(self, cursor: Cursor, cycle: bool = False) -> EpochReader:
         source = self.source
         if isinstance(source, Stream):
             # It must give every rank's samples, and may give more or fewer than its `len`.
             whole = copy.copy(source)
             whole._topology, whole._resuming, whole.current_epoch = Topology(), False, cursor.epoch
             source = _Unsized(whole)
-        return Tape(source, cursor.iterables, cycle)
+        return IterableCursor(source, cursor.iterables, cycle)
 
-    def _finish(self, fetched: Any) -> list[Any]:
+    def _decode(self, fetched: Any) -> list[Any]:
         return list(fetched)
 
     def _identity(self) -> Any:

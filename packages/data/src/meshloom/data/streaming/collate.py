@@ -15,7 +15,7 @@ from meshloom.data.streaming.cursor import Cursor
 from meshloom.data.streaming.trace import Trace
 
 
-class Ticket(NamedTuple):
+class BatchRequest(NamedTuple):
     """An order for one batch."""
 
     fetched: Any
@@ -25,7 +25,7 @@ class Ticket(NamedTuple):
     timed: bool
 
 
-class BatchMaker(Dataset[Any]):
+class BatchCollator(Dataset[Any]):
     """A map from tickets to batches, which is what lets torchdata's workers serve them."""
 
     def __init__(self, stream: Stream, collate_fn: Callable[[list[Any]], Any] | None) -> None:
@@ -34,18 +34,18 @@ class BatchMaker(Dataset[Any]):
         # and faulting it in again takes longer than the copy.
         np.empty(30 << 20, np.uint8)
 
-    def __getitem__(self, ticket: Ticket) -> tuple[Any, dict[str, Any] | None]:
+    def __getitem__(self, request: BatchRequest) -> tuple[Any, dict[str, Any] | None]:
         began = Trace.now()
-        self._stream._track(ticket.after)
-        batch = self._empty(ticket.fetched) if ticket.empty else self._batch(ticket.fetched)
-        return batch, Trace.event("transform and collate", began) if ticket.timed else None
+        self._stream._track(request.after)
+        batch = self._empty(request.fetched) if request.empty else self._batch(request.fetched)
+        return batch, Trace.event("transform and collate", began) if request.timed else None
 
     def _batch(self, fetched: Any) -> Any:
         if self._collate_fn is not None:
-            return self._collate_fn(self._stream._finish(fetched))
+            return self._collate_fn(self._stream._decode(fetched))
         if (rows := self._stream._plain_rows(fetched)) is not None:
             return _collate_columns(rows.schema, iter(rows.columns), list)
-        return default_collate(self._stream._finish(fetched))
+        return default_collate(self._stream._decode(fetched))
 
     def _empty(self, fetched: Any) -> Any:
         return self._collate_fn([]) if self._collate_fn else _emptied(self._batch(fetched))

@@ -12,15 +12,15 @@ import numpy as np
 from meshloom.data.errors import OptionError
 from meshloom.data.order.mixture import Mixture, check_weights
 from meshloom.data.order.permutation import Indices
-from meshloom.data.order.sampler import Dealer
-from meshloom.data.streaming.composite import Group, GroupPlan
+from meshloom.data.order.sampler import RankSampler
+from meshloom.data.streaming.composite import CompositeReader, CompositeStream
 from meshloom.data.streaming.cursor import Cursor
-from meshloom.data.streaming.epoch_reader import Plan
+from meshloom.data.streaming.epoch_reader import EpochReader
 
 Sizes = list[int | None]
 
 
-class CombinedStreamingDataset(Group):
+class CombinedStreamingDataset(CompositeStream):
     """Draws each sample from one of several data sets or plain iterables.
 
     `weights` default to the sources' lengths. With `iterate_over_all`, an epoch holds every sample
@@ -62,17 +62,19 @@ class CombinedStreamingDataset(Group):
         self.seed, self._iterate_over_all = seed, iterate_over_all
         self._per_stream, self._samples_per_step = batching_method == "per_stream", samples_per_step
 
-    def _begin(self, cursor: Cursor, dealer: Dealer) -> Cursor:
+    def _begin(self, cursor: Cursor, sampler: RankSampler) -> Cursor:
         step = self._samples_per_step or cursor.samples_per_step
-        return super()._begin(cursor._replace(samples_per_step=step), dealer)
+        return super()._begin(cursor._replace(samples_per_step=step), sampler)
 
-    def _plan(self, cursor: Cursor) -> Plan:
-        plans = [s._plan(c) for s, c in zip(self._streams, self._cursors(cursor), strict=True)]
+    def _epoch_reader(self, cursor: Cursor) -> EpochReader:
+        readers = [
+            s._epoch_reader(c) for s, c in zip(self._streams, self._cursors(cursor), strict=True)
+        ]
         step = self._samples_per_step or cursor.samples_per_step
         run = step if self._per_stream else 1
-        lengths = [plan.length for plan in plans]
+        lengths = [reader.length for reader in readers]
         known = [float(length) for length in lengths if length is not None]
-        default = known if len(known) == len(plans) and any(known) else [1.0] * len(plans)
+        default = known if len(known) == len(readers) and any(known) else [1.0] * len(readers)
         schedule = {0: default, **self._schedule}
         # Later steps overwrite earlier ones, so position 0 gets the weights now in force.
         changes = {
@@ -92,10 +94,10 @@ class CombinedStreamingDataset(Group):
                 changes[0], seed, changes, runs, "drop" if self._iterate_over_all else "stop"
             )
 
-        return _MixedPlan(plans, mix, run)
+        return _MixedReader(readers, mix, run)
 
-    def _finish(self, fetched: _Mixed) -> list[Any]:
-        parts = {n: iter(self._streams[n]._finish(part)) for n, part in fetched.parts.items()}
+    def _decode(self, fetched: _Mixed) -> list[Any]:
+        parts = {n: iter(self._streams[n]._decode(part)) for n, part in fetched.parts.items()}
         return [next(parts[source]) for source in fetched.sources.tolist()]
 
     def _identity(self) -> Any:
@@ -118,22 +120,24 @@ class _Mixed:
         return _Mixed(sources, parts)
 
 
-class _MixedPlan(GroupPlan):
+class _MixedReader(CompositeReader):
     """Mixes runs of `run` samples. When a source without a length ends, it lays out the rest anew.
 
     That changes no earlier position: a mixture looks at a size only on drawing past it.
     """
 
-    def __init__(self, plans: list[Plan], mix: Callable[[Sizes], Mixture], run: int) -> None:
-        super().__init__(plans)
+    def __init__(
+        self, readers: list[EpochReader], mix: Callable[[Sizes], Mixture], run: int
+    ) -> None:
+        super().__init__(readers)
         self._mix, self._run = mix, run
         self._lay_out()
 
     def reach(self, position: int) -> int:
         while not self.seekable:
             wanted = -(-self._counts(self._clip(position)) // self._run) * self._run
-            pairs = zip(self._plans, wanted.tolist(), strict=True)
-            if all(plan.reach(count) == count for plan, count in pairs):
+            pairs = zip(self._readers, wanted.tolist(), strict=True)
+            if all(reader.reach(count) == count for reader, count in pairs):
                 break
             self._lay_out()
         reached = self._clip(position)
@@ -146,20 +150,20 @@ class _MixedPlan(GroupPlan):
         sources, offsets = self._mixture.locate(runs)
         offsets = offsets * self._run + within
         used = np.unique(sources).tolist()
-        return _Mixed(sources, {n: self._plans[n].fetch(offsets[sources == n]) for n in used})
+        return _Mixed(sources, {n: self._readers[n].fetch(offsets[sources == n]) for n in used})
 
     def snapshot(self, position: int) -> Any:
         if self.seekable:
             return None
-        pairs = zip(self._plans, self._counts(position).tolist(), strict=True)
-        return [plan.snapshot(count) for plan, count in pairs]
+        pairs = zip(self._readers, self._counts(position).tolist(), strict=True)
+        return [reader.snapshot(count) for reader, count in pairs]
 
     def _lay_out(self) -> None:
-        sizes = [plan.length for plan in self._plans]
+        sizes = [reader.length for reader in self._readers]
         self._mixture = self._mix(sizes)
         self._end = None if self._mixture.length is None else self._mixture.length * self._run
         # An iterable of unknown length may end the epoch sooner.
-        certain = all(plan.seekable or plan.length is not None for plan in self._plans)
+        certain = all(reader.seekable or reader.length is not None for reader in self._readers)
         self.length = self._end if certain else None
 
     def _clip(self, position: int) -> int:

@@ -4,14 +4,14 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from meshloom.data.errors import OptionError
-from meshloom.data.order.sampler import Dealer
+from meshloom.data.order.sampler import RankSampler
 from meshloom.data.order.topology import Topology
 from meshloom.data.streaming.base import Stream, as_stream
 from meshloom.data.streaming.cursor import Cursor
-from meshloom.data.streaming.epoch_reader import Plan
+from meshloom.data.streaming.epoch_reader import EpochReader
 
 
-class Group(Stream):
+class CompositeStream(Stream):
     """Passes settings on to its sources."""
 
     def __init__(self, datasets: Sequence[Iterable[Any]], force_override_state_dict: bool) -> None:
@@ -35,12 +35,12 @@ class Group(Stream):
         for stream in self._streams:
             stream.set_epoch(current_epoch)
 
-    def _dealer(self, batch_size: int, topology: Topology | None = None) -> Dealer:
-        dealer = super()._dealer(batch_size, topology)
+    def _rank_sampler(self, batch_size: int, topology: Topology | None = None) -> RankSampler:
+        sampler = super()._rank_sampler(batch_size, topology)
         choices = [stream.drop_last for stream in self._streams if stream.drop_last is not None]
         if self.drop_last is None and choices:
-            return Dealer(dealer.topology, batch_size, any(choices))
-        return dealer
+            return RankSampler(sampler.topology, batch_size, any(choices))
+        return sampler
 
     def _cursors(self, cursor: Cursor) -> list[Cursor]:
         """Return each source's part of a cursor."""
@@ -48,14 +48,14 @@ class Group(Stream):
         return [cursor._replace(iterables=states.get(n)) for n in range(len(self._streams))]
 
 
-class GroupPlan(Plan):
+class CompositeReader(EpochReader):
     """A plan over its sources' plans."""
 
-    def __init__(self, plans: list[Plan]) -> None:
-        self._plans = plans
-        self.seekable = all(plan.seekable for plan in plans)
-        self.rows_per_read = min(plan.rows_per_read for plan in plans)
+    def __init__(self, readers: list[EpochReader]) -> None:
+        self._readers = readers
+        self.seekable = all(reader.seekable for reader in readers)
+        self.rows_per_read = min(reader.rows_per_read for reader in readers)
 
     def close(self) -> None:
-        for plan in self._plans:
-            plan.close()
+        for reader in self._readers:
+            reader.close()

@@ -12,16 +12,16 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from meshloom.data.errors import OptionError
-from meshloom.data.format.rows import Rows
-from meshloom.data.litdata_options import check_extras, token_loader
+from meshloom.data.format.rows import SampleColumns
+from meshloom.data.litdata_options import check_litdata_options, token_loader
 from meshloom.data.order.permutation import Indices
 from meshloom.data.order.selection import Selection
-from meshloom.data.order.shuffle import Order
+from meshloom.data.order.shuffle import ShuffleOrder
 from meshloom.data.reading.reader import ShardReader
 from meshloom.data.storage.store import Location, Options
 from meshloom.data.streaming.base import Stream
 from meshloom.data.streaming.cursor import Cursor
-from meshloom.data.streaming.epoch_reader import Plan
+from meshloom.data.streaming.epoch_reader import EpochReader
 
 Transform = Callable[[Any], Any]
 D = TypeVar("D", bound="StreamingDataset")
@@ -61,7 +61,7 @@ class StreamingDataset(Stream):
         allow_pickle: bool = False,
         **litdata_options: Any,
     ) -> None:
-        check_extras(litdata_options, _IGNORED, _REFUSED)
+        check_litdata_options(litdata_options, _IGNORED, _REFUSED)
         _check_arguments(shuffle, subsample, shuffle_window, transform)
         super().__init__(drop_last, force_override_state_dict)
         tokens = token_loader(item_loader)
@@ -82,15 +82,15 @@ class StreamingDataset(Stream):
         self._selection = Selection.whole(self._reader.shard_rows)
         if subsample < 1:
             (self._selection,) = self._split([subsample], seed if shuffle else None)
-        self._at_hand: tuple[int, Any] | None = None
+        self._decoded: tuple[int, Any] | None = None
 
     def set_shuffle(self, shuffle: bool) -> None:
         self.shuffle = shuffle
 
     def __getitem__(self, index: int | slice) -> Any:
         """Return a transformed sample by its unshuffled index, or a list of them for a slice."""
-        if self._at_hand is not None and self._at_hand[0] == index:
-            (_, sample), self._at_hand = self._at_hand, None
+        if self._decoded is not None and self._decoded[0] == index:
+            (_, sample), self._decoded = self._decoded, None
             return self._transformed([sample])[0]
         everything = range(self._size)
         if isinstance(index, slice):
@@ -123,7 +123,7 @@ class StreamingDataset(Stream):
         counts = [_share(len(self._selection), fraction) for fraction in fractions]
         return self._selection.split(counts, seed, self.shuffle_window)
 
-    def _read(self, indices: Indices) -> Rows:
+    def _read(self, indices: Indices) -> SampleColumns:
         within = indices % max(len(self._selection), 1)
         return self._reader._read_columns(self._selection.locate(within))
 
@@ -147,22 +147,22 @@ class StreamingDataset(Stream):
     def _custom_getitem(self) -> bool:
         return type(self).__getitem__ is not StreamingDataset.__getitem__
 
-    def _plan(self, cursor: Cursor, cycle: bool = False) -> Plan:
-        return _ShardPlan(self, cursor.epoch, cycle)
+    def _epoch_reader(self, cursor: Cursor, cycle: bool = False) -> EpochReader:
+        return _ShardEpochReader(self, cursor.epoch, cycle)
 
-    def _plain_rows(self, fetched: _Fetched) -> Rows | None:
+    def _plain_rows(self, fetched: _Fetched) -> SampleColumns | None:
         return None if self._custom_getitem or self._transforms() else fetched.rows
 
-    def _finish(self, fetched: _Fetched) -> list[Any]:
+    def _decode(self, fetched: _Fetched) -> list[Any]:
         samples = fetched.rows.samples()
         if not self._custom_getitem:
             return self._transformed(samples)
         # The subclass calls super().__getitem__, which then finds the sample already read.
         results = []
         for index, sample in zip(fetched.indices.tolist(), samples, strict=True):
-            self._at_hand = index, sample
+            self._decoded = index, sample
             results.append(self[index])
-        self._at_hand = None
+        self._decoded = None
         return results
 
     def _identity(self) -> Any:
@@ -180,18 +180,18 @@ def train_test_split(
 @dataclass(slots=True)
 class _Fetched:
     indices: Indices
-    rows: Rows
+    rows: SampleColumns
 
     def __getitem__(self, span: slice) -> _Fetched:
         return _Fetched(self.indices[span], self.rows[span])
 
 
-class _ShardPlan(Plan):
+class _ShardEpochReader(EpochReader):
     def __init__(self, dataset: StreamingDataset, epoch: int, cycle: bool) -> None:
         reader, window = dataset._reader, dataset.shuffle_window
         self._dataset, self._pool, self._shards = dataset, reader.pool, dataset._selection.shards
         sizes = dataset._selection.sizes
-        self._order = Order(sizes, dataset.seed, dataset.shuffle, window, reader.aligned)
+        self._order = ShuffleOrder(sizes, dataset.seed, dataset.shuffle, window, reader.aligned)
         # An epoch that repeats the samples shuffles them anew for each repeat.
         self._first_pass = (epoch - 1) * math.ceil(dataset._repeats)
         self._needed, self._reads = window if dataset.shuffle else 1, 0
@@ -201,7 +201,7 @@ class _ShardPlan(Plan):
 
     def fetch(self, positions: Indices) -> _Fetched:
         if not positions.size:
-            return _Fetched(positions, Rows.of([]))
+            return _Fetched(positions, SampleColumns.of([]))
         indices = self._order.cycled(positions, self._first_pass)
         if not self._reads:
             self._pool.focus(self._needed)

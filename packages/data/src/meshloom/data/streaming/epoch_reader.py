@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from meshloom.data.order.permutation import Indices
-from meshloom.data.order.sampler import Step
+from meshloom.data.order.sampler import BatchRange
 from meshloom.data.streaming.trace import Trace
 
 T = TypeVar("T")
 
 
-class Plan(ABC):
+class EpochReader(ABC):
     """Fetches undecoded samples by position. It lives in the process that iterates."""
 
     length: int | None
@@ -25,7 +25,7 @@ class Plan(ABC):
 
     @abstractmethod
     def fetch(self, positions: Indices) -> Any:
-        """Return something that can be sliced and pickled, and that `_finish` makes samples of."""
+        """Return something that can be sliced and pickled, and that `_decode` makes samples of."""
 
     def reach(self, position: int) -> int:
         """Return the position, or the length if that is less."""
@@ -40,20 +40,20 @@ class Plan(ABC):
 
 
 def read_ahead(
-    plan: Plan, steps: Iterator[Step], batch_size: int, trace: Trace | None = None
-) -> Generator[tuple[list[Step], Any], None, None]:
+    reader: EpochReader, steps: Iterator[BatchRange], batch_size: int, trace: Trace | None = None
+) -> Generator[tuple[list[BatchRange], Any], None, None]:
     """Yield runs of steps with their samples, fetching the next run while one is consumed."""
-    runs = _runs(plan, steps, max(plan.rows_per_read // batch_size, 1), trace)
+    runs = _runs(reader, steps, max(reader.rows_per_read // batch_size, 1), trace)
     try:
         # A user's iterable may not be safe to run on another thread.
-        yield from _one_ahead(runs) if plan.seekable else runs
+        yield from _one_ahead(runs) if reader.seekable else runs
     finally:
-        plan.close()
+        reader.close()
 
 
 def _runs(
-    plan: Plan, steps: Iterator[Step], most: int, trace: Trace | None
-) -> Iterator[tuple[list[Step], Any]]:
+    reader: EpochReader, steps: Iterator[BatchRange], most: int, trace: Trace | None
+) -> Iterator[tuple[list[BatchRange], Any]]:
     # Runs start short, so that the first batch does not wait for thousands of others.
     count = 1
     while run := list(islice(steps, count)):
@@ -62,7 +62,7 @@ def _runs(
         ends = sizes.cumsum()
         positions = np.repeat(starts - (ends - sizes), sizes) + np.arange(ends[-1])
         began = Trace.now()
-        fetched = plan.fetch(positions)
+        fetched = reader.fetch(positions)
         if trace:
             trace.add(Trace.event("read", began, samples=len(positions)))
         yield run, fetched

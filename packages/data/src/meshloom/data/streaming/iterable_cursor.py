@@ -8,10 +8,10 @@ from typing import Any
 
 from meshloom.data.errors import DataError
 from meshloom.data.order.permutation import Indices
-from meshloom.data.streaming.epoch_reader import Plan
+from meshloom.data.streaming.epoch_reader import EpochReader
 
 
-class Tape(Plan):
+class IterableCursor(EpochReader):
     """Buffers an iterable's items by position. With `cycle`, it starts over when it ends.
 
     States follow torchdata's protocol: `state_dict` and `load_state_dict` on the iterable, on its

@@ -12,12 +12,12 @@ import numpy as np
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from meshloom.data.errors import OptionError
-from meshloom.data.litdata_options import check_extras
-from meshloom.data.order.sampler import Dealer
+from meshloom.data.litdata_options import check_litdata_options
+from meshloom.data.order.sampler import RankSampler
 from meshloom.data.order.topology import detect_topology, topology_of
 from meshloom.data.storage.store import Location
 from meshloom.data.streaming.base import Stream, as_stream, known_length
-from meshloom.data.streaming.collate import BatchMaker, Ticket
+from meshloom.data.streaming.collate import BatchCollator, BatchRequest
 from meshloom.data.streaming.cursor import Cursor
 from meshloom.data.streaming.epoch_reader import read_ahead
 from meshloom.data.streaming.trace import Trace
@@ -50,7 +50,7 @@ class StreamingDataLoader(StatefulDataLoader):  # type: ignore[misc]
         **kwargs: Any,
     ) -> None:
         _check_arguments(dataset, batch_size, dataset_change_policy)
-        check_extras({"profile_cprofile": profile_cprofile}, (), ("profile_cprofile",))
+        check_litdata_options({"profile_cprofile": profile_cprofile}, (), ("profile_cprofile",))
         # A position says which batches were consumed only if they come in order.
         kwargs["in_order"] = True
         with _without_torchdata_noise():
@@ -67,8 +67,8 @@ class StreamingDataLoader(StatefulDataLoader):  # type: ignore[misc]
         self._stream, self._cursor, self._pass = as_stream(dataset), Cursor(), 0
         self._topology = None if data_parallel is None else topology_of(data_parallel)
         self._default_collate_fn = None if collate_fn else self.collate_fn
-        self._tickets = _TicketSampler()
-        self._engine: Any = None
+        self._requests = _RequestSampler()
+        self._worker_loader: Any = None
         self._trace: Trace | None = None
         if profile_batches:
             count = None if profile_batches is True else profile_batches
@@ -85,20 +85,20 @@ class StreamingDataLoader(StatefulDataLoader):  # type: ignore[misc]
 
     def __len__(self) -> int:
         """The batches in a whole epoch, the same on every rank."""
-        dealer, cursor = self._dealer(), self._cursor
+        sampler, cursor = self._rank_sampler(), self._cursor
         if not cursor.mid_epoch:
-            cursor = self._stream._begin(cursor, dealer)
-        return dealer.count(known_length(self._stream._plan(cursor)))[0]
+            cursor = self._stream._begin(cursor, sampler)
+        return sampler.count(known_length(self._stream._epoch_reader(cursor)))[0]
 
     def __iter__(self) -> Iterator[Any]:
         # A generator, so that an iterator that is never advanced does not cost an epoch.
-        dealer = self._dealer()
+        sampler = self._rank_sampler()
         if not self.restore:
-            self._cursor = self._stream._begin(self._cursor, dealer)
+            self._cursor = self._stream._begin(self._cursor, sampler)
         self._pass = this_pass = self._pass + 1
         self._stream._track(self._cursor)
         trace = self._trace if self._trace and detect_topology().rank == 0 else None
-        with closing(self._batches(dealer, trace)) as batches:
+        with closing(self._batches(sampler, trace)) as batches:
             for cursor, batch in batches:
                 self._cursor = cursor
                 # Lightning stops at `len` batches and never sees the end of the iterator.
@@ -116,7 +116,7 @@ class StreamingDataLoader(StatefulDataLoader):  # type: ignore[misc]
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Carry on from a state, saved with any number of ranks and workers and any batch size."""
-        cursor = self._stream._adopt(state_dict, self.dataset_change_policy)
+        cursor = self._stream._resume_cursor(state_dict, self.dataset_change_policy)
         if not cursor.epoch:
             return
         if cursor.finished and not state_dict["finished"]:
@@ -129,39 +129,41 @@ class StreamingDataLoader(StatefulDataLoader):  # type: ignore[misc]
         self._stream._track(cursor)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_engine": None, "_tickets": _TicketSampler()}
+        return {**vars(self), "_worker_loader": None, "_requests": _RequestSampler()}
 
-    def _dealer(self) -> Dealer:
-        return self._stream._dealer(self.batch_size, self._topology)
+    def _rank_sampler(self) -> RankSampler:
+        return self._stream._rank_sampler(self.batch_size, self._topology)
 
-    def _order_batches(self, dealer: Dealer, trace: Trace | None) -> Generator[Ticket, None, None]:
+    def _batch_requests(
+        self, sampler: RankSampler, trace: Trace | None
+    ) -> Generator[BatchRequest, None, None]:
         epoch, position, _, offset, per_step, _ = self._cursor
-        plan = self._stream._plan(self._cursor)
-        steps = dealer.steps(position, plan.reach)
-        with closing(read_ahead(plan, steps, dealer.batch_size, trace)) as runs:
+        reader = self._stream._epoch_reader(self._cursor)
+        steps = sampler.steps(position, reader.reach)
+        with closing(read_ahead(reader, steps, sampler.batch_size, trace)) as runs:
             for run, fetched in runs:
                 stop = 0
                 for step in run:
                     start, stop = stop, stop + step.stop - step.start
                     empty = start == stop
-                    part = plan.fetch(np.array([step.end - 1])) if empty else fetched[start:stop]
-                    states = plan.snapshot(step.end)
+                    part = reader.fetch(np.array([step.end - 1])) if empty else fetched[start:stop]
+                    states = reader.snapshot(step.end)
                     after = Cursor(epoch, step.end, step.last, offset, per_step, states)
-                    yield Ticket(part, after, empty, trace is not None)
+                    yield BatchRequest(part, after, empty, trace is not None)
 
     def _batches(
-        self, dealer: Dealer, trace: Trace | None
+        self, sampler: RankSampler, trace: Trace | None
     ) -> Generator[tuple[Cursor, Any], None, None]:
         cursors: deque[Cursor] = deque()
 
-        def note(ticket: Ticket) -> Ticket:
-            cursors.append(ticket.after)
-            return ticket
+        def note(request: BatchRequest) -> BatchRequest:
+            cursors.append(request.after)
+            return request
 
-        with closing(self._order_batches(dealer, trace)) as tickets:
+        with closing(self._batch_requests(sampler, trace)) as requests:
             try:
                 began = Trace.now()
-                for batch, event in self._serve(map(note, tickets)):
+                for batch, event in self._serve(map(note, requests)):
                     cursor = cursors.popleft()
                     if self.num_workers:
                         self._stream._track(cursor)
@@ -174,26 +176,26 @@ class StreamingDataLoader(StatefulDataLoader):  # type: ignore[misc]
                 if trace and not sys.is_finalizing():
                     trace.write()
 
-    def _serve(self, tickets: Iterator[Ticket]) -> Iterator[Any]:
+    def _serve(self, requests: Iterator[BatchRequest]) -> Iterator[Any]:
         """Turn tickets into batches: here, or through torchdata for its workers and pinning."""
         collate_fn = None if self.collate_fn is self._default_collate_fn else self.collate_fn
-        maker = BatchMaker(self._stream, collate_fn)
+        collator = BatchCollator(self._stream, collate_fn)
         if not self.num_workers and not self.pin_memory:
-            return map(maker.__getitem__, tickets)
-        self._tickets.current = tickets
-        engine: Iterable[Any] | None = self._engine
-        if engine is None:
+            return map(collator.__getitem__, requests)
+        self._requests.current = requests
+        worker_loader: Iterable[Any] | None = self._worker_loader
+        if worker_loader is None:
             with _without_torchdata_noise():
-                engine = StatefulDataLoader(
-                    maker,
+                worker_loader = StatefulDataLoader(
+                    collator,
                     batch_size=None,
-                    sampler=self._tickets,
+                    sampler=self._requests,
                     collate_fn=tuple,
                     snapshot_every_n_steps=None,
-                    **{name: getattr(self, name) for name in _ENGINE_OPTIONS},
+                    **{name: getattr(self, name) for name in _WORKER_OPTIONS},
                 )
-        self._engine = engine if self.persistent_workers else None
-        return iter(engine)
+        self._worker_loader = worker_loader if self.persistent_workers else None
+        return iter(worker_loader)
 
 
 @contextmanager
@@ -204,19 +206,19 @@ def _without_torchdata_noise() -> Iterator[None]:
         yield
 
 
-_ENGINE_OPTIONS = (
+_WORKER_OPTIONS = (
     *("num_workers", "prefetch_factor", "persistent_workers", "worker_init_fn", "timeout"),
     *("multiprocessing_context", "generator", "pin_memory", "pin_memory_device"),
 )
 
 
-class _TicketSampler:
+class _RequestSampler:
     """Outlives an epoch, as persistent workers keep their sampler."""
 
     def __init__(self) -> None:
-        self.current: Iterator[Ticket] = iter(())
+        self.current: Iterator[BatchRequest] = iter(())
 
-    def __iter__(self) -> Iterator[Ticket]:
+    def __iter__(self) -> Iterator[BatchRequest]:
         return self.current
 
 

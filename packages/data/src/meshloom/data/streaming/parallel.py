@@ -14,14 +14,14 @@ import torch
 
 from meshloom.data.errors import OptionError
 from meshloom.data.order.permutation import Indices, derive_key
-from meshloom.data.streaming.base import Played
-from meshloom.data.streaming.composite import Group, GroupPlan
+from meshloom.data.streaming.base import IterableStream
+from meshloom.data.streaming.composite import CompositeReader, CompositeStream
 from meshloom.data.streaming.cursor import Cursor
 from meshloom.data.streaming.dataset import StreamingDataset
-from meshloom.data.streaming.epoch_reader import Plan
+from meshloom.data.streaming.epoch_reader import EpochReader
 
 
-class ParallelStreamingDataset(Group):
+class ParallelStreamingDataset(CompositeStream):
     """Yields tuples with one sample of each data set, or what `transform` makes of them.
 
     Without `length`, an epoch ends with the shortest source. With it (infinity too), sources cycle,
@@ -48,7 +48,7 @@ class ParallelStreamingDataset(Group):
             self.transform = transform
         self.seed, self.resume, self._length, self._reset_rngs = seed, resume, length, reset_rngs
         for stream in self._streams if length else ():
-            if isinstance(stream, Group):
+            if isinstance(stream, CompositeStream):
                 raise OptionError("length cannot cycle a combined or parallel data set.")
             if isinstance(stream, StreamingDataset) and not stream._size:
                 raise OptionError(f"length cannot cycle {stream.input_dir}, which is empty.")
@@ -74,22 +74,22 @@ class ParallelStreamingDataset(Group):
             return cursor._replace(epoch=start.epoch)
         return start._replace(offset=cursor.offset + int(self._length), iterables=cursor.iterables)
 
-    def _plan(self, cursor: Cursor) -> Plan:
+    def _epoch_reader(self, cursor: Cursor) -> EpochReader:
         pairs = list(zip(self._streams, self._cursors(cursor), strict=True))
         if self._length is None:
             key = derive_key(int(self.seed), 0 if self._reset_rngs else cursor.epoch)
-            return _ZippedPlan([stream._plan(own) for stream, own in pairs], None, 0, key)
-        plans = [
-            stream._plan(own._replace(epoch=1), cycle=True)
+            return _ZippedReader([stream._epoch_reader(own) for stream, own in pairs], None, 0, key)
+        readers = [
+            stream._epoch_reader(own._replace(epoch=1), cycle=True)
             for stream, own in pairs
-            if isinstance(stream, StreamingDataset | Played)
+            if isinstance(stream, StreamingDataset | IterableStream)
         ]
         key = derive_key(int(self.seed), 0 if self._reset_rngs else cursor.offset)
         length = None if self._length == math.inf else int(self._length)
-        return _ZippedPlan(plans, length, cursor.offset, key)
+        return _ZippedReader(readers, length, cursor.offset, key)
 
-    def _finish(self, fetched: _Zipped) -> list[Any]:
-        columns = (s._finish(part) for s, part in zip(self._streams, fetched.parts, strict=True))
+    def _decode(self, fetched: _Zipped) -> list[Any]:
+        columns = (s._decode(part) for s, part in zip(self._streams, fetched.parts, strict=True))
         tuples = list(zip(*columns, strict=True))
         transform = getattr(self, "transform", None)
         if transform is None:
@@ -154,28 +154,30 @@ class _Zipped:
         return _Zipped(self.key, self.positions[span], [part[span] for part in self.parts])
 
 
-class _ZippedPlan(GroupPlan):
-    def __init__(self, plans: list[Plan], length: int | None, offset: int, key: int) -> None:
-        super().__init__(plans)
+class _ZippedReader(CompositeReader):
+    def __init__(
+        self, readers: list[EpochReader], length: int | None, offset: int, key: int
+    ) -> None:
+        super().__init__(readers)
         self._offset, self._key = offset, key
-        lengths = [n for n in (length, *(plan.length for plan in plans)) if n is not None]
+        lengths = [n for n in (length, *(reader.length for reader in readers)) if n is not None]
         self._end = min(lengths, default=None)
-        certain = length is not None or all(p.seekable or p.length is not None for p in plans)
+        certain = length is not None or all(p.seekable or p.length is not None for p in readers)
         self.length = self._end if certain else None
 
     def reach(self, position: int) -> int:
         reached = position if self._end is None else min(position, self._end)
-        for plan in () if self.seekable else self._plans:
-            reached = plan.reach(self._offset + reached) - self._offset
+        for reader in () if self.seekable else self._readers:
+            reached = reader.reach(self._offset + reached) - self._offset
         if reached < position:
             self.length = self._end = reached
         return reached
 
     def fetch(self, positions: Indices) -> _Zipped:
-        parts = [plan.fetch(self._offset + positions) for plan in self._plans]
+        parts = [reader.fetch(self._offset + positions) for reader in self._readers]
         return _Zipped(self._key, positions, parts)
 
     def snapshot(self, position: int) -> Any:
         if self.seekable:
             return None
-        return [plan.snapshot(self._offset + position) for plan in self._plans]
+        return [reader.snapshot(self._offset + position) for reader in self._readers]

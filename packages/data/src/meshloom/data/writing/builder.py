@@ -15,7 +15,7 @@ import zstandard
 
 from meshloom.data.errors import OptionError, SampleError
 from meshloom.data.format.encode import SampleEncoder, write_column
-from meshloom.data.format.manifest import Manifest, Shard
+from meshloom.data.format.manifest import ShardInfo, ShardManifest
 from meshloom.data.format.schema import Field, infer
 from meshloom.data.format.shardfile import ShardFileWriter
 from meshloom.data.sizes import parse_size
@@ -61,7 +61,7 @@ class ShardBuilder:
         folder: Path,
         limits: ShardLimits,
         schema: Field | None = None,
-        on_shard: Callable[[Shard], None] | None = None,
+        on_shard: Callable[[ShardInfo], None] | None = None,
         count_tokens: bool = False,
     ) -> None:
         self._folder, self._limits, self._on_shard = folder, limits, on_shard
@@ -71,7 +71,7 @@ class ShardBuilder:
         self._limit = limits.rows or limits.size or 0
         self._cells: list[list[Any]] = []
         self._filled = 0
-        self.shards: list[Shard] = []
+        self.shards: list[ShardInfo] = []
 
     def expect(self, schema: Field | None) -> None:
         """Hold samples to this schema and not to the first one's, unless they have one already."""
@@ -113,28 +113,28 @@ class ShardBuilder:
         if self._on_shard:
             self._on_shard(shard)
 
-    def manifest(self) -> Manifest:
+    def manifest(self) -> ShardManifest:
         """Describe the shards written so far."""
         if self._encoder is None:
-            return Manifest()
+            return ShardManifest()
         pickled = any(leaf.pickled for leaf in self._encoder.leaves)
-        return Manifest(self._encoder.schema, self.shards, pickled=pickled)
+        return ShardManifest(self._encoder.schema, self.shards, pickled=pickled)
 
-    def _write(self, file: BinaryIO, encoder: SampleEncoder) -> Shard:
-        packer = _Packer(file, self._limits.level) if self._limits.level else None
-        writer = ShardFileWriter(packer.write if packer else file.write)
+    def _write(self, file: BinaryIO, encoder: SampleEncoder) -> ShardInfo:
+        compressor = _Compressor(file, self._limits.level) if self._limits.level else None
+        writer = ShardFileWriter(compressor.write if compressor else file.write)
         columns = zip(encoder.leaves, zip(*self._cells, strict=True), strict=True)
         entries = [write_column(writer, leaf.field, cells) for leaf, cells in columns]
         rows, tokens = len(self._cells), 0
         checksum = writer.finish({"rows": rows, "columns": entries})
         if encoder.schema.ndim == 1:
             tokens = sum(cell[0][0] for (cell,) in self._cells if cell)
-        if packer:
-            return Shard(packer.finish(), rows, file.tell(), writer.size, tokens)
-        return Shard(checksum, rows, writer.size, 0, tokens)
+        if compressor:
+            return ShardInfo(compressor.finish(), rows, file.tell(), writer.size, tokens)
+        return ShardInfo(checksum, rows, writer.size, 0, tokens)
 
 
-class _Packer:
+class _Compressor:
     """Compresses a whole file. It can only be read whole, so one checksum covers what is stored."""
 
     def __init__(self, file: BinaryIO, level: int) -> None:

@@ -9,8 +9,8 @@ from operator import index as as_index
 from typing import Any
 
 from meshloom.data.errors import OptionError, WriteError
-from meshloom.data.format.manifest import INDEX, Manifest, parse_index
-from meshloom.data.litdata_options import check_extras, token_loader
+from meshloom.data.format.manifest import INDEX, ShardManifest, parse_index
+from meshloom.data.litdata_options import check_litdata_options, token_loader
 from meshloom.data.order.topology import detect_topology, worker_topology
 from meshloom.data.reading.detect import is_dataset
 from meshloom.data.reading.reader import ShardReader
@@ -44,7 +44,7 @@ class Cache:
         allow_pickle: bool = False,
         **litdata_options: Any,
     ) -> None:
-        check_extras(litdata_options, _IGNORED, _REFUSED)
+        check_litdata_options(litdata_options, _IGNORED, _REFUSED)
         self.cache_dir = normalize(input_dir)
         self._limits = ShardLimits.parse(chunk_size, chunk_bytes, compression)
         self._mode, self._options, self._allow_pickle = mode, storage_options, allow_pickle
@@ -130,7 +130,7 @@ class Cache:
     @cached_property
     def _builder(self) -> ShardBuilder:
         target, tokens = self._target, self._tokens is not None
-        return ShardBuilder(target.staging, self._limits, target.base.schema, target.secure, tokens)
+        return ShardBuilder(target.staging, self._limits, target.base.schema, target.upload, tokens)
 
     def _write_waiting(self, most: int) -> None:
         order = self._waiting_order
@@ -149,7 +149,7 @@ class Cache:
             for writer, part in enumerate(parts):
                 _wait((part / INDEX).exists, timeout, f"done() of writer {writer}")
                 index = parse_index((part / INDEX).read_bytes(), str(part))
-                extend(manifest, Manifest.from_json(index, str(part)), f"0 of writer {writer}")
+                extend(manifest, ShardManifest.from_json(index, str(part)), f"0 of writer {writer}")
             for path in (path for part in parts for path in part.glob("shard-*")):
                 path.replace(target.staging / path.name)
             manifest.aligned = False

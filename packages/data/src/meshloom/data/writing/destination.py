@@ -14,8 +14,8 @@ from meshloom.data.format.manifest import (
     FORMAT,
     INDEX,
     SHARD_NAME,
-    Manifest,
-    Shard,
+    ShardInfo,
+    ShardManifest,
     digest,
     parse_index,
 )
@@ -58,18 +58,18 @@ class Destination:
         """Return where a job's shards gather."""
         return self._root / digest([job, self.base.fingerprint()])
 
-    def secure(self, shard: Shard) -> None:
+    def upload(self, shard: ShardInfo) -> None:
         """Upload a finished shard and free its disk space. A local one waits for `publish`."""
         path = self.staging / shard.name
         if self._remote and path.exists():
             self._remote.upload(shard.name, path)
             path.unlink()
 
-    def publish(self, manifest: Manifest) -> None:
+    def publish(self, manifest: ShardManifest) -> None:
         """Make the manifest current, then remove the shards that it no longer lists."""
         index, names = manifest.to_bytes(), {shard.name for shard in manifest.shards}
         for shard in manifest.shards:
-            self.secure(shard)
+            self.upload(shard)
         if self._remote:
             self._remote.swap(INDEX, self._previous, index)
             for name in self._previous_names() - names:
@@ -88,9 +88,9 @@ class Destination:
             shutil.rmtree(self.staging, ignore_errors=True)
             self._remove_root()
 
-    def _base(self, mode: str | None) -> Manifest:
+    def _base(self, mode: str | None) -> ShardManifest:
         if self._previous is None or mode == "overwrite":
-            return Manifest()
+            return ShardManifest()
         if mode is None:
             raise WriteError(
                 f"{self.store.url} already holds a data set. "
@@ -101,12 +101,12 @@ class Destination:
             raise WriteError(
                 f"{self.store.url} is in another format. Run `meshloom data convert` to append."
             )
-        return Manifest.from_json(index, self.store.url)
+        return ShardManifest.from_json(index, self.store.url)
 
     def _previous_names(self) -> set[str]:
         with contextlib.suppress(DataError):
             index = parse_index(self._previous or b"", self.store.url)
-            return {shard.name for shard in Manifest.from_json(index, self.store.url).shards}
+            return {shard.name for shard in ShardManifest.from_json(index, self.store.url).shards}
         return set()
 
     def _claim(self) -> None:
@@ -153,7 +153,7 @@ class Destination:
                 shutil.rmtree(self._root)
 
 
-def extend(manifest: Manifest, more: Manifest, label: object) -> None:
+def extend(manifest: ShardManifest, more: ShardManifest, label: object) -> None:
     """Add a run of shards to a manifest. `label` names the run's first sample."""
     if more.schema:
         try:

@@ -12,14 +12,14 @@ import numpy as np
 import xxhash
 
 from meshloom.data.errors import OptionError, WriteError
-from meshloom.data.format.manifest import Manifest, as_json, digest
-from meshloom.data.litdata_options import check_extras, token_loader
+from meshloom.data.format.manifest import ShardManifest, as_json, digest
+from meshloom.data.litdata_options import check_litdata_options, token_loader
 from meshloom.data.progress import progress_bar
 from meshloom.data.storage.store import Location, Options, is_url
 from meshloom.data.writing.builder import ShardLimits
 from meshloom.data.writing.destination import Destination, extend
 from meshloom.data.writing.journal import Journal
-from meshloom.data.writing.tasks import Progress, Task, TaskRunner
+from meshloom.data.writing.tasks import ShardProgress, Task, TaskRunner
 from meshloom.data.writing.workers import run_tasks
 
 _IGNORED = (
@@ -60,7 +60,7 @@ def optimize(
     `align_chunking` puts `chunk_size` consecutive inputs in each shard, whatever the workers, and
     makes shuffling keep each shard together.
     """
-    check_extras(litdata_options, _IGNORED, _REFUSED)
+    check_litdata_options(litdata_options, _IGNORED, _REFUSED)
     limits = ShardLimits.parse(chunk_size, chunk_bytes, compression)
     _check_arguments(fn, limits, align_chunking, num_workers, input_dir)
     added_metadata, tokens = as_json(dict(metadata or {})), token_loader(item_loader) is not None
@@ -88,7 +88,7 @@ def optimize(
 
 def _run(
     tasks: list[Task], target: Destination, parallel: bool, start_method: str | None, verbose: bool
-) -> Manifest:
+) -> ShardManifest:
     journal, total = Journal(target), tasks[-1].stop
     for entry in journal.entries:
         resumed = {"start": entry.index, "skip": entry.skip, "schema": entry.added.schema}
@@ -96,8 +96,8 @@ def _run(
     with progress_bar("Writing", total, verbose) as advance:
         advance(total - sum(task.stop - task.start for task in tasks))
 
-        def report(message: Progress | int) -> None:
-            if isinstance(message, Progress):
+        def report(message: ShardProgress | int) -> None:
+            if isinstance(message, ShardProgress):
                 journal.add(message)
             else:
                 advance(message)

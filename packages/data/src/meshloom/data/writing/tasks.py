@@ -13,26 +13,26 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from meshloom.data.errors import DataError, WriteError
-from meshloom.data.format.manifest import Manifest, Shard
+from meshloom.data.format.manifest import ShardInfo, ShardManifest
 from meshloom.data.format.schema import Field
 from meshloom.data.writing.builder import ShardBuilder, ShardLimits
 
 _REPORT_SECONDS = 0.1
 
 
-class Progress(NamedTuple):
+class ShardProgress(NamedTuple):
     """A worker's word that all before `skip` samples into input `index` is in shards."""
 
     task: int
     index: int  # type: ignore[assignment]
     skip: int
-    added: Manifest
+    added: ShardManifest
     label: str
     """Names the first sample of `added`."""
 
 
-Report = Callable[[Progress | int], None]
-"""Takes a `Progress`, or a number of inputs that were consumed."""
+ProgressCallback = Callable[[ShardProgress | int], None]
+"""Takes a `ShardProgress`, or a number of inputs that were consumed."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Task:
 class TaskRunner:
     """Runs a task, and reports each shard with the point from which a restart would go on."""
 
-    def __init__(self, task: Task, report: Report) -> None:
+    def __init__(self, task: Task, report: ProgressCallback) -> None:
         self._task, self._report = task, report
         self._builder = ShardBuilder(
             task.folder, task.limits, task.schema, self._finished, task.count_tokens
@@ -105,9 +105,9 @@ class TaskRunner:
         if self._builder.full:
             self._builder.flush()
 
-    def _finished(self, shard: Shard) -> None:
+    def _finished(self, shard: ShardInfo) -> None:
         added = replace(self._builder.manifest(), shards=[shard])
-        self._report(Progress(self._task.number, *self._next, added, self._label))
+        self._report(ShardProgress(self._task.number, *self._next, added, self._label))
         self._label = ""
 
 

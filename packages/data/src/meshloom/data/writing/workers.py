@@ -7,10 +7,10 @@ from multiprocessing import connection
 from typing import Any
 
 from meshloom.data.errors import DataError, OptionError, WriteError
-from meshloom.data.writing.tasks import Report, Task, run_in_worker
+from meshloom.data.writing.tasks import ProgressCallback, Task, run_in_worker
 
 
-def run_tasks(tasks: list[Task], report: Report, start_method: str | None) -> None:
+def run_tasks(tasks: list[Task], report: ProgressCallback, start_method: str | None) -> None:
     """Run each task in its own process. Return only if every one said that it had finished."""
     context: Any = multiprocessing.get_context(start_method or _default_start_method())
     running: dict[connection.Connection, Any] = {}
@@ -57,7 +57,7 @@ def _start(process: Any) -> None:
         ) from None
 
 
-def _listen(pipe: connection.Connection, process: Any, report: Report) -> bool:
+def _listen(pipe: connection.Connection, process: Any, report: ProgressCallback) -> bool:
     """Pass on a worker's next message, if there is one, and return whether it is still at work."""
     alive = process.is_alive()
     if alive and not pipe.poll():

@@ -34,7 +34,7 @@ class ShardWriter:
         limits = ShardLimits.parse(chunk_size, chunk_bytes, compression)
         given = as_json(dict(metadata or {}))
         target = self._target = Destination(output_dir, mode, storage_options)
-        self._builder = ShardBuilder(target.staging, limits, target.base.schema, target.secure)
+        self._builder = ShardBuilder(target.staging, limits, target.base.schema, target.upload)
         self._closed = False
         self.metadata: dict[str, Any] = {**target.base.metadata, **given}
         self.rows = 0

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshloom.planner.balancing.problem import KINDS, Counts, Problem
+from meshloom.planner.balancing.problem import KINDS, BalancingProblem, Counts
 from meshloom.planner.pipeline.graph import Floats
 from meshloom.planner.pipeline.occupancy import in_flight
 
@@ -38,10 +38,10 @@ class Choices(NamedTuple):
     """Memory over the limit. If there is any, the one candidate is the smallest."""
 
 
-class Catalogue:
+class ChoiceTable:
     """Works out and remembers the choices of each stage."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: BalancingProblem) -> None:
         self.problem = problem
         types = len(problem.layers)
         nothing = np.zeros((1, types, len(KINDS)), dtype=np.int64)

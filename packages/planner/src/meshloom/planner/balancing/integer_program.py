@@ -12,7 +12,7 @@ import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from meshloom.planner.balancing.problem import KINDS, Counts, Problem
+from meshloom.planner.balancing.problem import KINDS, BalancingProblem, Counts
 from meshloom.planner.errors import missing_package
 from meshloom.planner.files import writing
 from meshloom.planner.pipeline.graph import KINDS as OPERATIONS
@@ -41,10 +41,10 @@ def require_solver() -> Any:
     return pulp
 
 
-class Program:
+class IntegerProgram:
     """The rows that every assignment obeys. Call one `minimise_` method, then `solve`."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: BalancingProblem) -> None:
         self.problem, self.pulp = problem, require_solver()
         self.model = self.pulp.LpProblem("pipeline_balance", self.pulp.LpMinimize)
         self.cells = range(problem.schedule.cells)
@@ -58,13 +58,13 @@ class Program:
         }
         self._place_every_layer_in_order()
 
-    def minimise_memory(self) -> Program:
+    def minimise_memory(self) -> IntegerProgram:
         peak = self.model.add_variable("peak_memory", 0)
         self._limit_memory(peak)
         self.model.setObjective(1 * peak)
         return self
 
-    def minimise_time(self, every_operation: bool = True) -> Program:
+    def minimise_time(self, every_operation: bool = True) -> IntegerProgram:
         """Without `every_operation`, only each stage's wait and own work bound the step."""
         step = self.model.add_variable("step_time", 0)
         self._limit_memory(self.problem.memory)

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import BaseModel, Field
 
-from meshloom.planner.balancing.problem import Layer, Option, Problem
+from meshloom.planner.balancing.problem import BalancingProblem, Layer, Option
 from meshloom.planner.errors import PlanError
 from meshloom.planner.files import read_mapping, validate
 from meshloom.planner.pipeline.schedules import Schedule
@@ -32,7 +32,7 @@ _OPTIONAL = [
 ]
 
 
-class _Entry(BaseModel):
+class _LayerEntry(BaseModel):
     name: str
     type: Literal["HEAD", "BODY", "TAIL"]
     nb_layer: int = Field(ge=0)
@@ -42,7 +42,7 @@ class _Entry(BaseModel):
 
 def read_layers(
     source: str | Path | Mapping[str, Any], schedule: Schedule, memory_mb: float
-) -> Problem:
+) -> BalancingProblem:
     """Return the problem that a layer file, or its parsed content, poses under a schedule."""
     data = source if isinstance(source, Mapping) else read_mapping(source)
     where = "The layer file" if isinstance(source, Mapping) else str(source)
@@ -60,11 +60,11 @@ def read_layers(
     if repeated := [name for name in names if names.count(name) > 1]:
         raise PlanError(f"{where} has two BODY layers named {repeated[0]!r}. Rename one.")
     head, tail = _total(groups["HEAD"]), _total(groups["TAIL"])
-    return Problem(schedule, tuple(groups["BODY"]), head, tail, memory_mb)
+    return BalancingProblem(schedule, tuple(groups["BODY"]), head, tail, memory_mb)
 
 
 def _layer(raw: Any, where: str) -> tuple[str, Layer]:
-    entry = validate(_Entry, raw, where)
+    entry = validate(_LayerEntry, raw, where)
     given = {name: raw[name] for name in _OPTIONAL if raw.get(name) is not None}
     extra = validate(dict[str, _Amount], given, where)
     if entry.type != "BODY":

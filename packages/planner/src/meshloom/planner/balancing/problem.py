@@ -51,7 +51,7 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Problem:
+class BalancingProblem:
     """Layers to place, in order, between a head in the first cell and a tail in the last."""
 
     schedule: Schedule

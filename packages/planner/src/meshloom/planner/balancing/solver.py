@@ -11,9 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from meshloom.planner.balancing.integer_program import MAX_TIMED_OPERATIONS, Program, Solution
-from meshloom.planner.balancing.problem import KINDS, Assignment, Counts, Problem
-from meshloom.planner.balancing.tabu import Search
+from meshloom.planner.balancing.integer_program import (
+    MAX_TIMED_OPERATIONS,
+    IntegerProgram,
+    Solution,
+)
+from meshloom.planner.balancing.problem import KINDS, Assignment, BalancingProblem, Counts
+from meshloom.planner.balancing.tabu import TabuSearch
 from meshloom.planner.errors import PlanError
 from meshloom.planner.pipeline.graph import graph_of
 from meshloom.planner.pipeline.simulator import Simulation
@@ -23,7 +27,7 @@ _PATIENCE_PER_CELL = 250
 
 
 @dataclass(frozen=True)
-class Scored:
+class ScoredAssignment:
     """An assignment with its simulation."""
 
     assignment: Assignment
@@ -40,27 +44,27 @@ class Scored:
         }
 
 
-class Balanced(NamedTuple):
-    best: Scored
+class BalanceResult(NamedTuple):
+    best: ScoredAssignment
     lower_bound: float
     """A step time that no plan beats."""
 
 
-def score(problem: Problem, assignment: object) -> Scored:
+def score(problem: BalancingProblem, assignment: object) -> ScoredAssignment:
     """Check and simulate an assignment of your own. This needs no solver."""
     return _scored(problem, problem.from_assignment(assignment))
 
 
-def score_even_split(problem: Problem) -> Scored:
+def score_even_split(problem: BalancingProblem) -> ScoredAssignment:
     return _scored(problem, _even_split(problem))
 
 
 def balance(
-    problem: Problem,
+    problem: BalancingProblem,
     time_limit: float = 20.0,
     write_lp: str | Path | None = None,
     start: Assignment | None = None,
-) -> Balanced:
+) -> BalanceResult:
     """Find the fastest assignment that fits, in about `time_limit` seconds at most.
 
     It stops sooner when the plan is proven best or the search finds nothing more. The result is
@@ -71,14 +75,14 @@ def balance(
     deadline = time.monotonic() + time_limit
     seconds = _PROGRAM_SHARE * time_limit
     if write_lp is not None:
-        Program(problem).minimise_time().write(write_lp)
+        IntegerProgram(problem).minimise_time().write(write_lp)
     solutions = _solve_programs(problem, seconds)
     bound = max(solution.bound for solution in solutions)
     if bound == math.inf:
         raise _nothing_fits(problem, seconds)
     plans = [_even_split(problem), *([problem.from_assignment(start)] if start else [])]
     plans += [solution.counts for solution in solutions if solution.counts is not None]
-    search = Search(problem, _start(problem))
+    search = TabuSearch(problem, _start(problem))
     for counts in plans:
         search.restart(counts.sum(axis=1))
     search.restart(search.best_placement)
@@ -92,10 +96,10 @@ def balance(
         raise _nothing_fits(problem, seconds)
     best = min(valid, key=lambda scored: scored.simulation.step_time)
     proven = best.simulation.step_time <= bound * (1 + 1e-8)
-    return Balanced(best, best.simulation.step_time if proven else bound)
+    return BalanceResult(best, best.simulation.step_time if proven else bound)
 
 
-def _even_split(problem: Problem) -> Counts:
+def _even_split(problem: BalancingProblem) -> Counts:
     """Equal numbers of layers, with the one kind of recompute that is fastest among those that fit.
 
     Where none fits, it is the kind that needs the least memory.
@@ -126,28 +130,28 @@ def proportional_sizes(each: Sequence[float], head: float, tail: float, cells: i
     return np.diff(cuts, prepend=0, append=len(each))
 
 
-def _start(problem: Problem) -> Counts:
+def _start(problem: BalancingProblem) -> Counts:
     layers = [layer for layer in problem.layers for _ in range(layer.count)]
     each = [layer.forward + min(layer.options.values()).backward for layer in layers]
     ends = sum(problem.head[:2]), sum(problem.tail[:2])
     return problem.place(proportional_sizes(each, *ends, problem.schedule.cells))
 
 
-def _solve_programs(problem: Problem, seconds: float) -> list[Solution]:
+def _solve_programs(problem: BalancingProblem, seconds: float) -> list[Solution]:
     """A small relaxation bounds even the largest case; the exact program proves small ones."""
-    solutions = [Program(problem).minimise_time(every_operation=False).solve(seconds / 4)]
+    solutions = [IntegerProgram(problem).minimise_time(every_operation=False).solve(seconds / 4)]
     if len(graph_of(problem.schedule).ops) <= MAX_TIMED_OPERATIONS:
-        solutions.append(Program(problem).minimise_time().solve(seconds * 3 / 4))
+        solutions.append(IntegerProgram(problem).minimise_time().solve(seconds * 3 / 4))
     return solutions
 
 
-def _scored(problem: Problem, counts: Counts) -> Scored:
+def _scored(problem: BalancingProblem, counts: Counts) -> ScoredAssignment:
     simulation = problem.simulate(counts)
-    return Scored(problem.to_assignment(counts), simulation, problem.fits(simulation))
+    return ScoredAssignment(problem.to_assignment(counts), simulation, problem.fits(simulation))
 
 
-def _nothing_fits(problem: Problem, seconds: float) -> PlanError:
-    counts, bound = Program(problem).minimise_memory().solve(max(seconds, 1.0))
+def _nothing_fits(problem: BalancingProblem, seconds: float) -> PlanError:
+    counts, bound = IntegerProgram(problem).minimise_memory().solve(max(seconds, 1.0))
     least = max(problem.simulate(counts).peak_memory) if counts is not None else bound
     if least <= problem.memory:
         return PlanError("No plan that fits was found in time. Raise the time limit.")

@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshloom.planner.balancing.choices import Catalogue, Load
-from meshloom.planner.balancing.problem import Counts, Problem
+from meshloom.planner.balancing.choices import ChoiceTable, Load
+from meshloom.planner.balancing.problem import BalancingProblem, Counts
 from meshloom.planner.pipeline.graph import Floats, graph_of
 
 _PATHS = 192
@@ -65,7 +65,7 @@ class _Halves(NamedTuple):
 class _Paths:
     """The critical paths that mattered most recently."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: BalancingProblem) -> None:
         self.graph, self.transfer = graph_of(problem.schedule), problem.transfer
         self.visits = np.zeros((0, problem.schedule.cells, 3))
         self.delays = np.zeros(0)
@@ -90,13 +90,13 @@ class _Paths:
         self.used[paths] = self.used.max() + 1
 
 
-class Search:
+class TabuSearch:
     """A seeded search that keeps its best plan: least memory over the limit, then least time."""
 
-    def __init__(self, problem: Problem, start: Counts, seed: int = 0) -> None:
+    def __init__(self, problem: BalancingProblem, start: Counts, seed: int = 0) -> None:
         self.problem, self.schedule = problem, problem.schedule
         self.cells = [self.schedule.cells_of(stage) for stage in range(self.schedule.stages)]
-        self.catalogue, self.paths = Catalogue(problem), _Paths(problem)
+        self.choice_table, self.paths = ChoiceTable(problem), _Paths(problem)
         self.random = np.random.default_rng(seed)
         self.neighbours: dict[tuple[int, Load, bytes], _Neighbours] = {}
         self.times = np.zeros((self.schedule.cells, 3))
@@ -125,15 +125,15 @@ class Search:
         """Return the best plan."""
         counts = self.problem.empty()
         for stage, (load, choice) in enumerate(self.best_states):
-            picks = self.catalogue.choices(stage, load).picks[choice]
-            counts[:, :, self.cells[stage]] = self.catalogue.mixes(load, picks)
+            picks = self.choice_table.choices(stage, load).picks[choice]
+            counts[:, :, self.cells[stage]] = self.choice_table.mixes(load, picks)
         return counts
 
     def restart(self, placement: Counts) -> None:
         """Go on from a placement, with the least recompute on each stage."""
         for stage, cells in enumerate(self.cells):
             load = tuple(map(tuple, placement[:, cells].T.tolist()))
-            totals = self.catalogue.choices(stage, load).times[:, :, 1].sum(axis=1)
+            totals = self.choice_table.choices(stage, load).times[:, :, 1].sum(axis=1)
             self._set(stage, _State(load, int(totals.argmin())))
         self.softness = float(np.exp(self.random.uniform(*np.log(_SOFTNESS))))
         # The last entry of each row is never set: it answers for "no cell", which is -1.
@@ -141,7 +141,7 @@ class Search:
         self._record(simulate=True)
 
     def _set(self, stage: int, state: _State) -> None:
-        choices = self.catalogue.choices(stage, state.load)
+        choices = self.choice_table.choices(stage, state.load)
         self.states[stage], self.excess[stage] = state, choices.excess
         self.times[self.cells[stage]] = choices.times[state.choice]
         self.placement[:, self.cells[stage]] = np.array(state.load).T
@@ -204,7 +204,7 @@ class Search:
             if len(self.neighbours) > 4096:
                 self.neighbours.clear()
             loads, added, removed = zip(*self._loads_near(stage, allowed), strict=True)
-            choices = [self.catalogue.choices(stage, load) for load in loads]
+            choices = [self.choice_table.choices(stage, load) for load in loads]
             sizes = np.array([len(x.times) for x in choices])
             self.neighbours[key] = _Neighbours(
                 list(loads),

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from meshloom.planner.cost import sizes
 from meshloom.planner.cost.cluster import Cluster
 from meshloom.planner.cost.job import Job, Layout, Recompute, adapts
-from meshloom.planner.cost.model_shape import Block, Linear
+from meshloom.planner.cost.model_shape import BlockShape, LinearShape
 from meshloom.planner.pipeline.schedules import SPLIT_BACKWARD
 
 _LOGITS_PER_SLICE = {"cpu": 1 << 25, "accelerator": 1 << 28}
@@ -33,17 +33,17 @@ class Activations:
         in_bands = job.width == 4 and (job.longest or job.seq_len) <= _LONGEST_IN_CPU_KERNEL
         self.has_kernel = job.fuse and (in_bands if cluster.kind == "cpu" else job.width < 4)
         """Whether one attention kernel takes all sequences, and their window."""
-        self.fused = self.remakes = False
+        self.fused = self.recomputes_input = False
 
     def under(self, recompute: Recompute) -> Activations:
         """For blocks of that kind. A split backward rules out fusing."""
         other, layout = copy.copy(self), self.layout
         splits = layout.pp > 1 and layout.schedule in SPLIT_BACKWARD and recompute == "none"
         other.fused = self.job.fuse and not splits
-        other.remakes = layout.tp == 1 and recompute != "selective"
+        other.recomputes_input = layout.tp == 1 and recompute != "selective"
         return other
 
-    def kept(self, block: Block, recompute: Recompute) -> float:
+    def kept(self, block: BlockShape, recompute: Recompute) -> float:
         tokens = self._tokens(block)
         if recompute == "full":
             return tokens / self.layout.tp * block.hidden * self.residual
@@ -54,16 +54,16 @@ class Activations:
         mlp = mlp_input if recompute == "selective" else self._mlp(block)
         return norms + self._attention(block) + mlp
 
-    def spared(self, block: Block, recompute: Recompute) -> float:
+    def spared(self, block: BlockShape, recompute: Recompute) -> float:
         """Nothing before the first norm is trained under LoRA, so that norm keeps nothing."""
         job = self.job
         if job.trains("embedding") or (job.lora and job.lora.adapted_head) or recompute == "full":
             return 0.0
-        if self.remakes and self._groups(block, "attention", block.attention.linears[:-1]):
+        if self.recomputes_input and self._groups(block, "attention", block.attention.linears[:-1]):
             return 0.0  # Its output is kept instead.
         return self._own_norm(block, self.tokens / self.layout.tp * block.hidden)
 
-    def working(self, block: Block) -> float:
+    def working(self, block: BlockShape) -> float:
         """The gradients that backward adds to everything that the block keeps, at the worst."""
         tokens = self._tokens(block)
         inner = tokens * block.inner_width / self.layout.tp * self.width
@@ -78,18 +78,18 @@ class Activations:
         )
         return stream + (2 + third) * inner + routed
 
-    def passing(self, block: Block) -> float:
+    def no_grad_peak(self, block: BlockShape) -> float:
         """What a forward without gradients holds at its worst, which is in the MLP."""
         tokens = self._tokens(block)
         inner = tokens * block.inner_width / self.layout.tp * self.width
         hidden = tokens * block.hidden * self.width
         return 3 * self.message + (1 + block.chosen) * hidden + 3 * inner
 
-    def lesson(self) -> float:
+    def teacher_output(self) -> float:
         """What is kept of a teacher's micro-batch: the states that predict a label."""
         return self._labels * self.job.model.hidden * self.residual
 
-    def formed(self, block: Block) -> float:
+    def formed(self, block: BlockShape) -> float:
         """What a backward forms for a moment from quantised weights."""
         tp, local = self.layout.tp, block.experts / self.layout.ep
         quantised = [x for x in block.linears if sizes.is_quantised(self.job, block, x)]
@@ -99,7 +99,7 @@ class Activations:
         again = self._experts(block) if routed else 0
         return self.width * max(dense, decoded) + again
 
-    def waiting(self, block: Block) -> float:
+    def waiting(self, block: BlockShape) -> float:
         """The outputs' gradients that a split backward keeps for the weight gradients."""
         trained = [x for x in block.linears if not self.job.lora or adapts(self.job.lora, x)]
         outputs = sum(x.shape(self.layout.tp)[1] * block.uses(x) for x in trained)
@@ -146,7 +146,7 @@ class Activations:
     def _labels(self) -> float:
         return self.tokens * self.job.label_share
 
-    def _tokens(self, block: Block) -> float:
+    def _tokens(self, block: BlockShape) -> float:
         per_token = self.job.image_patches / self.job.seq_len if block.kind == "vision" else 1
         return self.tokens * per_token
 
@@ -155,15 +155,15 @@ class Activations:
         width = width or self.residual
         return numbers * (width if layer_norm else 4 + width * (not self.job.lora))
 
-    def _own_norm(self, block: Block, numbers: float, width: int | None = None) -> float:
+    def _own_norm(self, block: BlockShape, numbers: float, width: int | None = None) -> float:
         if self._fuses(block, "norms"):
             return numbers * (width or self.residual)
         return self._norm(numbers, block.layer_norm, 4 if block.sandwich else width)
 
-    def _fuses(self, block: Block, part: str) -> bool:
+    def _fuses(self, block: BlockShape, part: str) -> bool:
         return self.fused and part in block.fusable
 
-    def _groups(self, block: Block, part: str, linears: Sequence[Linear]) -> bool:
+    def _groups(self, block: BlockShape, part: str, linears: Sequence[LinearShape]) -> bool:
         """Whether layers run as one product, which can compute its input again."""
         lora = self.job.lora
         extended = lora is not None and (lora.dropout or lora.dora or lora.offset)
@@ -175,7 +175,7 @@ class Activations:
         )
         return self._fuses(block, part) and not any(apart)
 
-    def _in_bands(self, block: Block) -> float:
+    def _in_bands(self, block: BlockShape) -> float:
         """What a sliding window adds: the bands' outputs are kept beside their join."""
         attention, length = block.attention, self.job.longest or self.job.seq_len
         if self.has_kernel or not attention.windowed or length <= attention.window:
@@ -183,7 +183,7 @@ class Activations:
         output = self.tokens * attention.widths[-1] / self.layout.tp
         return attention.windowed * self.width * output * self._keeps_input(attention.linears[-1])
 
-    def _attention(self, block: Block) -> float:
+    def _attention(self, block: BlockShape) -> float:
         attention, layout, tokens = block.attention, self.layout, self._tokens(block)
         query, key, value, output = (tokens * width / layout.tp for width in attention.widths)
         kv_heads = max(1, attention.kv_heads // layout.tp)
@@ -207,7 +207,7 @@ class Activations:
         kept += self._inputs(block, "attention", first) + self._in_bands(block)
         return kept + self._extras(block, attention.linears)
 
-    def _mlp(self, block: Block) -> float:
+    def _mlp(self, block: BlockShape) -> float:
         tokens = self._tokens(block)
         kept = self._inner(block, routed=False) + 8 * tokens * block.experts
         if any(x.routed and sizes.is_quantised(self.job, block, x) for x in block.mlp):
@@ -217,7 +217,7 @@ class Activations:
         first = [x for x in block.mlp if x.split != "inputs" and not x.routed]
         return kept + self._inputs(block, "mlp", first) + self._extras(block, block.mlp)
 
-    def _inner(self, block: Block, routed: bool) -> float:
+    def _inner(self, block: BlockShape, routed: bool) -> float:
         # SwiGLU keeps gate, its activation and up; GELU's tanh form keeps four terms.
         terms = 2 if self._fuses(block, "mlp") and not routed else 3 if block.gated else 4
         downs = (x for x in block.mlp if x.split == "inputs" and x.routed == routed)
@@ -226,10 +226,10 @@ class Activations:
         )
         return self.width * self._tokens(block) * numbers / self.layout.tp
 
-    def _keeps_inner(self, block: Block, down: Linear) -> bool:
+    def _keeps_inner(self, block: BlockShape, down: LinearShape) -> bool:
         return self._keeps_input(down) and (down.routed or not self._groups(block, "mlp", [down]))
 
-    def _experts(self, block: Block) -> float:
+    def _experts(self, block: BlockShape) -> float:
         # Of each routed token: on its way out and, for a weight's gradient, on its way in.
         copies = 1 + any(
             x.routed and x.split != "inputs" and self._keeps_input(x) for x in block.mlp
@@ -237,24 +237,24 @@ class Activations:
         moved = copies * self._tokens(block) * block.chosen * block.hidden
         return self._inner(block, routed=True) + self.width * (moved + self._adapted_experts(block))
 
-    def _adapted_experts(self, block: Block) -> float:
+    def _adapted_experts(self, block: BlockShape) -> float:
         """Each pass forms their weights, and keeps them."""
         adapted = [x for x in block.mlp if x.routed and self.job.lora and adapts(self.job.lora, x)]
         return block.experts / self.layout.ep * sum(x.parameters(self.layout.tp) for x in adapted)
 
-    def _keeps_input(self, linear: Linear) -> bool:
+    def _keeps_input(self, linear: LinearShape) -> bool:
         lora = self.job.lora
         return lora is None or (adapts(lora, linear) and not lora.dropout)
 
-    def _inputs(self, block: Block, part: str, linears: list[Linear]) -> float:
+    def _inputs(self, block: BlockShape, part: str, linears: list[LinearShape]) -> float:
         """Products share one input, but autocast makes each a copy of its own."""
         users = sum(map(self._keeps_input, linears))
         copies = users if self.casts else min(users, 1)
         if self._groups(block, part, linears):
-            copies = min(users, 1) * (not self.remakes)
+            copies = min(users, 1) * (not self.recomputes_input)
         return self._tokens(block) * linears[0].inputs * self.width * copies
 
-    def _extras(self, block: Block, linears: tuple[Linear, ...]) -> float:
+    def _extras(self, block: BlockShape, linears: tuple[LinearShape, ...]) -> float:
         """The adapters' narrow activations, or the copies of the weights that autocast makes."""
         if lora := self.job.lora:
             shapes = [x.shape(self.layout.tp) for x in linears if adapts(lora, x) and not x.routed]

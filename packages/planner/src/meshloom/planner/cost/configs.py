@@ -1,4 +1,4 @@
-"""From a Hugging Face `config.json`, or a description in the same words, to a `Model`."""
+"""From a Hugging Face `config.json`, or a description in the same words, to a `ModelShape`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 from pydantic import AliasChoices, BaseModel, Field
 
-from meshloom.planner.cost.model_shape import Attention, Block, Linear, Model
+from meshloom.planner.cost.model_shape import AttentionShape, BlockShape, LinearShape, ModelShape
 from meshloom.planner.errors import PlanError
 from meshloom.planner.files import read_mapping, validate
 
@@ -98,7 +98,7 @@ def read_config(path: str | Path) -> dict[str, Any]:
     return read_mapping(Path(path) / "config.json" if Path(path).is_dir() else path)
 
 
-def read_model(source: str | Path | Mapping[str, Any]) -> Model:
+def read_model(source: str | Path | Mapping[str, Any]) -> ModelShape:
     """Describe a model from its `config.json`, the folder that holds it, or its parsed content."""
     if isinstance(source, Mapping):
         config, where = source, "The model's config"
@@ -112,7 +112,7 @@ def read_model(source: str | Path | Mapping[str, Any]) -> Model:
     if text.experts and text.num_experts_per_tok > text.experts:
         raise PlanError(f"{where}: num_experts_per_tok exceeds the {text.experts} experts.")
     runs = itertools.groupby(_is_sparse(text, layer) for layer in range(text.layers))
-    model = Model(
+    model = ModelShape(
         name=str(config.get("model_type", "model")),
         hidden=text.hidden_size,
         vocabulary=text.vocab_size,
@@ -134,11 +134,11 @@ def _is_sparse(text: _Text, layer: int) -> bool:
     return bool(text.experts) and not dense and (layer + 1) % text.decoder_sparse_step == 0
 
 
-def _block(text: _Text, sparse: bool, count: int) -> Block:
+def _block(text: _Text, sparse: bool, count: int) -> BlockShape:
     hidden, inner = text.hidden_size, text.inner or 4 * text.hidden_size
     attention = _latent_attention(text) if text.kv_lora_rank else _attention(text)
     mlp = _mlp(hidden, inner, text.gated_mlp, text.mlp_bias)
-    block = Block("dense", count, hidden, attention, mlp, text.gated_mlp, text.layer_norm)
+    block = BlockShape("dense", count, hidden, attention, mlp, text.gated_mlp, text.layer_norm)
     fusable = _FUSABLE.get(text.model_type, frozenset())
     block = replace(block, sandwich=text.sandwich, fusable=fusable)
     if not sparse:
@@ -146,7 +146,7 @@ def _block(text: _Text, sparse: bool, count: int) -> Block:
     inner = text.moe_intermediate_size or inner
     shared = text.shared_expert_intermediate_size or text.n_shared_experts * inner
     mlp = (
-        Linear("gate", hidden, text.experts, "none"),
+        LinearShape("gate", hidden, text.experts, "none"),
         *(replace(x, routed=True) for x in _mlp(hidden, inner, gated=True, bias=False)),
         *(_mlp(hidden, shared, gated=True, bias=False) if shared else ()),
     )
@@ -155,13 +155,13 @@ def _block(text: _Text, sparse: bool, count: int) -> Block:
     )
 
 
-def _mlp(hidden: int, inner: int, gated: bool, bias: bool) -> tuple[Linear, ...]:
+def _mlp(hidden: int, inner: int, gated: bool, bias: bool) -> tuple[LinearShape, ...]:
     ups = ("gate_proj", "up_proj") if gated else ("c_fc",)
-    down = Linear("down_proj" if gated else "c_proj", inner, hidden, "inputs", bias)
-    return (*(Linear(name, hidden, inner, "outputs", bias) for name in ups), down)
+    down = LinearShape("down_proj" if gated else "c_proj", inner, hidden, "inputs", bias)
+    return (*(LinearShape(name, hidden, inner, "outputs", bias) for name in ups), down)
 
 
-def _attention(text: _Text) -> Attention:
+def _attention(text: _Text) -> AttentionShape:
     hidden, heads, kv_heads = text.hidden_size, text.heads, text.num_key_value_heads or text.heads
     size = text.head_dim or max(1, hidden // heads)
     outputs = {"q_proj": heads, "k_proj": kv_heads, "v_proj": kv_heads}
@@ -169,11 +169,11 @@ def _attention(text: _Text) -> Attention:
         outputs = {"c_attn": sum(outputs.values())}
     bias, last = text.attention_bias or text.qkv_bias, "c_proj" if text.fused_qkv else "o_proj"
     linears = (
-        *(Linear(name, hidden, n * size, "outputs", bias) for name, n in outputs.items()),
-        Linear(last, heads * size, hidden, "inputs", text.attention_bias),
+        *(LinearShape(name, hidden, n * size, "outputs", bias) for name, n in outputs.items()),
+        LinearShape(last, heads * size, hidden, "inputs", text.attention_bias),
     )
     norms = 2 * size * text.qk_norm
-    found = Attention(
+    found = AttentionShape(
         heads, kv_heads, size, size, linears, norms, rotary=not text.learned_positions
     )
     kinds = text.layer_types or ["sliding_attention"]
@@ -182,7 +182,7 @@ def _attention(text: _Text) -> Attention:
     return replace(found, window=window, windowed=share) if window else found
 
 
-def _latent_attention(text: _Text) -> Attention:
+def _latent_attention(text: _Text) -> AttentionShape:
     hidden, heads, q_rank, kv_rank = (
         text.hidden_size,
         text.heads,
@@ -191,24 +191,24 @@ def _latent_attention(text: _Text) -> Attention:
     )
     key, value = text.qk_nope_head_dim + text.qk_rope_head_dim, text.v_head_dim
     linears = (
-        *([Linear("q_a_proj", hidden, q_rank, "none")] if q_rank else []),
-        Linear("q_b_proj" if q_rank else "q_proj", q_rank or hidden, heads * key, "outputs"),
-        Linear("kv_a_proj_with_mqa", hidden, kv_rank + text.qk_rope_head_dim, "none"),
-        Linear("kv_b_proj", kv_rank, heads * (text.qk_nope_head_dim + value), "outputs"),
-        Linear("o_proj", heads * value, hidden, "inputs"),
+        *([LinearShape("q_a_proj", hidden, q_rank, "none")] if q_rank else []),
+        LinearShape("q_b_proj" if q_rank else "q_proj", q_rank or hidden, heads * key, "outputs"),
+        LinearShape("kv_a_proj_with_mqa", hidden, kv_rank + text.qk_rope_head_dim, "none"),
+        LinearShape("kv_b_proj", kv_rank, heads * (text.qk_nope_head_dim + value), "outputs"),
+        LinearShape("o_proj", heads * value, hidden, "inputs"),
     )
-    return Attention(heads, heads, key, value, linears, q_rank + kv_rank, latent=True)
+    return AttentionShape(heads, heads, key, value, linears, q_rank + kv_rank, latent=True)
 
 
-def _vision_block(vision: _Vision) -> Block:
+def _vision_block(vision: _Vision) -> BlockShape:
     hidden, size = vision.hidden_size, max(1, vision.hidden_size // vision.heads)
     linears = (
-        Linear("qkv", hidden, 3 * hidden, "outputs", bias=True),
-        Linear("proj", hidden, hidden, "inputs", bias=True),
+        LinearShape("qkv", hidden, 3 * hidden, "outputs", bias=True),
+        LinearShape("proj", hidden, hidden, "inputs", bias=True),
     )
-    attention = Attention(vision.heads, vision.heads, size, size, linears, rotary=False)
+    attention = AttentionShape(vision.heads, vision.heads, size, size, linears, rotary=False)
     mlp = _mlp(hidden, vision.intermediate_size, gated=False, bias=True)
-    return Block("vision", vision.layers, hidden, attention, mlp, gated=False, layer_norm=True)
+    return BlockShape("vision", vision.layers, hidden, attention, mlp, gated=False, layer_norm=True)
 
 
 def _vision_stem(vision: _Vision, text_hidden: int, merge: int) -> int:

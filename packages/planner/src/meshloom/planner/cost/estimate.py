@@ -6,10 +6,10 @@ from collections import Counter
 from dataclasses import dataclass
 
 from meshloom.planner.cost.cluster import Cluster
-from meshloom.planner.cost.job import Job, Layout, refusal
-from meshloom.planner.cost.memory import Memory
+from meshloom.planner.cost.job import Job, Layout, why_invalid
+from meshloom.planner.cost.memory import PeakMemory
 from meshloom.planner.cost.peer_memory import peer_memory
-from meshloom.planner.cost.step_time import Step
+from meshloom.planner.cost.step_time import StepTimer
 from meshloom.planner.errors import PlanError
 
 
@@ -72,15 +72,15 @@ class Estimate:
 
 def estimate(job: Job, layout: Layout, cluster: Cluster) -> Estimate:
     """Predict a step of `job` under `layout` on devices like the cluster's."""
-    if reason := refusal(job, layout):
+    if reason := why_invalid(job, layout):
         raise PlanError(f"The layout {layout} cannot run this model: {reason}.")
-    step = Step(job, layout, cluster)
+    step = StepTimer(job, layout, cluster)
     memory = (
-        Memory(job, layout, cluster).stages()
+        PeakMemory(job, layout, cluster).stages()
         if job.framework == "meshloom"
         else peer_memory(job, layout)
     )
-    ahead = step.forward_time() if job.reference and not step.guidance else 0.0
+    ahead = step.forward_time() if job.reference and not step.extra_forward else 0.0
     count = step.batch.micro_batches
     return Estimate(job, layout, cluster, count, step.time_by_cause(), memory, ahead)
 

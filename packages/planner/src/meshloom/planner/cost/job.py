@@ -6,7 +6,7 @@ import math
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Literal, get_args
 
-from meshloom.planner.cost.model_shape import Linear, Model
+from meshloom.planner.cost.model_shape import LinearShape, ModelShape
 from meshloom.planner.errors import PlanError, unknown
 
 Recompute = Literal["none", "selective", "full"]
@@ -20,7 +20,7 @@ QUANTISATION_BLOCK = 64
 
 
 @dataclass(frozen=True)
-class Lora:
+class LoraSpec:
     """Low-rank adapters on a frozen model."""
 
     rank: int = 16
@@ -47,13 +47,13 @@ class Lora:
     """Whether the model without its adapters is the one with which the run began."""
 
 
-def adapts(lora: Lora, linear: Linear) -> bool:
+def adapts(lora: LoraSpec, linear: LinearShape) -> bool:
     if linear.routed:
         return linear.name in lora.experts
     return linear.name != "gate" if lora.targets is None else linear.name in lora.targets
 
 
-def quantises(lora: Lora, linear: Linear) -> bool:
+def quantises(lora: LoraSpec, linear: LinearShape) -> bool:
     chosen = linear.name != "gate" if lora.quantises_all else adapts(lora, linear)
     return chosen and lora.base_bits is not None
 
@@ -62,7 +62,7 @@ def quantises(lora: Lora, linear: Linear) -> bool:
 class Job:
     """Everything that decides a step's cost, other than the layout and the cluster."""
 
-    model: Model
+    model: ModelShape
     seq_len: int
     """An example's mean length."""
     batch_size: int
@@ -71,7 +71,7 @@ class Job:
     longest: int | None = None
     """The longest example, when lengths vary."""
     precision: Precision = "bf16-mixed"
-    lora: Lora | None = None
+    lora: LoraSpec | None = None
     optimizer_states: int = 2
     """fp32 numbers that the optimizer keeps per trained parameter."""
     label_share: float = 1.0
@@ -80,7 +80,7 @@ class Job:
     """Whether an example is two answers, each scored on its own. Its length counts both."""
     reference: bool = False
     """Whether the loss also needs the scores of the model as the run began."""
-    teacher: Model | None = None
+    teacher: ModelShape | None = None
     """A frozen model whose predictions the loss compares with."""
     mixed_loss: bool = False
     """Whether the labels' own loss is taken beside the teacher's."""
@@ -193,14 +193,14 @@ def teacher_of(job: Job, layout: Layout) -> tuple[Job, Layout] | None:
         job,
         model=job.teacher,
         teacher=None,
-        lora=Lora(targets=()),
+        lora=LoraSpec(targets=()),
         frozen_tower=True,
         precision="bf16-mixed" if job.precision == "fp8" else job.precision,
     )
     return frozen, replace(layout, ep=1, recompute="none", stages=None)
 
 
-def _cuts_blocks(linear: Linear, tp: int) -> bool:
+def _cuts_blocks(linear: LinearShape, tp: int) -> bool:
     if tp == 1 or linear.split == "none":
         return False
     if linear.split == "inputs":
@@ -208,7 +208,7 @@ def _cuts_blocks(linear: Linear, tp: int) -> bool:
     return linear.inputs * linear.outputs % (tp * QUANTISATION_BLOCK) > 0
 
 
-def refusal(job: Job, layout: Layout) -> str | None:
+def why_invalid(job: Job, layout: Layout) -> str | None:
     """Say why a layout cannot run the job, if it cannot."""
     model = job.model
     for block in model.blocks:
@@ -233,6 +233,6 @@ def refusal(job: Job, layout: Layout) -> str | None:
             return f"stages must hold the model's {len(model.layers)} layers"
     if teacher := teacher_of(job, layout):
         too_short = layout.pp > len(teacher[0].model.layers)
-        if reason := "pp must not exceed the layers" if too_short else refusal(*teacher):
+        if reason := "pp must not exceed the layers" if too_short else why_invalid(*teacher):
             return f"for the teacher, {reason}"
     return None

@@ -18,8 +18,8 @@ from meshloom.planner.cost.module_memory import (
     KINDS,
     NOTHING,
     TEMPORARY,
-    Part,
-    Parts,
+    ModuleMemory,
+    ModuleSizer,
     largest,
 )
 from meshloom.planner.cost.sizes import has_whole_backward
@@ -30,22 +30,22 @@ from meshloom.planner.pipeline.occupancy import fullest_moments, in_flight, unti
 from meshloom.planner.pipeline.schedules import SINGLE_CHUNK, SPLIT_BACKWARD, Schedule
 
 
-class _Cell(NamedTuple):
+class _CellMemory(NamedTuple):
     fixed: Floats
     rows: Floats
     """Kept per micro-batch, waiting per micro-batch, gradients, and the most that a backward adds:
     the step's first and a later one, then the same two for a weight gradient alone."""
 
 
-class Memory:
+class PeakMemory:
     """The memory of a job under a layout."""
 
     def __init__(self, job: Job, layout: Layout, cluster: Cluster) -> None:
-        self.job, self.layout, self.parts = job, layout, Parts(job, layout, cluster)
+        self.job, self.layout, self.parts = job, layout, ModuleSizer(job, layout, cluster)
         count = until_it_repeats(layout.schedule, layout.pp, self.parts.micro_batches)
         # Without a pipeline every micro-batch after the first is like the second.
         self._schedule = schedule_of(layout, min(count, 2) if layout.pp == 1 else count)
-        self._cells: dict[tuple[Content, bool, bool], _Cell] = {}
+        self._cells: dict[tuple[Content, bool, bool], _CellMemory] = {}
         teacher = teacher_of(job, layout)
         self._teacher = TeacherMemory(*teacher, cluster) if teacher else None
 
@@ -67,10 +67,10 @@ class Memory:
         )
         buffers = self._messages(stage, numbers) * self.parts.activations.message * TEMPORARY
         rise = levels[levels.sum(axis=1).argmax()]
-        rise = largest(rise, self.parts.opening(0 in numbers, last in numbers))
+        rise = largest(rise, self.parts.root_gather(0 in numbers, last in numbers))
         if self._teacher:
-            held, passing = self._teacher.on(numbers)
-            rise = held + largest(rise, passing)
+            held, no_grad_peak = self._teacher.on(numbers)
+            rise = held + largest(rise, no_grad_peak)
         peak: Floats = sum(x.fixed for x in own) + buffers + rise
         return peak
 
@@ -86,14 +86,14 @@ class Memory:
         finished = max(0.0, count - float(in_flight(schedule, stage).mean()))
         return len(neighbours) * count + sum(n not in numbers for n in neighbours) * finished
 
-    def _cell(self, content: Content, first: bool, last: bool) -> _Cell:
+    def _cell(self, content: Content, first: bool, last: bool) -> _CellMemory:
         if (content, first, last) not in self._cells:
             parts = self.parts
             runs = [(len(list(run)), parts.block(*key)) for key, run in itertools.groupby(content)]
             runs = [*(parts.first if first else ()), *runs, *([(1, parts.last)] if last else ())]
             total = sum((n * np.array(part[:4]) for n, part in runs), np.zeros((4, len(KINDS))))
             fixed, gradients, kept, waiting = total
-            root = parts.root(first, last) if first or last else Part()
+            root = parts.root(first, last) if first or last else ModuleMemory()
             rises = [_rise(runs, root, is_first) for is_first in (True, False)]
             late = rises
             if last and self.layout.schedule in SPLIT_BACKWARD:  # The logits are gone by then.
@@ -107,13 +107,13 @@ class Memory:
                 extra -= parts.activations.under(kind).spared(self.job.model.blocks[index], kind)
             kept = kept + (parts.activations.rotary() + extra) * ACTIVATIONS
             rows = np.array([kept, waiting, gradients, *rises, *late])
-            self._cells[content, first, last] = _Cell(fixed, rows)
+            self._cells[content, first, last] = _CellMemory(fixed, rows)
         return self._cells[content, first, last]
 
 
 @lru_cache(maxsize=4096)
 def _weights(schedule: Schedule, stage: int, whole: tuple[int, ...]) -> Floats:
-    """For each moment, how many times each row of each chunk's `_Cell` counts."""
+    """For each moment, how many times each row of each chunk's `_CellMemory` counts."""
     moments = fullest_moments(schedule, stage, whole)
     weights = np.zeros((len(moments), schedule.chunks, 7))
     for row, moment in zip(weights, moments, strict=True):
@@ -122,7 +122,7 @@ def _weights(schedule: Schedule, stage: int, whole: tuple[int, ...]) -> Floats:
     return weights.reshape(len(moments), -1)
 
 
-def _rise(runs: list[tuple[int, Part]], root: Part, is_first: bool) -> Floats:
+def _rise(runs: list[tuple[int, ModuleMemory]], root: ModuleMemory, is_first: bool) -> Floats:
     """The most that a cell's backward adds to what it starts with."""
     level, left, sent = NOTHING, NOTHING, NOTHING
     candidates = [level]

@@ -8,7 +8,7 @@ from typing import Literal
 
 
 @dataclass(frozen=True)
-class Linear:
+class LinearShape:
     """A weight matrix. Tensor parallelism cuts its outputs, its inputs or neither."""
 
     name: str
@@ -32,12 +32,12 @@ class Linear:
 
 
 @dataclass(frozen=True)
-class Attention:
+class AttentionShape:
     heads: int
     kv_heads: int
     key_size: int
     value_size: int
-    linears: tuple[Linear, ...]
+    linears: tuple[LinearShape, ...]
     norm_parameters: int = 0
     """Of the norms inside: on queries and keys, or on MLA's latents."""
     latent: bool = False
@@ -54,14 +54,14 @@ class Attention:
 
 
 @dataclass(frozen=True)
-class Block:
+class BlockShape:
     """`count` equal transformer blocks in a row."""
 
     kind: Literal["dense", "moe", "vision"]
     count: int
     hidden: int
-    attention: Attention
-    mlp: tuple[Linear, ...]
+    attention: AttentionShape
+    mlp: tuple[LinearShape, ...]
     gated: bool = True
     layer_norm: bool = False
     """LayerNorm, with a bias, in place of RMSNorm."""
@@ -74,7 +74,7 @@ class Block:
     """Which of `norms`, `mlp` and `attention` our trainer has a fused form of."""
 
     @property
-    def linears(self) -> tuple[Linear, ...]:
+    def linears(self) -> tuple[LinearShape, ...]:
         return self.attention.linears + self.mlp
 
     @property
@@ -83,7 +83,7 @@ class Block:
             2 * self.hidden * (1 + self.layer_norm + self.sandwich) + self.attention.norm_parameters
         )
 
-    def uses(self, linear: Linear) -> int:
+    def uses(self, linear: LinearShape) -> int:
         """How many times a token meets this matrix."""
         return self.chosen if linear.routed else 1
 
@@ -104,19 +104,19 @@ class Block:
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelShape:
     """Make one with `read_model`."""
 
     name: str
     hidden: int
     vocabulary: int
-    blocks: tuple[Block, ...]
+    blocks: tuple[BlockShape, ...]
     """The decoder, in order."""
     tied: bool = False
     positions: int = 0
     """Rows of a learned position embedding."""
     capped_logits: bool = False
-    vision: Block | None = None
+    vision: BlockShape | None = None
     vision_stem: int = 0
     """Parameters of the vision tower outside its blocks: patch embedding and projectors."""
 

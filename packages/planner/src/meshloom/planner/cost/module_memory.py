@@ -15,7 +15,7 @@ from meshloom.planner.cost import sizes
 from meshloom.planner.cost.activations import Activations
 from meshloom.planner.cost.cluster import Cluster
 from meshloom.planner.cost.job import Job, Layout, Recompute
-from meshloom.planner.cost.model_shape import Block
+from meshloom.planner.cost.model_shape import BlockShape
 from meshloom.planner.pipeline.graph import Floats
 
 KINDS = ("weights", "gradients", "optimizer", "activations", "logits", "temporary")
@@ -23,7 +23,7 @@ WEIGHTS, GRADIENTS, OPTIMIZER, ACTIVATIONS, LOGITS, TEMPORARY = np.eye(len(KINDS
 NOTHING = np.zeros(len(KINDS))
 
 
-class Part(NamedTuple):
+class ModuleMemory(NamedTuple):
     fixed: Floats = NOTHING
     gradients: Floats = NOTHING
     """What its first backward of the step leaves."""
@@ -43,7 +43,7 @@ def largest(*candidates: Floats) -> Floats:
     return max(candidates, key=np.add.reduce)
 
 
-class Parts:
+class ModuleSizer:
     """The parts of a job under a layout."""
 
     def __init__(self, job: Job, layout: Layout, cluster: Cluster) -> None:
@@ -60,9 +60,9 @@ class Parts:
         waits = small and not layout.cpu_offload and self.micro_batches > 1
         self.keeps_gradients = layout.pp > 1 or waits or not self.fsdp
         """Whether whole gradients pile up until the step's last backward."""
-        self._blocks: dict[tuple[int, Recompute], Part] = {}
+        self._blocks: dict[tuple[int, Recompute], ModuleMemory] = {}
 
-    def block(self, index: int, recompute: Recompute) -> Part:
+    def block(self, index: int, recompute: Recompute) -> ModuleMemory:
         if (index, recompute) not in self._blocks:
             self._blocks[index, recompute] = self._block(self.job.model.blocks[index], recompute)
         return self._blocks[index, recompute]
@@ -72,22 +72,22 @@ class Parts:
         held = sizes.held_by_block(self.job, self.layout, self.job.model.blocks[index])
         return float((self._fixed(held) + self._gradients(held)).sum())
 
-    def passing(self, index: int) -> float:
+    def no_grad_peak(self, index: int) -> float:
         """The bytes that a block adds while it runs without gradients."""
         block = self.job.model.blocks[index]
         gathered = self._gathered(sizes.held_by_block(self.job, self.layout, block))
-        working = self.activations.under("none").passing(block)
+        working = self.activations.under("none").no_grad_peak(block)
         # Each all-gather's output lingers until the next one has been copied out.
         output = gathered * (self.shards > 1)
         return gathered * (not self.keeps_weights) + output + max(working, output)
 
-    def opening(self, first: bool, last: bool) -> Floats:
+    def root_gather(self, first: bool, last: bool) -> Floats:
         """What gathering FSDP's root group adds, before any activation exists."""
         added: Floats = (self.shards > 1) * self._gathered(self._root(first, last)) * TEMPORARY
         return added
 
     @cached_property
-    def first(self) -> list[tuple[int, Part]]:
+    def first(self) -> list[tuple[int, ModuleMemory]]:
         """The embedding and any vision tower, as (count, part)."""
         job, activations = self.job, self.activations
         held = sizes.held_by_embedding(job, self.layout)
@@ -98,7 +98,7 @@ class Parts:
         return parts
 
     @cached_property
-    def last(self) -> Part:
+    def last(self) -> ModuleMemory:
         """The final norm, the head and the loss, whose forward can be the peak."""
         job, activations = self.job, self.activations
         logits, beside = activations.loss()
@@ -115,19 +115,19 @@ class Parts:
             left=waits * activations.residual * table * TEMPORARY,
         )
 
-    def root(self, first: bool, last: bool) -> Part:
+    def root(self, first: bool, last: bool) -> ModuleMemory:
         """The reduction of FSDP's root group, which holds the embedding and the head."""
         held = self._root(first, last)
         whole = 4 * held.trained * self.fsdp
         if self.keeps_gradients:
-            return Part(busy=whole * (2 if self.shards == 1 else 1) * TEMPORARY)
+            return ModuleMemory(busy=whole * (2 if self.shards == 1 else 1) * TEMPORARY)
         # Whole gradients are copied into the fp32 input, and freed before the output is made.
         copy = whole + self.job.width * held.trained - self._gathered(held)
         output = whole * (3 if self.shards == 1 else 1 + 1 / self.shards) - self._gathered(held)
         busy = max(copy, output) * TEMPORARY
-        return Part(gradients=self._gradients(held), busy=busy)
+        return ModuleMemory(gradients=self._gradients(held), busy=busy)
 
-    def _root(self, first: bool, last: bool) -> sizes.Held:
+    def _root(self, first: bool, last: bool) -> sizes.LocalParams:
         ends = sizes.held_by_embedding, sizes.held_by_head
         return sizes.total(
             zip((first, last), (x(self.job, self.layout) for x in ends), strict=True)
@@ -138,17 +138,17 @@ class Parts:
         """Whether a backward's gradients are tensors of their own until their group is done."""
         return self.fsdp and not (self.keeps_gradients and self.job.width == 4)
 
-    def _end(self, held: sizes.Held) -> Part:
+    def _end(self, held: sizes.LocalParams) -> ModuleMemory:
         gathered = self._gathered(held) * (not self.keeps_weights)
-        return Part(self._fixed(held) + gathered * WEIGHTS, self._gradients(held))
+        return ModuleMemory(self._fixed(held) + gathered * WEIGHTS, self._gradients(held))
 
-    def _block(self, block: Block, recompute: Recompute) -> Part:
+    def _block(self, block: BlockShape, recompute: Recompute) -> ModuleMemory:
         job, layout, activations = self.job, self.layout, self.activations.under(recompute)
         held = sizes.held_by_block(job, layout, block)
         kept, whole = activations.kept(block, recompute), activations.kept(block, "none")
         shards = min(self.shards, job.tower_shards or self.shards) if block.kind == "vision" else 0
         if sizes.is_frozen(job, block):  # Its forward holds one block's tensors at a time.
-            return Part(self._fixed(held, shards), busy=whole * TEMPORARY)
+            return ModuleMemory(self._fixed(held, shards), busy=whole * TEMPORARY)
         trained = held.trained + held.trained_experts
         matrix = max(x.parameters(layout.tp) for x in block.linears) * (not job.lora)
         early = (whole - kept + activations.working(block)) * ACTIVATIONS
@@ -159,7 +159,7 @@ class Parts:
         late = job.width * trained * self._apart * TEMPORARY
         late += (2 * activations.message - kept) * ACTIVATIONS
         gathers = 0 if self.keeps_weights else 1 + (self.shards > 1)
-        return Part(
+        return ModuleMemory(
             fixed=self._fixed(held, shards),
             gradients=self._gradients(held, shards),
             kept=kept * ACTIVATIONS,
@@ -168,12 +168,12 @@ class Parts:
             sent=4 * trained * (not self.keeps_gradients) * TEMPORARY,
         )
 
-    def _shard(self, held: sizes.Held, shards: int) -> float:
+    def _shard(self, held: sizes.LocalParams, shards: int) -> float:
         """Trained parameters in this device's own memory. With 0 `shards`, the layout's count."""
         shard = held.trained / (shards or self.shards) + held.trained_experts / self.expert_shards
         return shard * (not self.layout.cpu_offload)
 
-    def _fixed(self, held: sizes.Held, shards: int = 0) -> Floats:
+    def _fixed(self, held: sizes.LocalParams, shards: int = 0) -> Floats:
         shard = self._shard(held, shards)
         frozen = held.frozen_bytes / (shards or self.shards)
         frozen += held.frozen_expert_bytes / self.expert_shards
@@ -182,13 +182,13 @@ class Parts:
         fixed: Floats = weights * WEIGHTS + 4 * self.job.optimizer_states * shard * OPTIMIZER
         return fixed
 
-    def _gradients(self, held: sizes.Held, shards: int = 0) -> Floats:
+    def _gradients(self, held: sizes.LocalParams, shards: int = 0) -> Floats:
         whole = held.trained + held.trained_experts
         own = whole if self.keeps_gradients else self._shard(held, shards)
         gradients: Floats = 4 * own * GRADIENTS
         return gradients
 
-    def _gathered(self, held: sizes.Held) -> float:
+    def _gathered(self, held: sizes.LocalParams) -> float:
         """The copy of the weights that FSDP computes with."""
         trained = self.job.width * (held.trained + held.trained_experts)
         return (trained + held.frozen_bytes + held.frozen_expert_bytes) * self.fsdp

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from meshloom.planner.cost import sizes
 from meshloom.planner.cost.cluster import Cluster
 from meshloom.planner.cost.job import Job, Layout, Recompute
-from meshloom.planner.cost.model_shape import Block, Linear
-from meshloom.planner.cost.network import Group, Network
+from meshloom.planner.cost.model_shape import BlockShape, LinearShape
+from meshloom.planner.cost.network import Network, RankGroup
 from meshloom.planner.cost.rates import Rates, larger
 
 HOST_LINK = 25e9
@@ -19,7 +19,7 @@ _UNFUSED_SCORE_BYTES = 13
 """Without flash attention each score is written and read by softmax and by dropout."""
 
 
-class Times(NamedTuple):
+class ModuleTime(NamedTuple):
     """Seconds for one micro-batch in one part of the model."""
 
     forward: float = 0.0
@@ -34,7 +34,7 @@ class Times(NamedTuple):
     host: float = 0.0
 
 
-class _Half(NamedTuple):
+class _SublayerTime(NamedTuple):
     """Attention or the MLP, without collectives."""
 
     forward: float
@@ -42,7 +42,7 @@ class _Half(NamedTuple):
     weight: float
 
 
-class Timer:
+class ModuleTimer:
     """Prices the parts of a job under a layout, for micro-batches of `tokens`."""
 
     def __init__(
@@ -59,13 +59,15 @@ class Timer:
         self.eager = job.framework == "meshloom"
         self.sequence_shards = layout.tp if layout.sequence_parallel else 1
 
-    def block(self, block: Block) -> dict[Recompute, Times]:
+    def block(self, block: BlockShape) -> dict[Recompute, ModuleTime]:
         job, layout, rates = self.job, self.layout, self.rates
         length = job.image_patches if block.kind == "vision" else job.seq_len
         tokens = self.tokens * length / job.seq_len
         core = self._core(block, tokens, length // 2 if job.pairs else length)
-        attention = self._half(block, block.attention.linears, tokens, sum(block.attention.widths))
-        mlp = self._half(block, block.mlp, tokens, (2 + block.gated) * block.inner_width)
+        attention = self._sublayer(
+            block, block.attention.linears, tokens, sum(block.attention.widths)
+        )
+        mlp = self._sublayer(block, block.mlp, tokens, (2 + block.gated) * block.inner_width)
         tp, cp, ep = self._collectives(block, tokens)
         forward = core.forward + attention.forward + mlp.forward + tp + cp + ep
         backward = core.backward + attention.backward + mlp.backward + tp + cp + ep
@@ -73,7 +75,9 @@ class Timer:
         host = (rates.host_us + ways * rates.host_parallel_us) * 1e-6
         floored = self._floor(forward, host / 3), self._floor(backward, 2 * host / 3)
         waits = sum(floored) - forward - backward
-        base = Times(*floored, attention.weight + mlp.weight, 0, 2 * tp, 2 * cp, 2 * ep, 0, waits)
+        base = ModuleTime(
+            *floored, attention.weight + mlp.weight, 0, 2 * tp, 2 * cp, 2 * ep, 0, waits
+        )
         # Our trainer's selective recompute repeats the MLP; Megatron's, the attention scores.
         spared = self._not_repeated(block, tokens)
         selective = mlp.forward + ep - spared if self.eager else core.forward
@@ -81,20 +85,22 @@ class Timer:
         again: dict[Recompute, float] = {"none": 0.0, "selective": selective, "full": full}
         traffic = self._traffic(sizes.held_by_block(job, layout, block))
         if sizes.is_frozen(job, block):
-            return dict.fromkeys(again, self._beside(Times(base.forward, tp=tp, cp=cp), *traffic))
+            return dict.fromkeys(
+                again, self._beside(ModuleTime(base.forward, tp=tp, cp=cp), *traffic)
+            )
         priced = {}
         for kind, once in again.items():
             times = base._replace(backward=base.backward + once, recompute=once)
             priced[kind] = self._beside(times, *traffic)
         return priced
 
-    def embedding(self) -> Times:
+    def embedding(self) -> ModuleTime:
         model, layout = self.job.model, self.layout
         activations = self.tokens * model.hidden * self.job.width
-        tp = self.network.gather(Group(layout.tp, 1), activations)
+        tp = self.network.gather(RankGroup(layout.tp, 1), activations)
         gradient = 12 * model.vocabulary * model.hidden / layout.tp * self.job.trains("embedding")
         forward, backward = self._stream(2 * activations), self._stream(activations + gradient)
-        times = Times(forward + tp, backward + tp, tp=2 * tp)
+        times = ModuleTime(forward + tp, backward + tp, tp=2 * tp)
         return self._beside(times, *self._traffic(sizes.held_by_embedding(self.job, layout)))
 
     def scoring(self) -> tuple[float, float]:
@@ -104,17 +110,19 @@ class Timer:
         logits = tokens * rows * 12 / (self.bandwidth * self.rates.loss)
         return self._product(tokens, model.hidden, rows, self.peak), logits
 
-    def head(self) -> Times:
+    def head(self) -> ModuleTime:
         job, model, layout = self.job, self.job.model, self.layout
-        head = Linear("head", model.hidden, model.vocabulary, "outputs")
+        head = LinearShape("head", model.hidden, model.vocabulary, "outputs")
         product, logits = self.scoring()
-        tp = self.network.gather(Group(layout.tp, 1), self.tokens * model.hidden * job.width)
+        tp = self.network.gather(RankGroup(layout.tp, 1), self.tokens * model.hidden * job.width)
         weight = (product + self._accumulate(head.parameters(layout.tp))) * job.trains("head")
         if self.eager:  # The fused loss forms its gradients while it has the logits.
             loss = (2 + sizes.has_plain_loss(job)) * product + weight + 2 * logits
-            times = Times((1 + job.mixed_loss) * loss + tp, tp, tp=2 * tp)
+            times = ModuleTime((1 + job.mixed_loss) * loss + tp, tp, tp=2 * tp)
         else:
-            times = Times(product + logits + tp, product + weight + logits + tp, weight, tp=2 * tp)
+            times = ModuleTime(
+                product + logits + tp, product + weight + logits + tp, weight, tp=2 * tp
+            )
         return self._beside(times, *self._traffic(sizes.held_by_head(job, layout)))
 
     def send(self) -> float:
@@ -123,14 +131,14 @@ class Timer:
         if layout.pp == 1:
             return 0.0
         size = self.tokens * self.job.model.hidden * self.job.width / layout.tp
-        return self.network.send(Group(layout.pp, layout.devices // layout.pp), size)
+        return self.network.send(RankGroup(layout.pp, layout.devices // layout.pp), size)
 
     def blocked(self) -> float:
         """How long receiving and sending keep a stage from working, per operation."""
         stall = self.rates.stall_us * 1e-6 * (self.nodes - 1) * self.layout.tp**2
         return 2 * self.rates.send * self.send() + stall * (self.layout.pp > 1)
 
-    def synchronise(self, held: sizes.Held, last_backward: float) -> float:
+    def synchronise(self, held: sizes.LocalParams, last_backward: float) -> float:
         """The data-parallel traffic of a step that no pass hides."""
         layout = self.layout
         gather, scatter, replicas = self._exchanges(held)
@@ -147,7 +155,7 @@ class Timer:
         gather = larger(0.0, gather - self.eager * hidden / 2)
         return larger(0.0, scatter + replicas - hidden) + gather
 
-    def update(self, held: sizes.Held) -> float:
+    def update(self, held: sizes.LocalParams) -> float:
         """Clipping, the optimizer and the step's fixed costs."""
         layout, rates = self.layout, self.rates
         parameters = held.trained + held.trained_experts
@@ -159,7 +167,9 @@ class Timer:
         waits = rates.shard_sync_ms * math.log2(self.nodes) * sharded
         return moved / speed + (rates.step_ms + waits) * 1e-3
 
-    def _half(self, block: Block, linears: tuple[Linear, ...], tokens: float, wide: int) -> _Half:
+    def _sublayer(
+        self, block: BlockShape, linears: tuple[LinearShape, ...], tokens: float, wide: int
+    ) -> _SublayerTime:
         """Products, and the elementwise work on the hidden state and on `wide` inner numbers."""
         job, layout, peak = self.job, self.layout, self.block_peak
         products = weight = 0.0
@@ -184,15 +194,15 @@ class Timer:
         numbers = (6 + routed) * block.hidden / self.sequence_shards + wide / layout.tp
         # Eager norms and rotary embeddings are chains of small operations.
         passes = self._stream(tokens * numbers * job.width * (2 if self.eager else 1))
-        return _Half(products + passes, products + weight + 1.5 * passes, weight)
+        return _SublayerTime(products + passes, products + weight + 1.5 * passes, weight)
 
-    def _not_repeated(self, block: Block, tokens: float) -> float:
+    def _not_repeated(self, block: BlockShape, tokens: float) -> float:
         """torch stops recomputing once it has the inputs of a dense block's last product."""
         if self.job.framework == "megatron" or block.experts:
             return 0.0
         return self._product(tokens, *block.mlp[-1].shape(self.layout.tp), self.block_peak)
 
-    def _core(self, block: Block, tokens: float, length: int) -> _Half:
+    def _core(self, block: BlockShape, tokens: float, length: int) -> _SublayerTime:
         attention, flash = block.attention, self.job.flash_attention
         causal = flash and block.kind != "vision"
         # Kernels work in tiles, so the diagonal of a causal mask is paid in full.
@@ -201,20 +211,20 @@ class Timer:
         flops = 2 * (attention.key_size + attention.value_size) + self.rates.softmax
         forward = scores * flops / (self.peak * self.rates.attention)
         if flash:
-            return _Half(forward, 2.5 * forward, 0.0)
+            return _SublayerTime(forward, 2.5 * forward, 0.0)
         traffic = self._stream(scores * _UNFUSED_SCORE_BYTES)
-        return _Half(forward + traffic, 2 * forward + 1.5 * traffic, 0.0)
+        return _SublayerTime(forward + traffic, 2 * forward + 1.5 * traffic, 0.0)
 
-    def _collectives(self, block: Block, tokens: float) -> tuple[float, float, float]:
+    def _collectives(self, block: BlockShape, tokens: float) -> tuple[float, float, float]:
         """One pass's tensor-, context- and expert-parallel traffic."""
         layout, network, size = self.layout, self.network, tokens * self.job.width
-        tp = 4 * network.gather(Group(layout.tp, 1), size * block.hidden)
+        tp = 4 * network.gather(RankGroup(layout.tp, 1), size * block.hidden)
         heads = size * sum(block.attention.widths) / layout.tp
-        cp = 4 * network.all_to_all(Group(layout.cp, layout.tp), heads / 4)
+        cp = 4 * network.all_to_all(RankGroup(layout.cp, layout.tp), heads / 4)
         if not block.experts:
             return tp, cp, 0.0
         routed = size * block.chosen * block.hidden / (1 if self.eager else layout.tp)
-        return tp, cp, 2 * network.all_to_all(Group(layout.ep, layout.tp), routed)
+        return tp, cp, 2 * network.all_to_all(RankGroup(layout.ep, layout.tp), routed)
 
     def _product(self, rows: float, inputs: float, outputs: float, peak: float) -> float:
         operands = self.job.width * (rows * (inputs + outputs) + inputs * outputs)
@@ -240,7 +250,7 @@ class Timer:
         """Whether each micro-batch gathers weights and scatters gradients; a pipeline does not."""
         return self.layout.zero_stage >= 2 and self.layout.pp == 1
 
-    def _exchanges(self, held: sizes.Held) -> tuple[float, float, float]:
+    def _exchanges(self, held: sizes.LocalParams) -> tuple[float, float, float]:
         """Gathering the weights, scattering the gradients, and summing them over the replicas."""
         job, layout, network = self.job, self.layout, self.network
         reduced = job.width if job.framework == "llm-foundry" else 4
@@ -249,8 +259,8 @@ class Timer:
             (held.trained, held.frozen_bytes, 1, layout.shards),
             (held.trained_experts, held.frozen_expert_bytes, layout.ep, layout.expert_shards),
         ):
-            shards = Group(pieces, layout.tp * ep)
-            copies = Group(layout.dp * layout.cp // (ep * pieces), layout.tp * ep * pieces)
+            shards = RankGroup(pieces, layout.tp * ep)
+            copies = RankGroup(layout.dp * layout.cp // (ep * pieces), layout.tp * ep * pieces)
             gather += network.gather(shards, trained * job.width + frozen * (layout.zero_stage > 1))
             scatter += network.gather(shards, trained * reduced)
             replicas += 2 * network.gather(copies, trained * reduced / shards.size)
@@ -259,7 +269,7 @@ class Timer:
                 scatter += 4 * trained / shards.size / HOST_LINK
         return gather, scatter, replicas
 
-    def _traffic(self, held: sizes.Held) -> tuple[float, float]:
+    def _traffic(self, held: sizes.LocalParams) -> tuple[float, float]:
         """The data-parallel traffic beside each forward and each backward."""
         if not self._shards_every_pass:
             return 0.0, 0.0
@@ -268,7 +278,7 @@ class Timer:
             return gather, scatter + gather
         return gather * (not self.eager), scatter  # Our ZeRO 2 gathers once a step.
 
-    def _beside(self, times: Times, forward: float, backward: float) -> Times:
+    def _beside(self, times: ModuleTime, forward: float, backward: float) -> ModuleTime:
         forward = larger(0.0, forward - self.rates.overlap * times.forward)
         backward = larger(0.0, backward - self.rates.overlap * times.backward)
         return times._replace(

@@ -10,7 +10,7 @@ from meshloom.planner.cost.cluster import Cluster
 from meshloom.planner.cost.rates import Rates, larger
 
 
-class Group(NamedTuple):
+class RankGroup(NamedTuple):
     size: int
     stride: int
 
@@ -25,7 +25,7 @@ class Network:
         self.near_latency = cluster.within_node.latency_us * 1e-6 * rates.latency
         self.far_latency = cluster.between_nodes.latency_us * 1e-6 * rates.latency
 
-    def gather(self, group: Group, size: float) -> float:
+    def gather(self, group: RankGroup, size: float) -> float:
         """An all-gather, or a reduce-scatter, of `size` bytes in all. An all-reduce is two."""
         if group.size == 1 or not size:
             return 0.0
@@ -37,7 +37,7 @@ class Network:
         far = moved / (local * self._far(nodes))
         return self.far_latency * (nodes - 1) + larger(far, moved / self.near)
 
-    def all_to_all(self, group: Group, size: float) -> float:
+    def all_to_all(self, group: RankGroup, size: float) -> float:
         """Each member deals out `size` bytes."""
         if group.size == 1:
             return 0.0
@@ -47,13 +47,13 @@ class Network:
         latency = self.near_latency if nodes == 1 else self.far_latency * (1 + math.log2(nodes))
         return latency + larger(near, far) / self.rates.all_to_all
 
-    def send(self, group: Group, size: float) -> float:
+    def send(self, group: RankGroup, size: float) -> float:
         """One send between neighbours in a group; the slowest pair counts."""
         if self._spread(group)[1] == 1:
             return self.near_latency + size / self.near
         return self.far_latency + size / self.far
 
-    def _spread(self, group: Group) -> tuple[float, float]:
+    def _spread(self, group: RankGroup) -> tuple[float, float]:
         """Return the members per node, and the nodes."""
         local = min(group.size, max(1, self.per_node // group.stride))
         return local, group.size / local

@@ -10,7 +10,7 @@ from collections import Counter
 
 from meshloom.planner.cost import sizes
 from meshloom.planner.cost.job import Job, Layout, Recompute
-from meshloom.planner.cost.model_shape import Block
+from meshloom.planner.cost.model_shape import BlockShape
 from meshloom.planner.cost.step_time import Content, contents, schedule_of
 from meshloom.planner.pipeline.occupancy import in_flight
 
@@ -43,7 +43,7 @@ def peer_memory(job: Job, layout: Layout) -> list[dict[str, float]]:
     return stages
 
 
-def _states(job: Job, layout: Layout, held: sizes.Held) -> dict[str, float]:
+def _states(job: Job, layout: Layout, held: sizes.LocalParams) -> dict[str, float]:
     whole = held.trained + held.trained_experts
     shard = held.trained / layout.shards + held.trained_experts / layout.expert_shards
     if job.framework == "llm-foundry":  # FSDP keeps no separate master copy.
@@ -62,7 +62,7 @@ def _kept_by_cell(job: Job, layout: Layout, cell: Content) -> float:
     return sum(n * _kept(job, layout, job.model.blocks[i], kind) for (i, kind), n in counts)
 
 
-def _kept(job: Job, layout: Layout, block: Block, recompute: Recompute) -> float:
+def _kept(job: Job, layout: Layout, block: BlockShape, recompute: Recompute) -> float:
     """Bytes per token that a block keeps for its backward."""
     hidden = block.hidden / (layout.tp if layout.sequence_parallel else 1)
     if recompute == "full":
@@ -81,7 +81,7 @@ def _kept(job: Job, layout: Layout, block: Block, recompute: Recompute) -> float
 
 
 def _temporary(
-    job: Job, layout: Layout, blocks: list[Block], tokens: float, first: bool, last: bool
+    job: Job, layout: Layout, blocks: list[BlockShape], tokens: float, first: bool, last: bool
 ) -> float:
     """What the first backward adds while every activation is still held."""
     model = job.model

@@ -15,11 +15,11 @@ from meshloom.planner.cost.job import (
     adapts,
     quantises,
 )
-from meshloom.planner.cost.model_shape import Block, Linear
+from meshloom.planner.cost.model_shape import BlockShape, LinearShape
 from meshloom.planner.pipeline.schedules import SPLIT_BACKWARD, usable_micro_batches
 
 
-class Held(NamedTuple):
+class LocalParams(NamedTuple):
     """Parameters on one device before data-parallel sharding. Experts have their own group."""
 
     trained: float = 0.0
@@ -28,12 +28,14 @@ class Held(NamedTuple):
     frozen_expert_bytes: float = 0.0
 
 
-def total(parts: Iterable[tuple[int, Held]]) -> Held:
+def total(parts: Iterable[tuple[int, LocalParams]]) -> LocalParams:
     """Add up (count, held) pairs."""
-    return Held(*map(sum, zip(Held(), *([n * x for x in held] for n, held in parts), strict=True)))
+    return LocalParams(
+        *map(sum, zip(LocalParams(), *([n * x for x in held] for n, held in parts), strict=True))
+    )
 
 
-class Batch(NamedTuple):
+class RankBatch(NamedTuple):
     """One data-parallel rank's share of a step."""
 
     micro_batches: int
@@ -43,7 +45,7 @@ class Batch(NamedTuple):
     """In the largest that can occur."""
 
 
-def batch_of(job: Job, layout: Layout) -> Batch:
+def batch_of(job: Job, layout: Layout) -> RankBatch:
     examples, longest = math.ceil(job.batch_size / layout.dp), job.longest or job.seq_len
     budget = max(layout.micro_batch_tokens, longest)
     if longest == job.seq_len:
@@ -55,17 +57,17 @@ def batch_of(job: Job, layout: Layout) -> Batch:
     if layout.schedule != "1f1b":
         count = usable_micro_batches(layout.schedule, layout.pp, count)
     most = math.ceil(examples / count) * longest if longest == job.seq_len else examples * longest
-    return Batch(count, max(1, examples / count) * job.seq_len, min(budget, most))
+    return RankBatch(count, max(1, examples / count) * job.seq_len, min(budget, most))
 
 
-def held_by_block(job: Job, layout: Layout, block: Block) -> Held:
+def held_by_block(job: Job, layout: Layout, block: BlockShape) -> LocalParams:
     local = block.experts / layout.ep
     dense = sum(x.parameters(layout.tp) for x in block.linears if not x.routed)
     experts = local * sum(x.parameters(layout.tp) for x in block.linears if x.routed)
     if is_frozen(job, block):
-        return Held(frozen_bytes=job.width * (dense + block.norm_parameters))
+        return LocalParams(frozen_bytes=job.width * (dense + block.norm_parameters))
     if job.lora is None:
-        return Held(dense + block.norm_parameters, 0, experts, 0)
+        return LocalParams(dense + block.norm_parameters, 0, experts, 0)
     copies = {x: local if x.routed else 1 for x in block.linears}
     adapters = {x: n * adapter_parameters(job, layout, block, x) for x, n in copies.items()}
     frozen = {
@@ -73,7 +75,7 @@ def held_by_block(job: Job, layout: Layout, block: Block) -> Held:
         + 4 * job.lora.offset * adapters[x]
         for x, n in copies.items()
     }
-    return Held(
+    return LocalParams(
         sum(size for x, size in adapters.items() if not x.routed),
         sum(size for x, size in frozen.items() if not x.routed) + job.width * block.norm_parameters,
         sum(size for x, size in adapters.items() if x.routed),
@@ -81,21 +83,21 @@ def held_by_block(job: Job, layout: Layout, block: Block) -> Held:
     )
 
 
-def is_frozen(job: Job, block: Block) -> bool:
+def is_frozen(job: Job, block: BlockShape) -> bool:
     """Whether no gradient passes through it."""
     return block.kind == "vision" and job.frozen_tower
 
 
-def is_quantised(job: Job, block: Block, linear: Linear) -> bool:
+def is_quantised(job: Job, block: BlockShape, linear: LinearShape) -> bool:
     return job.lora is not None and block.kind != "vision" and quantises(job.lora, linear)
 
 
-def _frozen_width(job: Job, block: Block, linear: Linear) -> float:
+def _frozen_width(job: Job, block: BlockShape, linear: LinearShape) -> float:
     bits = job.lora.base_bits if job.lora and is_quantised(job, block, linear) else None
     return bits / 8 + 4 / QUANTISATION_BLOCK if bits else job.width
 
 
-def adapter_parameters(job: Job, layout: Layout, block: Block, linear: Linear) -> float:
+def adapter_parameters(job: Job, layout: Layout, block: BlockShape, linear: LinearShape) -> float:
     if job.lora is None or block.kind == "vision" or not adapts(job.lora, linear):
         return 0.0
     inputs, outputs = linear.shape(layout.tp)
@@ -114,7 +116,7 @@ def has_whole_backward(layout: Layout, kinds: Iterable[Recompute]) -> bool:
     return layout.schedule in SPLIT_BACKWARD and any(kind != "none" for kind in kinds)
 
 
-def held_by_embedding(job: Job, layout: Layout) -> Held:
+def held_by_embedding(job: Job, layout: Layout) -> LocalParams:
     model = job.model
     rows = math.ceil(model.vocabulary / layout.tp)
     return _end(
@@ -122,13 +124,13 @@ def held_by_embedding(job: Job, layout: Layout) -> Held:
     )
 
 
-def held_by_head(job: Job, layout: Layout) -> Held:
+def held_by_head(job: Job, layout: Layout) -> LocalParams:
     """A tied head is a copy, unless there is no pipeline."""
     model = job.model
     rows = 0 if model.tied and layout.pp == 1 else math.ceil(model.vocabulary / layout.tp)
     return _end(job, "head", rows * model.hidden, model.final_norm)
 
 
-def _end(job: Job, end: End, table: float, rest: float) -> Held:
+def _end(job: Job, end: End, table: float, rest: float) -> LocalParams:
     trained = table * job.trains(end) + rest * (not job.lora)
-    return Held(trained, job.width * (table + rest - trained))
+    return LocalParams(trained, job.width * (table + rest - trained))

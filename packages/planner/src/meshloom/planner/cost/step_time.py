@@ -10,7 +10,7 @@ from functools import cached_property, reduce
 from meshloom.planner.cost import sizes
 from meshloom.planner.cost.cluster import Cluster
 from meshloom.planner.cost.job import Job, Layout, Recompute, teacher_of
-from meshloom.planner.cost.module_time import Timer, Times
+from meshloom.planner.cost.module_time import ModuleTime, ModuleTimer
 from meshloom.planner.cost.rates import Rates, fitted_rates, larger
 from meshloom.planner.pipeline.schedules import Schedule, stage_cells
 from meshloom.planner.pipeline.simulator import Cell, Simulation, simulate
@@ -33,7 +33,7 @@ def schedule_of(layout: Layout, micro_batches: int) -> Schedule:
     return Schedule(layout.schedule, layout.pp, layout.interleave, micro_batches)
 
 
-class Step:
+class StepTimer:
     """The time of one optimizer step."""
 
     def __init__(
@@ -42,17 +42,17 @@ class Step:
         self.job, self.layout = job, layout
         self.rates = rates or fitted_rates(job.framework, cluster.name)._replace(**cluster.rates)
         self.batch = sizes.batch_of(job, layout)
-        self.timer = Timer(job, layout, cluster, self.rates, self.batch.tokens)
+        self.timer = ModuleTimer(job, layout, cluster, self.rates, self.batch.tokens)
         self.blocks = [self.timer.block(block) for block in job.model.blocks]
         self.stages = [
             stage_cells(layout.schedule, layout.pp, layout.interleave, stage)
             for stage in range(layout.pp)
         ]
         self.send = self.timer.send()
-        self.guidance = self._guidance(cluster)
+        self.extra_forward = self._extra_forward(cluster)
         """The pass that comes before a step's own, by cause, if the objective has one."""
 
-    def with_stages(self, layout: Layout) -> Step:
+    def with_stages(self, layout: Layout) -> StepTimer:
         """Return the step of a layout that differs only in `stages`, without pricing it again."""
         step = copy.copy(self)
         for name in ("contents", "cells", "simulation", "ending"):
@@ -65,7 +65,7 @@ class Step:
         return contents(self.job, self.layout)
 
     @cached_property
-    def first(self) -> Times:
+    def first(self) -> ModuleTime:
         """What comes before the decoder's layers: the embedding and any vision tower."""
         parts = [(1, self.timer.embedding())]
         if vision := self.job.model.vision:
@@ -73,15 +73,15 @@ class Step:
         return _total(parts)
 
     @cached_property
-    def last(self) -> Times:
+    def last(self) -> ModuleTime:
         return self.timer.head()
 
     @cached_property
-    def cells(self) -> list[Times]:
+    def cells(self) -> list[ModuleTime]:
         blocked = self.timer.blocked()
         known = {
             content: _total(
-                [(1, Times(blocked, blocked))]
+                [(1, ModuleTime(blocked, blocked))]
                 + [(n, self.blocks[block][kind]) for (block, kind), n in Counter(content).items()]
             )
             for content in set(self.contents)
@@ -105,7 +105,7 @@ class Step:
     @property
     def outside(self) -> float:
         """The time before the step's own passes and after them."""
-        return sum(self.guidance.values()) + sum(self.ending)
+        return sum(self.extra_forward.values()) + sum(self.ending)
 
     def forward_time(self) -> float:
         """A pass over the step's micro-batches without gradients, on equal stages."""
@@ -138,7 +138,7 @@ class Step:
     def time_by_cause(self) -> dict[str, float]:
         """Simulate the step. The parts add up to its time."""
         repeats = self.batch.micro_batches / self.layout.pp
-        busy = Times(*(repeats * x for x in _total((1, cell) for cell in self.cells)))
+        busy = ModuleTime(*(repeats * x for x in _total((1, cell) for cell in self.cells)))
         bubble = dict.fromkeys(("schedule", "imbalance", "communication"), 0.0)
         if self.layout.pp > 1:
             bubble, stages = dict(self.simulation.breakdown), self._busy()
@@ -158,12 +158,12 @@ class Step:
             "pipeline bubble": bubble["schedule"],
             "stage imbalance": bubble["imbalance"],
             "optimizer": self.ending[1],
-            **self.guidance,
+            **self.extra_forward,
         }
 
-    def _guidance(self, cluster: Cluster) -> dict[str, float]:
+    def _extra_forward(self, cluster: Cluster) -> dict[str, float]:
         if teacher := teacher_of(self.job, self.layout):
-            return {"teacher": Step(*teacher, cluster, self.rates).forward_time()}
+            return {"teacher": StepTimer(*teacher, cluster, self.rates).forward_time()}
         lora = self.job.lora
         in_each_step = self.job.reference and lora and lora.switches_off
         return {"reference": self.forward_time()} if in_each_step else {}
@@ -172,7 +172,7 @@ class Step:
         """Each stage's time per micro-batch."""
         return [sum(sum(self.cells[c][:2]) for c in cells) for cells in self.stages]
 
-    def _ends(self, cells: list[int]) -> Iterable[tuple[int, sizes.Held]]:
+    def _ends(self, cells: list[int]) -> Iterable[tuple[int, sizes.LocalParams]]:
         job, layout = self.job, self.layout
         if 0 in cells:
             yield 1, sizes.held_by_embedding(job, layout)
@@ -182,5 +182,5 @@ class Step:
             yield 1, sizes.held_by_head(job, layout)
 
 
-def _total(parts: Iterable[tuple[int, Times]]) -> Times:
-    return Times(*map(sum, zip(*([n * x for x in times] for n, times in parts), strict=True)))
+def _total(parts: Iterable[tuple[int, ModuleTime]]) -> ModuleTime:
+    return ModuleTime(*map(sum, zip(*([n * x for x in times] for n, times in parts), strict=True)))

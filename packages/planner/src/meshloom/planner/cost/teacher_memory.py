@@ -4,7 +4,13 @@ from __future__ import annotations
 
 from meshloom.planner.cost.cluster import Cluster
 from meshloom.planner.cost.job import Job, Layout
-from meshloom.planner.cost.module_memory import ACTIVATIONS, NOTHING, TEMPORARY, Parts, largest
+from meshloom.planner.cost.module_memory import (
+    ACTIVATIONS,
+    NOTHING,
+    TEMPORARY,
+    ModuleSizer,
+    largest,
+)
 from meshloom.planner.cost.step_time import contents
 from meshloom.planner.pipeline.graph import Floats
 
@@ -13,7 +19,7 @@ class TeacherMemory:
     """Takes the job and the layout that `teacher_of` returns."""
 
     def __init__(self, job: Job, layout: Layout, cluster: Cluster) -> None:
-        self._parts, self._cells = Parts(job, layout, cluster), contents(job, layout)
+        self._parts, self._cells = ModuleSizer(job, layout, cluster), contents(job, layout)
 
     def on(self, numbers: list[int]) -> tuple[Floats, Floats]:
         """For the stage with these cells: what it holds all the time, and what its pass adds."""
@@ -22,9 +28,16 @@ class TeacherMemory:
         runs = [(layers.count(index), parts.block(index, "none")) for index in set(layers)]
         runs += [*(parts.first if 0 in numbers else ()), (last in numbers, parts.last)]
         received = sum(number > 0 for number in numbers) * parts.activations.message
-        each = received * TEMPORARY + (last in numbers) * parts.activations.lesson() * ACTIVATIONS
+        each = (
+            received * TEMPORARY
+            + (last in numbers) * parts.activations.teacher_output() * ACTIVATIONS
+        )
         held = sum((n * part.fixed for n, part in runs), NOTHING) + parts.micro_batches * each
         # A pipeline holds on to what it has sent until its pass ends.
         sent = sum(number < last for number in numbers) * parts.activations.message
-        passing = max(map(parts.passing, set(layers)), default=0) + parts.micro_batches * sent
-        return held, largest(passing * TEMPORARY, parts.opening(0 in numbers, last in numbers))
+        no_grad_peak = (
+            max(map(parts.no_grad_peak, set(layers)), default=0) + parts.micro_batches * sent
+        )
+        return held, largest(
+            no_grad_peak * TEMPORARY, parts.root_gather(0 in numbers, last in numbers)
+        )

@@ -11,7 +11,7 @@ from typing import Any
 
 from meshloom.planner.cost.cluster import GIB, Cluster
 from meshloom.planner.cost.estimate import Estimate, estimate
-from meshloom.planner.cost.job import Job, Layout, refusal
+from meshloom.planner.cost.job import Job, Layout, why_invalid
 from meshloom.planner.errors import PlanError
 from meshloom.planner.searching import screen, space
 from meshloom.planner.searching.remedies import explain_shortfall
@@ -29,7 +29,7 @@ _Mesh = tuple[int, int, int, int]
 
 
 @dataclass(frozen=True)
-class Loser:
+class RejectedLayouts:
     """Layouts that lost for one reason, and the nearest miss among them."""
 
     reason: str
@@ -42,7 +42,7 @@ class Ranking:
     """The best layouts, fastest first and each with another tp, cp, pp or ep; and the rest."""
 
     best: list[Estimate]
-    losers: list[Loser]
+    losers: list[RejectedLayouts]
     considered: int
 
 
@@ -55,8 +55,8 @@ def search(
     """
     if top < 1:
         raise PlanError(f"At least one layout must be asked for, not {top}.")
-    run = _Run(job, cluster, space.read_pins(pins or {}), top + _SPARE_FINALISTS)
-    run.sift()
+    run = _LayoutSearch(job, cluster, space.read_pins(pins or {}), top + _SPARE_FINALISTS)
+    run.screen_layouts()
     results = sorted(run.finalists(), key=lambda result: result.step_time)
     if not results:
         raise PlanError(run.failure())
@@ -70,20 +70,22 @@ def why_slower(result: Estimate, best: Estimate) -> str:
 
 
 @dataclass
-class _Run:
+class _LayoutSearch:
     job: Job
     cluster: Cluster
     pins: space.Pins
     keep: int
     refused: Counter[str] = field(default_factory=Counter)
     too_large: list[tuple[float, Layout]] = field(default_factory=list)
-    fitting: dict[_Mesh, list[screen.Rough]] = field(default_factory=lambda: defaultdict(list))
+    fitting: dict[_Mesh, list[screen.RoughEstimate]] = field(
+        default_factory=lambda: defaultdict(list)
+    )
     skipped: int = 0
     """Layouts that are slower than `keep` others that fit, and were not simulated."""
 
-    def sift(self) -> None:
+    def screen_layouts(self) -> None:
         fastest: dict[_Mesh, float] = {}
-        for bound, layout in sorted(self._hopefuls(), key=lambda pair: pair[0]):
+        for bound, layout in sorted(self._candidates(), key=lambda pair: pair[0]):
             leaders = heapq.nsmallest(self.keep, fastest.values())
             last = leaders[-1] if len(leaders) == self.keep else math.inf
             bar = min(last, fastest.get(_mesh(layout), math.inf))
@@ -105,18 +107,20 @@ class _Run:
         results = [[x for x in map(self._finish, group) if x.fits] for group in groups]
         return [min(group, key=lambda result: result.step_time) for group in results if group]
 
-    def losers(self, best: Estimate, runners_up: list[Estimate]) -> list[Loser]:
-        losers = [Loser(reason, count, "") for reason, count in self.refused.most_common()]
+    def losers(self, best: Estimate, runners_up: list[Estimate]) -> list[RejectedLayouts]:
+        losers = [
+            RejectedLayouts(reason, count, "") for reason, count in self.refused.most_common()
+        ]
         if self.too_large:
             size, layout = min(self.too_large, key=lambda pair: pair[0])
             example = f"{layout} needs at least {size / GIB:.1f} GiB"
-            losers.insert(0, Loser("too little memory", len(self.too_large), example))
+            losers.insert(0, RejectedLayouts("too little memory", len(self.too_large), example))
         if slower := len(runners_up) + self.skipped:
             example = ""
             for result in runners_up[:1]:
                 more = result.step_time / best.step_time - 1
                 example = f"{result.layout}, by {more:.1%}, mostly {why_slower(result, best)}"
-            losers.insert(0, Loser("slower", slower, example))
+            losers.insert(0, RejectedLayouts("slower", slower, example))
         return losers
 
     def failure(self) -> str:
@@ -129,28 +133,28 @@ class _Run:
             f"{'; '.join(reasons)}. Change a pinned size, or the number of devices."
         )
 
-    def _hopefuls(self) -> list[tuple[float, Layout]]:
-        job, hopefuls = self.job, []
+    def _candidates(self) -> list[tuple[float, Layout]]:
+        job, candidates = self.job, []
         for mesh in space.meshes(job, self.cluster, self.pins):
             first = next(space.schedules(job, mesh, self.pins), None)
             if first is None:
                 self.refused["the schedule's cells do not go with the layers or the stages"] += 1
-            elif reason := refusal(job, replace(first, stages=self.pins.stages)):
+            elif reason := why_invalid(job, replace(first, stages=self.pins.stages)):
                 self.refused[reason] += 1
-            elif (size := screen.states(job, mesh, self.cluster)) > self.cluster.usable_bytes:
+            elif (size := screen.state_bytes(job, mesh, self.cluster)) > self.cluster.usable_bytes:
                 self.too_large.append((size, mesh))
             else:
                 for tokens in space.micro_batch_sizes(job, mesh, self.pins):
                     layout = replace(mesh, micro_batch_tokens=tokens)
-                    hopefuls.append(
+                    candidates.append(
                         (screen.best_case(job, layout, self.cluster, self.pins), layout)
                     )
-        return hopefuls
+        return candidates
 
-    def _judge(self, layout: Layout, bar: float) -> list[screen.Rough]:
+    def _judge(self, layout: Layout, bar: float) -> list[screen.RoughEstimate]:
         found = []
         for scheduled in space.schedules(self.job, layout, self.pins):
-            rough = screen.judge(self.job, scheduled, self.cluster, self.pins, bar)
+            rough = screen.rough_estimate(self.job, scheduled, self.cluster, self.pins, bar)
             if not rough.memory:
                 self.skipped += 1
                 continue

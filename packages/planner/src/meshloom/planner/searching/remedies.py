@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from meshloom.planner.cost.cluster import GIB, MAX_DEVICES, Cluster
-from meshloom.planner.cost.job import Job, Lora, refusal
+from meshloom.planner.cost.job import Job, LoraSpec, why_invalid
 from meshloom.planner.searching import screen, space
 
 _LEAST_LENGTH = 128
@@ -50,8 +50,8 @@ def _changes(job: Job, cluster: Cluster, pins: space.Pins) -> Iterator[str]:
         if _fits(replace(job, seq_len=min(job.seq_len, length), longest=length), cluster, pins):
             yield f"set data.max_length={length // 2 if job.pairs else length}"
             break
-    quantised = replace(job, lora=replace(job.lora or Lora(), base_bits=4, quantises_all=True))
-    if job.lora is None and _fits(replace(job, lora=Lora()), cluster, pins):
+    quantised = replace(job, lora=replace(job.lora or LoraSpec(), base_bits=4, quantises_all=True))
+    if job.lora is None and _fits(replace(job, lora=LoraSpec()), cluster, pins):
         yield "train adapters, with lora.rank=16"
     elif _fits(quantised, cluster, pins):
         yield "train adapters on a quantised base, with lora.quantize=nf4"
@@ -72,13 +72,13 @@ def _sizes(job: Job, cluster: Cluster, pins: space.Pins, exact: bool) -> Iterato
     """Yield ever smaller needs. Unless `exact`, layouts that cannot fit are passed over."""
     meshes = space.meshes(job, cluster, pins)
     layouts = [x for mesh in meshes if (x := next(space.schedules(job, mesh, pins), None))]
-    usable = [x for x in layouts if not refusal(job, replace(x, stages=pins.stages))]
+    usable = [x for x in layouts if not why_invalid(job, replace(x, stages=pins.stages))]
     bar = float("inf") if exact else cluster.usable_bytes
     for floor, layout in sorted(
-        ((screen.states(job, x, cluster), x) for x in usable), key=lambda p: p[0]
+        ((screen.state_bytes(job, x, cluster), x) for x in usable), key=lambda p: p[0]
     ):
         if floor > bar:
             return
-        size = screen.judge(job, layout, cluster, pins).memory
+        size = screen.rough_estimate(job, layout, cluster, pins).memory
         bar = min(bar, size)
         yield size

@@ -6,15 +6,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from meshloom.planner.balancing.problem import KINDS, Counts, Layer, Option, Problem
+from meshloom.planner.balancing.problem import KINDS, BalancingProblem, Counts, Layer, Option
 from meshloom.planner.balancing.solver import proportional_sizes
-from meshloom.planner.balancing.tabu import Search
+from meshloom.planner.balancing.tabu import TabuSearch
 from meshloom.planner.cost.cluster import Cluster
 from meshloom.planner.cost.job import Job, Layout, Recompute
-from meshloom.planner.cost.memory import Memory
-from meshloom.planner.cost.module_memory import Part, Parts
-from meshloom.planner.cost.module_time import Times
-from meshloom.planner.cost.step_time import Step, schedule_of
+from meshloom.planner.cost.memory import PeakMemory
+from meshloom.planner.cost.module_memory import ModuleMemory, ModuleSizer
+from meshloom.planner.cost.module_time import ModuleTime
+from meshloom.planner.cost.step_time import StepTimer, schedule_of
 from meshloom.planner.pipeline.simulator import Cell
 
 _KIND: dict[Recompute, str] = {"full": "FULL", "selective": "SLCT", "none": "NONE"}
@@ -24,7 +24,7 @@ _OPERATIONS = 12_000
 """The balancer sees a step cut to about this size: more micro-batches only repeat its middle."""
 
 
-def cut_by_time(step: Step, recompute: Recompute) -> Layout:
+def cut_by_time(step: StepTimer, recompute: Recompute) -> Layout:
     """Return the step's layout with cells of about equal time, and one kind of recompute."""
     each = [sum(step.blocks[index][recompute][:2]) for index in step.job.model.layers]
     cells = step.layout.pp * step.layout.interleave
@@ -39,7 +39,7 @@ def balance_stages(
 
     The result needs the least memory found where nothing fits.
     """
-    step, parts = Step(job, layout, cluster), Parts(job, layout, cluster)
+    step, parts = StepTimer(job, layout, cluster), ModuleSizer(job, layout, cluster)
     problem = _problem(step, parts, cluster.usable_bytes, kinds)
     start = cut_by_time(step, kinds[-1])
     placement = problem.place(np.array([len(cell) for cell in start.cells(0)]))
@@ -50,20 +50,22 @@ def balance_stages(
     # plan, so it is reserved and the plan made again; after a few turns the reserve only grows.
     for turn in range(_TURNS):
         balanced, simulation = replace(layout, stages=_stages(counts)), problem.simulate(counts)
-        peaks = np.array([sum(x.values()) for x in Memory(job, balanced, cluster).stages()])
+        peaks = np.array([sum(x.values()) for x in PeakMemory(job, balanced, cluster).stages()])
         tried.append((max(0.0, peaks.max() - limit), simulation.step_time, balanced))
         missed = peaks - simulation.peak_memory + 1
         settled = turn > 2 or (missed > reserved - limit / 100).all()
         if turn and settled and (peaks.max() <= limit or (missed <= reserved).all()):
             break
         reserved = missed if turn < 2 else np.maximum(reserved, missed)
-        search = Search(replace(problem, reserved=tuple(reserved.tolist())), counts.sum(axis=1))
+        search = TabuSearch(replace(problem, reserved=tuple(reserved.tolist())), counts.sum(axis=1))
         search.run(_PATIENCE if layout.pp > 1 else 0)
         counts = search.counts()
     return min(tried, key=lambda plan: plan[:2])[2]
 
 
-def _problem(step: Step, parts: Parts, limit: float, kinds: tuple[Recompute, ...]) -> Problem:
+def _problem(
+    step: StepTimer, parts: ModuleSizer, limit: float, kinds: tuple[Recompute, ...]
+) -> BalancingProblem:
     layers = []
     for index, (block, times) in enumerate(zip(step.job.model.blocks, step.blocks, strict=True)):
         cells = {kind: _cell(times[kind], [(1, parts.block(index, kind))]) for kind in kinds}
@@ -77,10 +79,12 @@ def _problem(step: Step, parts: Parts, limit: float, kinds: tuple[Recompute, ...
         rounds = max(4, _OPERATIONS // (2 * stages**2 * step.layout.interleave))
         count = min(count, rounds * stages)
     head, tail = _cell(step.first, parts.first), _cell(step.last, [(1, parts.last)])
-    return Problem(schedule_of(step.layout, count), tuple(layers), head, tail, limit, step.send)
+    return BalancingProblem(
+        schedule_of(step.layout, count), tuple(layers), head, tail, limit, step.send
+    )
 
 
-def _cell(times: Times, parts: list[tuple[int, Part]]) -> Cell:
+def _cell(times: ModuleTime, parts: list[tuple[int, ModuleMemory]]) -> Cell:
     kept = sum(count * float(part.kept.sum()) for count, part in parts)
     fixed = sum(count * float((part.fixed + part.gradients).sum()) for count, part in parts)
     return Cell(*times[:4], kept, fixed)

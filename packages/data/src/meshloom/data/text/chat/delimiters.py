@@ -23,7 +23,7 @@ _BREAK, _FILLER = "\ufdd0", "\ufdd1"
 _BREAKS = re.compile(r"\ufdd0|\\ufdd0")  # The second is what `tojson(ensure_ascii=true)` writes.
 
 
-class Guard:
+class DelimiterEscaper:
     """Escapes `delimiters`, which are added tokens of `backend`."""
 
     def __init__(self, backend: Tokenizer, delimiters: Collection[str]) -> None:
@@ -56,11 +56,13 @@ class Guard:
             (start - removed[bisect_left(starts, start)], end - removed[bisect_left(starts, end)])
             for start, end in spans
         ]
-        return self._twin[0].encode(_BREAKS.sub("", text), add_special_tokens=False), moved
+        return self._alias_tokenizer[0].encode(
+            _BREAKS.sub("", text), add_special_tokens=False
+        ), moved
 
     def restore(self, encoding: Encoding) -> list[int]:
         """Return the real ids of what `encode` gave."""
-        ids, (_, real, forged) = encoding.ids, self._twin
+        ids, (_, real, forged) = encoding.ids, self._alias_tokenizer
         if not forged.isdisjoint(ids):
             raise RowError(
                 "a message has a turn delimiter that this tokenizer cannot encode as text; "
@@ -78,18 +80,18 @@ class Guard:
         return [self._break(item) for item in value] if isinstance(value, list) else value
 
     @cached_property
-    def _twin(self) -> tuple[Tokenizer, dict[int, int], set[int]]:
+    def _alias_tokenizer(self) -> tuple[Tokenizer, dict[int, int], set[int]]:
         """The copy, the real id of each of its added tokens, and the ids that it must not give."""
-        twin = Tokenizer.from_str(json.dumps(self._without_delimiters()))
+        aliased = Tokenizer.from_str(json.dumps(self._without_delimiters()))
         added = self._backend.get_added_tokens_decoder()
-        real, unknown = {}, getattr(twin.model, "unk_token", None)
+        real, unknown = {}, getattr(aliased.model, "unk_token", None)
         for number, token in added.items():
             name = self._aliases.get(token.content, token.content)
             flags = {"lstrip": token.lstrip, "rstrip": token.rstrip, "normalized": token.normalized}
-            twin.add_tokens([AddedToken(name, single_word=token.single_word, **flags)])
-            real[cast(int, twin.token_to_id(name))] = number
-        forged = {twin.token_to_id(name) for name in self._aliases if name != unknown}
-        return twin, real, {number for number in forged if number is not None}
+            aliased.add_tokens([AddedToken(name, single_word=token.single_word, **flags)])
+            real[cast(int, aliased.token_to_id(name))] = number
+        forged = {aliased.token_to_id(name) for name in self._aliases if name != unknown}
+        return aliased, real, {number for number in forged if number is not None}
 
     def _without_delimiters(self) -> dict[str, Any]:
         state: dict[str, Any] = json.loads(self._backend.to_str())

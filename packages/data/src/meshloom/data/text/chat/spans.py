@@ -15,7 +15,7 @@ _MAX_FRAMES = 1024
 
 
 @dataclass(slots=True)
-class Rendered:
+class RenderedChat:
     """A conversation as text."""
 
     text: str
@@ -50,27 +50,27 @@ class SpanFinder:
         self._frames: dict[tuple[str, ...], _Frame] = {}
         self._prompts: dict[tuple[str, bool], str] = {}
 
-    def __call__(self, messages: list[Message], tools: Tools = None) -> Rendered:
+    def __call__(self, messages: list[Message], tools: Tools = None) -> RenderedChat:
         """Render `messages` and return the text with the span of each reply."""
         rendered = self._find(messages, tools)
-        if not (handovers := self.template.handovers):
+        if not (next_turn_tokens := self.template.next_turn_tokens):
             return rendered
         # With nothing to close a reply, a served model stops by opening the next turn itself.
         text, spans = rendered.text, dict(rendered.spans)
         for index, (start, end) in spans.items():
-            token = handovers["tool_calls" in messages[index]]
+            token = next_turn_tokens["tool_calls" in messages[index]]
             text += token * (end == len(text))
             spans[index] = (start, end + len(token) * text.startswith(token, end))
-        return Rendered(text, spans, rendered.omits)
+        return RenderedChat(text, spans, rendered.omits)
 
-    def _find(self, messages: list[Message], tools: Tools) -> Rendered:
+    def _find(self, messages: list[Message], tools: Tools) -> RenderedChat:
         text = self.template.render(messages, tools)
         roles = tuple([message["role"] for message in messages])
         contents = [message["content"] for message in messages]
         plain = not tools and sum(map(len, messages)) == 2 * len(messages)
         # Most rows differ from an earlier one only in their contents, which saves a rendering.
         if plain and (frame := self._frames.get(roles)) and (spans := frame.fit(contents, text)):
-            return Rendered(text, spans)
+            return RenderedChat(text, spans)
         marked = MarkedChat(self.template, messages, tools, text)
         found = {
             index: self._span(index, messages, marked, text, bool(tools))
@@ -81,7 +81,7 @@ class SpanFinder:
         if plain and len(self._frames) < _MAX_FRAMES:
             self._remember(roles, contents, marked.anchors, text, spans)
         written = (text[slice(*spans.get(index, (0, 0)))] for index in range(len(messages)))
-        return Rendered(text, spans, any(map(_omits, messages, marked.anchors, written)))
+        return RenderedChat(text, spans, any(map(_omits, messages, marked.anchors, written)))
 
     def _span(
         self, index: int, messages: list[Message], marked: MarkedChat, text: str, tools: bool
@@ -112,8 +112,8 @@ class SpanFinder:
         if not prompt or not text.startswith(prompt, previous):
             prompt = self._prompts[key] = marked.prompt(index)
         start = previous + self.template.shared(prompt, text, previous)
-        if text.startswith(self.template.scaffold, start, first):
-            start += len(self.template.scaffold)
+        if text.startswith(self.template.reply_prefix, start, first):
+            start += len(self.template.reply_prefix)
         return min(start, first) if prompt else first
 
     def _end(self, index: int, message: Message, marked: MarkedChat, text: str, last: int) -> int:

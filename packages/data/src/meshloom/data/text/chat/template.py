@@ -68,7 +68,7 @@ class ChatTemplate:
         self._atom = re.compile(rf"{self._delimiter.pattern}|\w+|.", re.DOTALL)
         before = _between(final, _ASK, _REPLY)
         prompt = _between(self._probe([_USER], prompt=True), _ASK)
-        self.scaffold = before[self.shared(prompt, before) :]
+        self.reply_prefix = before[self.shared(prompt, before) :]
         """What lies between the generation prompt and a plain reply, such as empty reasoning."""
         at_end, before_user = _between(final, _REPLY), _between(chat, _REPLY, _NEXT)
         self.closings = self._closings(at_end, before_user, prompt)
@@ -76,7 +76,7 @@ class ChatTemplate:
         call = _between(self._probe([_USER, _CALL]), _VALUE)
         self.calls_close_alike = any(closing in call for closing in self.closings)
         """Whether a turn with tool calls ends with one of `closings` too."""
-        self.handovers = None if self.closings else self._handovers(before_user, call)
+        self.next_turn_tokens = None if self.closings else self._next_turn_tokens(before_user, call)
         """Where nothing closes a reply: the tokens that open the user's and the tool's turn."""
         self.end_markers = self._end_markers(call)
         """The texts after which a served model should stop."""
@@ -145,7 +145,7 @@ class ChatTemplate:
             del message["content"]
         return message
 
-    def _handovers(self, before_user: str, call: str) -> tuple[str, str] | None:
+    def _next_turn_tokens(self, before_user: str, call: str) -> tuple[str, str] | None:
         result = _between(self._probe([_USER, _CALL, _RESULT]), _VALUE, _NEXT)
         user = self._delimiter.match(before_user)
         tool = self._delimiter.match(result.removeprefix(call)) or user
@@ -153,7 +153,7 @@ class ChatTemplate:
 
     def _end_markers(self, call: str) -> list[str]:
         if not self.closings:
-            return list(self.handovers or ())
+            return list(self.next_turn_tokens or ())
         thoughts = dict.fromkeys(REASONING_KEYS, _VALUE)
         inside = _between(self._probe([_USER, {**_ASSISTANT, **thoughts}]), _VALUE, _REPLY)
         markers = [closing for closing in self.closings if closing not in inside]

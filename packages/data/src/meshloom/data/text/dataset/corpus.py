@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from meshloom.data.errors import DamagedError, DataError
+from meshloom.data.errors import CorruptDataError, DataError
 from meshloom.data.reading.reader import ShardReader
 from meshloom.data.text.rows import IGNORE
-from meshloom.data.text.schema import images as pictures
 from meshloom.data.text.schema.columns import UNUSED
+from meshloom.data.text.schema.images import unpack_images
 from meshloom.data.text.tokenize.examples import Kind
-from meshloom.data.text.tokenize.report import Report
+from meshloom.data.text.tokenize.report import RowReport
 from meshloom.data.text.tokenize.shards import METADATA_KEY, VERSION
 from meshloom.data.text.tokenize.tokenizer import TextTokenizer
 
@@ -43,7 +43,7 @@ class Corpus(ABC):
     reader: ShardReader
     kind: Kind
     names: list[str]
-    report: Report
+    report: RowReport
     digest: str
     """Depends on the examples alone."""
     longest_part: int
@@ -64,7 +64,7 @@ class Corpus(ABC):
         """Return the examples at these indices."""
 
 
-class Tokenized(Corpus):
+class TokenizedCorpus(Corpus):
     """A shard folder that `tokenize` wrote. `names` replaces the file names that it recorded."""
 
     def __init__(self, reader: ShardReader, names: list[str] | None = None) -> None:
@@ -73,7 +73,7 @@ class Tokenized(Corpus):
             raise DataError(f"{reader.url} was prepared by a newer meshloom. Upgrade meshloom.")
         self.reader, self.kind, self.digest = reader, facts["kind"], facts["digest"]
         self._is_cache = names is not None
-        self.names, self.report = names or facts["files"], Report(**facts["report"])
+        self.names, self.report = names or facts["files"], RowReport(**facts["report"])
         self.longest_part, self.largest_id = facts["longest_part"], facts["largest_id"]
         self.tokens, self.images = facts["tokens"], facts.get("images", 0)
         self.notes = [*self.report.notes(self.names), *self._column_note(), *facts["notes"]]
@@ -83,10 +83,10 @@ class Tokenized(Corpus):
     def take(self, indices: ArrayLike) -> list[TextExample]:
         try:
             return [self._example(sample) for sample in self.reader.read(indices)]
-        except DamagedError as error:
+        except CorruptDataError as error:
             if not self._is_cache:
                 raise
-            raise DamagedError(
+            raise CorruptDataError(
                 f"{error} It is only a cache: delete {self.reader.url} and start again."
             ) from None
 
@@ -101,7 +101,7 @@ class Tokenized(Corpus):
         if "documents" in sample:
             return _joined(ids, sample["documents"].tolist(), origin)
         extras: dict[str, Any] = {}
-        if images := pictures.unpack(sample, self.reader.url if self._is_cache else ""):
+        if images := unpack_images(sample, self.reader.url if self._is_cache else ""):
             extras["images"] = images
         if "rejected_labels" in sample:
             keys = ("input_ids", "labels")
@@ -109,7 +109,7 @@ class Tokenized(Corpus):
         return TextExample(ids, sample["labels"].astype(np.int64), origin, (), extras)
 
 
-class TokenBlocks(Corpus):
+class TokenBlockCorpus(Corpus):
     """Shards that hold one stream of token ids, read in place in blocks of `max_length`."""
 
     def __init__(
@@ -118,7 +118,7 @@ class TokenBlocks(Corpus):
         self.reader, self.kind, self.names = reader, "text", [reader.url]
         self._end_id = -1 if joined else tokenizer.end_id
         self.digest = f"{reader.fingerprint}/{length}/{self._end_id}"
-        self.report = Report(rows=len(reader))
+        self.report = RowReport(rows=len(reader))
         self.longest_part, self.largest_id = length, tokenizer.vocab_size - 1
         self.tokens = len(reader) * length
         self.notes = [

@@ -10,7 +10,7 @@ import xxhash
 
 from meshloom.data.text.dataset.corpus import TextExample
 from meshloom.data.text.dataset.load import TextData
-from meshloom.data.text.dataset.order import Epochs, Part
+from meshloom.data.text.dataset.order import ExampleOrder, Subset
 from meshloom.data.text.rows import IGNORE
 
 _BINS = 10
@@ -19,9 +19,9 @@ _PLACES = 5
 
 def inspect_data(data: TextData, show: int = 3) -> dict[str, Any]:
     """Return the counts, the statistics and the first `show` examples in file order, as JSON."""
-    in_file_order = Epochs(data.train.parts)
+    in_file_order = ExampleOrder(data.train.parts)
     train = _Scan.of(in_file_order)
-    first = Epochs([Part(part.corpus) for part in data.train.parts]).read(0, 0, show)
+    first = ExampleOrder([Subset(part.corpus) for part in data.train.parts]).read(0, 0, show)
     result = {
         **data.summary(),
         "label_tokens": train.label_tokens,
@@ -56,7 +56,7 @@ class _Scan:
         for example in examples:
             trained = example.labels != IGNORE
             prompt = example.input_ids[: trained.argmax()].tobytes()
-            seen = "".join(picture.digest for picture in example.extras.get("images", ())).encode()
+            seen = "".join(image.digest for image in example.extras.get("images", ())).encode()
             content = example.input_ids.tobytes() + seen
             if rejected := example.extras.get("rejected"):
                 content += rejected["input_ids"].tobytes()
@@ -82,7 +82,7 @@ def _lengths(lengths: np.ndarray[Any, Any]) -> dict[str, Any]:
     }
 
 
-def _duplicates(hashes: np.ndarray[Any, Any], examples: Epochs) -> dict[str, Any]:
+def _duplicates(hashes: np.ndarray[Any, Any], examples: ExampleOrder) -> dict[str, Any]:
     _, firsts, groups = np.unique(hashes, return_index=True, return_inverse=True)
     repeats = np.flatnonzero(firsts[groups] != np.arange(len(hashes)))
     places = [
@@ -92,7 +92,7 @@ def _duplicates(hashes: np.ndarray[Any, Any], examples: Epochs) -> dict[str, Any
     return {"count": len(repeats), "first": places}
 
 
-def _origin(examples: Epochs, index: int) -> str:
+def _origin(examples: ExampleOrder, index: int) -> str:
     return examples.read(0, index, index + 1)[0].origin
 
 

@@ -7,17 +7,17 @@ from typing import Any
 from meshloom.data.errors import DataError, OptionError
 from meshloom.data.reading.detect import is_dataset
 from meshloom.data.reading.reader import ShardReader
-from meshloom.data.storage.paths import kind_of
+from meshloom.data.storage.paths import path_kind
 from meshloom.data.storage.store import Location
-from meshloom.data.text.dataset.corpus import Corpus, TokenBlocks, Tokenized
-from meshloom.data.text.dataset.order import Epochs, Part, split
+from meshloom.data.text.dataset.corpus import Corpus, TokenBlockCorpus, TokenizedCorpus
+from meshloom.data.text.dataset.order import ExampleOrder, Subset, split
 from meshloom.data.text.options import TextOptions, as_json
-from meshloom.data.text.readers.files import Split, locate
+from meshloom.data.text.readers.files import Split, find_data_files
 from meshloom.data.text.readers.formats import format_of_name
-from meshloom.data.text.tokenize.cache import cached
-from meshloom.data.text.tokenize.examples import Encoder
-from meshloom.data.text.tokenize.report import Report
-from meshloom.data.text.tokenize.shards import METADATA_KEY, Input, name_of, tokenize
+from meshloom.data.text.tokenize.cache import cached_examples
+from meshloom.data.text.tokenize.examples import RowEncoder
+from meshloom.data.text.tokenize.report import RowReport
+from meshloom.data.text.tokenize.shards import METADATA_KEY, Input, name_of, write_examples
 from meshloom.data.text.tokenize.tokenizer import TextTokenizer
 from meshloom.data.writing.writer import ShardWriter
 
@@ -37,8 +37,8 @@ class TextSource:
 class TextData:
     """What `load_data` returns."""
 
-    train: Epochs
-    eval: Epochs | None
+    train: ExampleOrder
+    eval: ExampleOrder | None
     notes: list[str]
     """What the user must know: rows that were dropped or cut, and what was assumed."""
 
@@ -83,14 +83,14 @@ def load_data(
         wanted += [(source, _inputs(source, "eval", notes)) for source in eval]
     corpora = [_open(source, inputs, tokenizer, workers, progress) for source, inputs in wanted]
     notes += [note for corpus in corpora for note in corpus.notes]
-    parts = [Part(corpus) for corpus in corpora]
+    parts = [Subset(corpus) for corpus in corpora]
     trained, held = parts[: len(train)], parts[len(train) :]
     if isinstance(eval, float):
         pairs = [split(corpus, eval, split_seed) for corpus in corpora]
         trained, held = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
     weights = _weights(train, sum(map(len, trained)), batch_size)
-    ordered = Epochs(trained, weights, seed, shuffle)
-    return TextData(ordered, Epochs(held) if held else None, list(dict.fromkeys(notes)))
+    ordered = ExampleOrder(trained, weights, seed, shuffle)
+    return TextData(ordered, ExampleOrder(held) if held else None, list(dict.fromkeys(notes)))
 
 
 def prepare(
@@ -112,9 +112,9 @@ def prepare(
         raise DataError(f"{output} holds a data set. Name another folder, or pass --overwrite.")
     mode = "overwrite" if overwrite else None
     with ShardWriter(output, compression=compression, mode=mode) as writer:
-        encoder = Encoder(tokenizer, source.options)
-        tokenize(inputs, encoder, writer, workers, progress, embed_images=True)
-    corpus = Tokenized(ShardReader(output))
+        encoder = RowEncoder(tokenizer, source.options)
+        write_examples(inputs, encoder, writer, workers, progress, embed_images=True)
+    corpus = TokenizedCorpus(ShardReader(output))
     corpus.notes[:0] = notes
     return corpus
 
@@ -135,7 +135,7 @@ def _weights(sources: Sequence[TextSource], size: int, batch_size: int) -> dict[
 def _inputs(source: TextSource, split: Split, notes: list[str]) -> Sequence[Input]:
     if _is_shard_folder(source.location):
         return [ShardReader(source.location)]
-    return locate(source.location, split, notes)
+    return find_data_files(source.location, split, notes)
 
 
 def _as_blocks(reader: ShardReader, length: int) -> ShardReader | None:
@@ -153,7 +153,7 @@ def _as_blocks(reader: ShardReader, length: int) -> ShardReader | None:
 
 def _is_shard_folder(location: str) -> bool:
     if "://" not in location:
-        return kind_of(location) == "folder" and is_dataset(location)
+        return path_kind(location) == "folder" and is_dataset(location)
     if location.startswith("hf://") or "*" in location or format_of_name(location):
         return False
     return is_dataset(location)
@@ -168,18 +168,20 @@ def _open(
 ) -> Corpus:
     first, options = inputs[0], source.options
     if isinstance(first, ShardReader) and METADATA_KEY in first.metadata:
-        return _checked(Tokenized(first), tokenizer, options)
+        return _checked(TokenizedCorpus(first), tokenizer, options)
     if (
         isinstance(first, ShardReader)
         and not options.pairs
         and (blocks := _as_blocks(first, options.max_length))
     ):
-        return TokenBlocks(blocks, tokenizer, options.max_length, options.attend_across_documents)
-    reader = cached(inputs, Encoder(tokenizer, options), workers, progress)
-    return Tokenized(reader, [name_of(item) for item in inputs])
+        return TokenBlockCorpus(
+            blocks, tokenizer, options.max_length, options.attend_across_documents
+        )
+    reader = cached_examples(inputs, RowEncoder(tokenizer, options), workers, progress)
+    return TokenizedCorpus(reader, [name_of(item) for item in inputs])
 
 
-def _checked(corpus: Tokenized, tokenizer: TextTokenizer, options: TextOptions) -> Corpus:
+def _checked(corpus: TokenizedCorpus, tokenizer: TextTokenizer, options: TextOptions) -> Corpus:
     """Refuse a prepared folder that does not suit the run."""
     facts, url = corpus.facts, corpus.reader.url
     if facts["vocabulary"] != tokenizer.vocabulary_digest:
@@ -218,7 +220,7 @@ def _checked(corpus: Tokenized, tokenizer: TextTokenizer, options: TextOptions) 
 
 
 def _summary(corpora: Sequence[Corpus]) -> dict[str, Any]:
-    total, names = Report(), list[str]()
+    total, names = RowReport(), list[str]()
     for corpus in corpora:
         total.add(corpus.report, first_file=len(names))
         names += corpus.names

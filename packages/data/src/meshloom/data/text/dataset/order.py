@@ -9,14 +9,14 @@ from numpy.typing import NDArray
 
 from meshloom.data.errors import DataError
 from meshloom.data.order.mixture import Mixture
-from meshloom.data.order.shuffle import Order, boundaries, run_of
+from meshloom.data.order.shuffle import ShuffleOrder, boundaries, run_of
 from meshloom.data.text.dataset.corpus import Corpus, TextExample
 
 Indices = NDArray[np.int64]
 _SCAN_EXAMPLES = 512
 
 
-class Part:
+class Subset:
     """A corpus, or with `held_out` (sorted indices) either those examples or all the others."""
 
     def __init__(self, corpus: Corpus, held_out: Indices | None = None, rest: bool = True) -> None:
@@ -44,7 +44,7 @@ class Part:
         return self.shard_rows[self.shard_rows > 0].tolist(), window
 
 
-def split(corpus: Corpus, fraction: float, seed: int) -> tuple[Part, Part]:
+def split(corpus: Corpus, fraction: float, seed: int) -> tuple[Subset, Subset]:
     """Return the parts to train and to evaluate on. Each has at least one example."""
     if len(corpus) < 2:
         raise DataError(
@@ -53,11 +53,11 @@ def split(corpus: Corpus, fraction: float, seed: int) -> tuple[Part, Part]:
         )
     count = min(max(1, round(len(corpus) * fraction)), len(corpus) - 1)
     # Another epoch than any run's, or the held-out rows would be those that a run sees first.
-    held = np.sort(Order(len(corpus), seed).indices(2**40, np.arange(count)))
-    return Part(corpus, held), Part(corpus, held, rest=False)
+    held = np.sort(ShuffleOrder(len(corpus), seed).indices(2**40, np.arange(count)))
+    return Subset(corpus, held), Subset(corpus, held, rest=False)
 
 
-class Epochs:
+class ExampleOrder:
     """Examples in an order that is a function of the seed, the epoch and the position.
 
     Without `weights`, an epoch has each example once. With them it is as long, but each source has
@@ -67,7 +67,7 @@ class Epochs:
 
     def __init__(
         self,
-        parts: Sequence[Part],
+        parts: Sequence[Subset],
         weights: Mapping[int, Sequence[float]] | None = None,
         seed: int = 0,
         shuffle: bool = False,
@@ -78,7 +78,7 @@ class Epochs:
         self._seed, self._shuffle, self._starts = seed, shuffle, boundaries(self._sizes)
         layouts = [part.shuffled_as() if shuffle else ([len(part)], None) for part in parts]
         self._orders = [
-            Order(sizes, seed + (number << 32), shuffle, window)
+            ShuffleOrder(sizes, seed + (number << 32), shuffle, window)
             for number, (sizes, window) in enumerate(layouts)
         ]
         self._mixtures: dict[int, Mixture] = {}

@@ -8,7 +8,7 @@ from typing import Any
 
 from meshloom.data.errors import DataError
 from meshloom.data.text.limits import MAX_ROW_CHARS, ROW_TOO_LARGE
-from meshloom.data.text.readers.streams import Source, lines
+from meshloom.data.text.readers.streams import FileStream, lines
 from meshloom.data.text.readers.table import SAMPLE_ROWS, Cells, find_header, table_rows, width
 from meshloom.data.text.rows import Row, RowError
 
@@ -16,7 +16,7 @@ _SAMPLE_CHARS = 2**20
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*\n', re.IGNORECASE)
 
 
-def read_delimited(source: Source, usual: str) -> Iterator[Row]:
+def read_delimited(source: FileStream, usual: str) -> Iterator[Row]:
     """Yield the rows. `usual` is the separator that the file's name suggests."""
     csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW_CHARS))
     sample = source.text().read(_SAMPLE_CHARS)
@@ -31,7 +31,7 @@ def read_delimited(source: Source, usual: str) -> Iterator[Row]:
     return table_rows(islice(_cells(source, dialect), bool(hint), None), source)
 
 
-def _fit(sample: list[str], separator: str, source: Source) -> tuple[Any, dict[str, Any]]:
+def _fit(sample: list[str], separator: str, source: FileStream) -> tuple[Any, dict[str, Any]]:
     """Return how well `separator` makes a table of the sample, and the dialect to read with."""
     reader = csv.reader(sample, delimiter=separator)
     rows = list(islice(filter(width, reader), SAMPLE_ROWS)) or [[""]]
@@ -44,7 +44,7 @@ def _fit(sample: list[str], separator: str, source: Source) -> tuple[Any, dict[s
     return score, {"delimiter": separator, "skipinitialspace": padded}
 
 
-def _quotes_are_syntax(source: Source, dialect: dict[str, Any]) -> bool:
+def _quotes_are_syntax(source: FileStream, dialect: dict[str, Any]) -> bool:
     """Spreadsheets quote a TSV's cells as in CSV; scripts write quotes as they are."""
     if all(not isinstance(cells, RowError) for _, cells in _cells(source, dialect)):
         return True
@@ -52,7 +52,7 @@ def _quotes_are_syntax(source: Source, dialect: dict[str, Any]) -> bool:
     return False
 
 
-def _cells(source: Source, dialect: dict[str, Any]) -> Iterator[Cells]:
+def _cells(source: FileStream, dialect: dict[str, Any]) -> Iterator[Cells]:
     start, size = 1, 0
 
     def limited(every: Iterable[str | None]) -> Iterator[str]:

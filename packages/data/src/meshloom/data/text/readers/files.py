@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import Literal
 
 from meshloom.data.errors import DataError
-from meshloom.data.storage.paths import expand, kind_of
+from meshloom.data.storage.paths import expand_user, path_kind
 from meshloom.data.storage.store import files_under
 from meshloom.data.text.readers.formats import format_of_name
 
@@ -31,7 +31,7 @@ _SPLITS = {
 
 
 @dataclass(frozen=True)
-class File:
+class DataFile:
     """A file that can be read here."""
 
     name: str
@@ -39,7 +39,7 @@ class File:
     path: Path
 
 
-def locate(location: str, split: Split, notes: list[str]) -> list[File]:
+def find_data_files(location: str, split: Split, notes: list[str]) -> list[DataFile]:
     """Return the files of `location`, in order. Files that are passed over go into `notes`."""
     if location.startswith("hf://"):
         from meshloom.data.text.readers.hub import hub_files
@@ -47,19 +47,19 @@ def locate(location: str, split: Split, notes: list[str]) -> list[File]:
         return hub_files(location, split, notes)
     if "://" in location:
         return _remote(location, split, notes)
-    path = expand(location)
-    if kind_of(path) == "file":
-        return [File(location, path)]
-    if kind_of(path) == "folder":
-        chosen = choose(location, files_under(path), split, notes)
-        return [File(str(Path(location, name)), path / name) for name in chosen]
+    path = expand_user(location)
+    if path_kind(path) == "file":
+        return [DataFile(location, path)]
+    if path_kind(path) == "folder":
+        chosen = files_of_split(location, files_under(path), split, notes)
+        return [DataFile(str(Path(location, name)), path / name) for name in chosen]
     matches = glob.glob(str(path), recursive=True)  # noqa: PTH207 (the pattern may be absolute)
-    if files := [File(name, Path(name)) for name in sorted(matches) if Path(name).is_file()]:
+    if files := [DataFile(name, Path(name)) for name in sorted(matches) if Path(name).is_file()]:
         return files
     raise DataError(_why_missing(location, path, split))
 
 
-def choose(folder: str, names: Sequence[str], split: Split, notes: list[str]) -> list[str]:
+def files_of_split(folder: str, names: Sequence[str], split: Split, notes: list[str]) -> list[str]:
     """Return which of a folder's files hold the data of `split`."""
     visible = sorted(name for name in names if not _NOT_DATA.search(name))
     # Spark and others keep unfinished work under names that start with an underscore.
@@ -87,7 +87,7 @@ def choose(folder: str, names: Sequence[str], split: Split, notes: list[str]) ->
     return data
 
 
-def _remote(url: str, split: Split, notes: list[str]) -> list[File]:
+def _remote(url: str, split: Split, notes: list[str]) -> list[DataFile]:
     from meshloom.data.storage.files import fetch_file, list_files
 
     urls = list_files(url)
@@ -95,14 +95,14 @@ def _remote(url: str, split: Split, notes: list[str]) -> list[File]:
         raise DataError(f"data.{split} is {url}, where there are no files. Check the address.")
     folder = url.rstrip("/") + "/"
     if not _WILDCARD.search(url) and all(name.startswith(folder) for name in urls):
-        names = choose(url, [name.removeprefix(folder) for name in urls], split, notes)
+        names = files_of_split(url, [name.removeprefix(folder) for name in urls], split, notes)
         urls = [folder + name for name in names]
-    return [File(name, fetch_file(name)) for name in urls]
+    return [DataFile(name, fetch_file(name)) for name in urls]
 
 
 def _why_missing(location: str, path: Path, split: Split) -> str:
     start = f"data.{split} is {location[:300]!r}, which"
-    if kind_of(path):
+    if path_kind(path):
         return f"{start} is a pipe or a device. Save its content as a file."
     if _WILDCARD.search(location):
         return f"{start} matches no file. Check the pattern; it starts from {Path.cwd()}."

@@ -16,7 +16,7 @@ from meshloom.data.text.readers.columnar import read_arrow, read_parquet
 from meshloom.data.text.readers.csv_rows import read_delimited
 from meshloom.data.text.readers.json_rows import read_json
 from meshloom.data.text.readers.plain_text import read_plain
-from meshloom.data.text.readers.streams import Source
+from meshloom.data.text.readers.streams import FileStream
 from meshloom.data.text.readers.workbook import read_workbook
 from meshloom.data.text.rows import Row
 from meshloom.data.text.schema.columns import is_header
@@ -53,7 +53,7 @@ def format_of_name(name: str) -> Format | None:
     return next((kind for kind, suffixes in _SUFFIXES.items() if suffix in suffixes), None)
 
 
-def read_rows(source: Source) -> Iterator[Row]:
+def read_rows(source: FileStream) -> Iterator[Row]:
     """Yield the rows of a file of any supported kind."""
     try:
         kind = _format(source)
@@ -69,7 +69,7 @@ def read_rows(source: Source) -> Iterator[Row]:
         source.close()
 
 
-def _format(source: Source) -> Format:
+def _format(source: FileStream) -> Format:
     head = source.binary().read(512)
     for kind, magic in _MAGIC.items():
         if head.startswith(magic):
@@ -92,7 +92,7 @@ def _format(source: Source) -> Format:
     )
 
 
-def _refuse_rows_as_text(source: Source) -> None:
+def _refuse_rows_as_text(source: FileStream) -> None:
     """Excel saves its "Unicode text" tables as .txt, and people do the same with JSON Lines."""
     first = source.text().readline(2**16).strip()
     cells = first.split("\t")
@@ -108,7 +108,7 @@ def _refuse_rows_as_text(source: Source) -> None:
     )
 
 
-def _read_binary(source: Source, kind: Format) -> Iterator[Row]:
+def _read_binary(source: FileStream, kind: Format) -> Iterator[Row]:
     with _seekable(source) as path:
         try:
             if kind == "xlsx":
@@ -122,7 +122,7 @@ def _read_binary(source: Source, kind: Format) -> Iterator[Row]:
 
 
 @contextmanager
-def _seekable(source: Source) -> Iterator[Path]:
+def _seekable(source: FileStream) -> Iterator[Path]:
     if not source.compressed:
         yield source.path
         return
@@ -133,7 +133,7 @@ def _seekable(source: Source) -> Iterator[Path]:
         yield path
 
 
-def _damaged(source: Source, error: Exception) -> DataError:
+def _damaged(source: FileStream, error: Exception) -> DataError:
     cause = " ".join(str(error).split())[:200].rstrip(".")
     return DataError(
         f"Cannot read {source.name}: {cause}. It may be damaged or cut short: get it again."

@@ -9,7 +9,7 @@ import huggingface_hub
 from huggingface_hub.errors import HfHubHTTPError
 
 from meshloom.data.errors import DataError
-from meshloom.data.text.readers.files import File, Split, choose
+from meshloom.data.text.readers.files import DataFile, Split, files_of_split
 
 _URL = re.compile(
     r"hf://(?P<datasets>datasets/)?+(?P<repo>[\w.-]+/[\w.-]+)"
@@ -18,7 +18,7 @@ _URL = re.compile(
 _FORM = "hf://datasets/OWNER/NAME, optionally followed by @REVISION and /PATH"
 
 
-def hub_files(url: str, split: Split, notes: list[str]) -> list[File]:
+def hub_files(url: str, split: Split, notes: list[str]) -> list[DataFile]:
     """Download the files that `url` means into the Hub client's cache."""
     match = _URL.fullmatch(url)
     if not match:
@@ -28,9 +28,9 @@ def hub_files(url: str, split: Split, notes: list[str]) -> list[File]:
     path = (match["path"] or "").strip("/")
     root = url[: match.start("path") - 1] if match["path"] is not None else url
 
-    def download(name: str) -> File:
+    def download(name: str) -> DataFile:
         local = huggingface_hub.hf_hub_download(repo, name, repo_type=kind, revision=revision)
-        return File(f"{root}/{name}", Path(local))
+        return DataFile(f"{root}/{name}", Path(local))
 
     try:
         return [download(n) for n in _select(url, path, _list(repo, kind, revision), split, notes)]
@@ -67,7 +67,7 @@ def _select(url: str, path: str, names: list[str], split: Split, notes: list[str
     inside = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
     if not inside:
         raise DataError(f"{url} matches no file. The repository has {', '.join(names[:10])}.")
-    chosen = choose(url, inside, split, notes)
+    chosen = files_of_split(url, inside, split, notes)
     subsets = sorted({name.partition("/")[0] for name in chosen if "/" in name})
     if not path and len(subsets) > 1:
         raise DataError(

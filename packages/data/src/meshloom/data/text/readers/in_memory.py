@@ -15,7 +15,7 @@ import xxhash
 from meshloom.data.errors import DataError
 from meshloom.data.format.images import is_image
 from meshloom.data.storage.cache import cache_home
-from meshloom.data.text.schema.images import as_file
+from meshloom.data.text.schema.images import image_bytes
 
 
 def is_table(value: object) -> bool:
@@ -39,7 +39,7 @@ def _as_json(value: Any) -> Any:
         with suppress(UnicodeDecodeError):  # Text, as in a file's binary column. An image is none.
             return value.decode()
     if is_image(value) or isinstance(value, bytes):
-        data = value if isinstance(value, bytes) else as_file(value)
+        data = value if isinstance(value, bytes) else image_bytes(value)
         return f"data:;base64,{base64.b64encode(data).decode()}"
     if hasattr(value, "tolist"):
         return value.tolist()
@@ -53,11 +53,11 @@ def _as_json(value: Any) -> Any:
 
 
 def rows_folder() -> Path:
-    """Return where `spill` writes."""
+    """Return where `save_rows` writes."""
     return cache_home() / "rows"
 
 
-def spill(rows: Any) -> str:
+def save_rows(rows: Any) -> str:
     """Write a table or a list of dicts as JSON Lines, and return the path. Equal rows share one."""
     folder, digest = rows_folder(), xxhash.xxh3_128()
     partial, number = folder / f".{os.urandom(8).hex()}", 0

@@ -7,7 +7,7 @@ from typing import Any, TextIO
 
 from meshloom.data.errors import DataError
 from meshloom.data.text.limits import MAX_ROW_CHARS, ROW_TOO_LARGE, TOO_DEEP
-from meshloom.data.text.readers.streams import Source, lines
+from meshloom.data.text.readers.streams import FileStream, lines
 from meshloom.data.text.rows import Row, RowError
 from meshloom.data.text.schema.columns import is_header
 from meshloom.data.text.schema.messages import is_turn
@@ -21,20 +21,20 @@ _BETWEEN = re.compile(r"[\s\ufeff,]*")
 _SCANNER = json.JSONDecoder(strict=False, parse_int=str, parse_float=str)
 
 
-def read_json(source: Source) -> Iterator[Row]:
+def read_json(source: FileStream) -> Iterator[Row]:
     """Yield the rows. The layout is taken from the content, since names are often wrong."""
     head = source.text().read(_CHUNK).lstrip("\ufeff \t\n")
     first, _, rest = head.partition("\n")
     rest = rest.lstrip()
     if head.startswith("["):
         is_lines = first.rstrip().endswith("]") and (rest.startswith("[") or _TURNS.match(first))
-        return _lines(source) if is_lines else _Values(source).array()
+        return _lines(source) if is_lines else _JsonSplitter(source).array()
     if first.strip() == "{" or (first.startswith("{") and rest.startswith('"')):
-        return _unwrapped(_Values(source).sequence(), source)
+        return _unwrapped(_JsonSplitter(source).sequence(), source)
     return _unwrapped(_lines(source), source)
 
 
-def _lines(source: Source) -> Iterator[Row]:
+def _lines(source: FileStream) -> Iterator[Row]:
     for number, line in enumerate(lines(source.text()), 1):
         if line is None:
             yield Row(number, RowError(ROW_TOO_LARGE, "too_large"), 0)
@@ -42,7 +42,7 @@ def _lines(source: Source) -> Iterator[Row]:
             yield Row(number, text.removesuffix(","), len(text))
 
 
-def _unwrapped(rows: Iterator[Row], source: Source) -> Iterator[Row]:
+def _unwrapped(rows: Iterator[Row], source: FileStream) -> Iterator[Row]:
     """Yield `rows`, or the rows inside a lone object such as {"data": [...]}."""
     first = next(rows, None)
     if first is None:
@@ -58,7 +58,7 @@ def _unwrapped(rows: Iterator[Row], source: Source) -> Iterator[Row]:
     yield from rows
 
 
-def _inner_rows(row: Row, source: Source) -> list[Any]:
+def _inner_rows(row: Row, source: FileStream) -> list[Any]:
     try:
         value = parse_json(row.value) if isinstance(row.value, str) else None
     except RowError:
@@ -73,10 +73,10 @@ def _inner_rows(row: Row, source: Source) -> list[Any]:
     return lists[0] if len(lists) == 1 else []
 
 
-class _Values:
+class _JsonSplitter:
     """Cuts JSON values out of a stream, holding only one in memory."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: FileStream) -> None:
         self._name = source.name
         self._stream: TextIO = source.text()
         self._buffer, self._at, self._line = "", 0, 1

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from meshloom.data.errors import DataError
-from meshloom.data.text.readers.streams import Source
+from meshloom.data.text.readers.streams import FileStream
 from meshloom.data.text.rows import Passage, Row, RowError
 from meshloom.data.text.schema.values import check_unicode
 
@@ -13,7 +13,7 @@ PASSAGE_CHARS = 2**16
 _CUTS = (re.compile(r"(?s:.*)\S\n(?=\w)"), re.compile(r"(?s:.*)\w(?= \w)"))
 
 
-def read_plain(source: Source) -> Iterator[Row]:
+def read_plain(source: FileStream) -> Iterator[Row]:
     """Yield the document's passages, all as row 1."""
     stream, line = source.text(), 1
     for passage in passages(iter(lambda: stream.read(PASSAGE_CHARS), "")):

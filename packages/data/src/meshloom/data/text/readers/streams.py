@@ -54,7 +54,7 @@ class _Zstd(io.RawIOBase):
 
 
 @dataclass
-class Source:
+class FileStream:
     """One file that is being read."""
 
     path: Path

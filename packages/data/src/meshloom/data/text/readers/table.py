@@ -6,9 +6,9 @@ from itertools import chain, islice
 from typing import Any
 
 from meshloom.data.errors import DataError
-from meshloom.data.text.readers.streams import Source
+from meshloom.data.text.readers.streams import FileStream
 from meshloom.data.text.rows import Row, RowError, quote
-from meshloom.data.text.schema.columns import detect, is_header, plain_name
+from meshloom.data.text.schema.columns import is_header, map_columns, plain_name
 
 Cells = tuple[int, Sequence[Any] | RowError]
 """A line number, and the cells that start there."""
@@ -37,7 +37,7 @@ def find_header(sample: Sequence[Sequence[Any]], given: Mapping[str, str]) -> tu
     return best[0], -best[1]
 
 
-def table_rows(table: Iterator[Cells], source: Source) -> Iterator[Row]:
+def table_rows(table: Iterator[Cells], source: FileStream) -> Iterator[Row]:
     """Yield the rows below the header. Blank rows are no rows."""
     table = (row for row in table if isinstance(row[1], RowError) or width(row[1]))
     sample = list(islice(table, SAMPLE_ROWS))
@@ -61,13 +61,13 @@ def table_rows(table: Iterator[Cells], source: Source) -> Iterator[Row]:
 
 def _is_complete(names: list[str], given: Mapping[str, str]) -> bool:
     try:
-        detect(names, given)
+        map_columns(names, given)
     except RowError:
         return False
     return True
 
 
-def _names(header: Sequence[Any], source: Source, line: int) -> list[str]:
+def _names(header: Sequence[Any], source: FileStream, line: int) -> list[str]:
     names = [str(cell).strip() for cell in header[: width(header)]]
     for name, times in Counter(map(plain_name, names)).items():
         if times > 1 and is_header([name], source.options.columns):

@@ -12,7 +12,7 @@ from typing import Any
 
 from meshloom.data.errors import DataError
 from meshloom.data.text.limits import MAX_WORKBOOK_BYTES
-from meshloom.data.text.readers.streams import Source
+from meshloom.data.text.readers.streams import FileStream
 from meshloom.data.text.readers.table import SAMPLE_ROWS, Cells, find_header, table_rows, width
 from meshloom.data.text.rows import Row, RowError, quote
 
@@ -20,7 +20,7 @@ _NUMBER_FORMAT = re.compile(r'"?([$€£¥]?)"?(#,##)?(0+)(?:\.(0+))?(%?)')
 _ESCAPE = re.compile(r"_x(00[01][0-9A-Fa-f])_")
 
 
-def read_workbook(source: Source, path: Path) -> Iterator[Row]:
+def read_workbook(source: FileStream, path: Path) -> Iterator[Row]:
     """Yield the rows of the sheet that holds the data."""
     import openpyxl
 
@@ -31,7 +31,7 @@ def read_workbook(source: Source, path: Path) -> Iterator[Row]:
         yield from table_rows(_cells(_choose_sheet(book.worksheets, source)), source)
 
 
-def _check_archive(source: Source, path: Path) -> None:
+def _check_archive(source: FileStream, path: Path) -> None:
     with zipfile.ZipFile(path) as archive:
         if "[Content_Types].xml" not in archive.namelist():
             raise DataError(
@@ -42,7 +42,7 @@ def _check_archive(source: Source, path: Path) -> None:
             raise DataError(f"{source.name} unpacks past the limit of 1 GiB. Save it as CSV.")
 
 
-def _choose_sheet(sheets: list[Any], source: Source) -> Any:
+def _choose_sheet(sheets: list[Any], source: FileStream) -> Any:
     wanted = source.options.sheet
     if wanted is None:
         ranks = [_rank(sheet, source) for sheet in sheets]
@@ -60,7 +60,7 @@ def _choose_sheet(sheets: list[Any], source: Source) -> Any:
     raise DataError(f"{source.name} has {cause}: {titles}. Name one in data.sheet.")
 
 
-def _rank(sheet: Any, source: Source) -> tuple[int, bool]:
+def _rank(sheet: Any, source: FileStream) -> tuple[int, bool]:
     filled = (c for _, c in _cells(sheet) if not isinstance(c, RowError) and width(c))
     sample = list(islice(filled, SAMPLE_ROWS))
     sureness = find_header(sample, source.options.columns)[0] if sample else -1

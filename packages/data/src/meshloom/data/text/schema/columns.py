@@ -12,7 +12,7 @@ from meshloom.data.text.rows import RowError, quote
 
 Shape = Literal["messages", "prompt", "preference", "text", "tokens"]
 
-NAMES: dict[str, tuple[str, ...]] = {
+COLUMN_NAMES: dict[str, tuple[str, ...]] = {
     "messages": ("messages", "conversations", "conversation", "chat", "dialogue", "dialog"),
     "prompt": ("prompt", "question", "instruction", "query", "problem", "user", "human"),
     "input": ("input", "context"),
@@ -54,7 +54,7 @@ _METADATA = re.compile(
 
 
 @dataclass(frozen=True)
-class Layout:
+class ColumnMapping:
     """A row's shape, and the column that holds each of its parts."""
 
     shape: Shape
@@ -71,7 +71,9 @@ def plain_name(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip("\ufeff\u200b").strip().casefold())
 
 
-def detect(names: Iterable[str], given: Mapping[str, str], *, images: bool = False) -> Layout:
+def map_columns(
+    names: Iterable[str], given: Mapping[str, str], *, images: bool = False
+) -> ColumnMapping:
     """Return the layout of a row with these column names. `given` is `data.columns`.
 
     Without `images`, no column is taken for images unless `given` says so.
@@ -81,7 +83,7 @@ def detect(names: Iterable[str], given: Mapping[str, str], *, images: bool = Fal
     free = [name for name in names if name not in chosen.values()]
     found = {
         part: [chosen[part]] if part in chosen else _matching(free, known)
-        for part, known in NAMES.items()
+        for part, known in COLUMN_NAMES.items()
     }
     if not images and "images" not in chosen:
         found["images"] = []
@@ -97,13 +99,13 @@ def detect(names: Iterable[str], given: Mapping[str, str], *, images: bool = Fal
             unused = tuple(name for name in names if name not in columns.values())
             if shape == "text" and not chosen and _may_hold_answers(unused):
                 raise _unclear(names, "`text` could be raw text or a prompt", found)
-            return Layout(shape, columns, unused)
+            return ColumnMapping(shape, columns, unused)
     raise _unclear(names, "they make no known shape", found)
 
 
 def is_header(names: Iterable[str], given: Mapping[str, str]) -> bool:
     """Return whether these cells look like column names."""
-    known = {plain_name(name) for name in given.values()}.union(*NAMES.values())
+    known = {plain_name(name) for name in given.values()}.union(*COLUMN_NAMES.values())
     return any(plain_name(name) in known for name in names)
 
 
@@ -135,7 +137,10 @@ def _only(part: str, found: Mapping[str, list[str]], names: list[str]) -> str:
 
 def _may_hold_answers(others: tuple[str, ...]) -> bool:
     plain = [plain_name(name) for name in others]
-    if any(_ANSWER_LIKE.search(n) or n in (*NAMES["prompt"], *NAMES["response"]) for n in plain):
+    if any(
+        _ANSWER_LIKE.search(n) or n in (*COLUMN_NAMES["prompt"], *COLUMN_NAMES["response"])
+        for n in plain
+    ):
         return True
     return sum(not _METADATA.search(name) for name in plain) == 1 and len(plain) <= 3
 

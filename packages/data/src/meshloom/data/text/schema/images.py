@@ -21,7 +21,7 @@ from meshloom.data.text.limits import MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS
 from meshloom.data.text.rows import RowError, quote
 
 
-class ImageTokens(Protocol):
+class ImageTokenFormat(Protocol):
     """How a model writes an image in its input. Workers get a pickled copy."""
 
     @property
@@ -37,7 +37,7 @@ class ImageTokens(Protocol):
 
 
 @dataclass(frozen=True)
-class Picture:
+class StoredImage:
     """An image file: its bytes, or where it lies."""
 
     size: tuple[int, int]
@@ -66,12 +66,12 @@ class Picture:
         return _decode(self.read())
 
 
-def load_picture(reference: Any, folder: Path | None) -> Picture:
+def load_image(reference: Any, folder: Path | None) -> StoredImage:
     """Read a path, bytes, a data URL, or a mapping with one of them. `folder` anchors a path."""
     while isinstance(reference, dict):
         reference = next(filter(None, map(reference.get, ("bytes", "path", "url"))), None)
     if is_image(reference):
-        data = as_file(reference)
+        data = image_bytes(reference)
     elif isinstance(reference, bytes):
         data = reference
     elif isinstance(reference, str) and reference.startswith("data:"):
@@ -95,17 +95,17 @@ def image_stamp(path: str) -> list[int] | None:
     return [status.st_size, status.st_ctime_ns]
 
 
-def _checked(data: bytes, path: str) -> Picture:
+def _checked(data: bytes, path: str) -> StoredImage:
     try:
         size = _decode(data).size
     except RowError as error:
         raise RowError(
             f"the image {quote(path, 200) if path else 'given'} {error.message}"
         ) from None
-    return Picture(size, xxhash.xxh3_64_hexdigest(data), b"" if path else data, path)
+    return StoredImage(size, xxhash.xxh3_64_hexdigest(data), b"" if path else data, path)
 
 
-def as_file(image: Any) -> bytes:
+def image_bytes(image: Any) -> bytes:
     """Return a Pillow image as a file, without loss."""
     if (stored := encode_image(image)).startswith(b"F"):
         return stored[1:]
@@ -162,20 +162,20 @@ def _decode(data: bytes) -> Any:
     raise RowError(too_large)
 
 
-def pack(pictures: Sequence[Picture], *, embed: bool) -> dict[str, Any]:
+def pack_images(images: Sequence[StoredImage], *, embed: bool) -> dict[str, Any]:
     """Return a sample's fields. With `embed`, files are copied in and not referred to."""
-    files = [picture.read() if embed else picture.data for picture in pictures]
+    files = [image.read() if embed else image.data for image in images]
     index = [
-        [*picture.size, picture.digest, len(data), "" if embed else picture.path]
-        for picture, data in zip(pictures, files, strict=True)
+        [*image.size, image.digest, len(data), "" if embed else image.path]
+        for image, data in zip(images, files, strict=True)
     ]
     return {"image_index": json.dumps(index), "image_data": b"".join(files)}
 
 
-def unpack(sample: dict[str, Any], cache: str) -> list[Picture]:
-    """Return the pictures that `pack` stored."""
-    pictures, start = [], 0
+def unpack_images(sample: dict[str, Any], cache: str) -> list[StoredImage]:
+    """Return the pictures that `pack_images` stored."""
+    images, start = [], 0
     for width, height, digest, length, path in json.loads(sample.get("image_index", "[]")):
         data = bytes(sample["image_data"][start : (start := start + length)])
-        pictures.append(Picture((width, height), digest, data, path, cache))
-    return pictures
+        images.append(StoredImage((width, height), digest, data, path, cache))
+    return images

@@ -36,12 +36,12 @@ class Chat:
 
     messages: list[dict[str, Any]] = field(default_factory=list)
     tools: list[Any] | None = None
-    muted: set[int] = field(default_factory=set)
+    context_only: set[int] = field(default_factory=set)
     """The indices of assistant messages that are context only."""
     images: list[Any] = field(default_factory=list)
     """For each `IMAGE`, what the row gives as that image; None if a column is to supply it."""
 
-    def say(self, role: str, content: str) -> None:
+    def add_message(self, role: str, content: str) -> None:
         """Add a plain message."""
         self.messages.append({"role": role, "content": content})
 
@@ -54,12 +54,12 @@ class Chat:
                 raise RowError(f"the message {quote(turn)} has no role and content; mend it")
             fields = {_plain(key): value for key, value in turn.items() if value is not None}
             if not _is_trained(fields):
-                self.muted.add(len(self.messages))
+                self.context_only.add(len(self.messages))
             self.messages.append(_message(fields, self.images))
 
-    def mute(self, stop: int) -> None:
+    def mark_context(self, stop: int) -> None:
         """Make the first `stop` messages context only."""
-        self.muted.update(range(stop))
+        self.context_only.update(range(stop))
 
 
 def is_turn(value: Any) -> bool:

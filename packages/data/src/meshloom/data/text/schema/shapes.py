@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from meshloom.data.text.rows import IGNORE, Passage, RowError, quote
-from meshloom.data.text.schema.columns import Layout, Shape
+from meshloom.data.text.schema.columns import ColumnMapping, Shape
 from meshloom.data.text.schema.messages import IMAGE, Chat, is_turn, read_tools
 from meshloom.data.text.schema.values import as_list, as_text, is_missing
-from meshloom.data.text.tokenize.image_tokens import Placed
+from meshloom.data.text.tokenize.image_tokens import ImageSpan
 
 Parts = Mapping[str, Any]
 _TYPED_IMAGE = "<image>"
@@ -20,7 +20,7 @@ _WRITTEN_TURNS = re.compile(r"""\s*\[\s*\{(?=.*?["'](role|from)["']\s*:)""", re.
 
 
 @dataclass(frozen=True)
-class Pair:
+class PreferencePair:
     """Two conversations that differ in their last reply."""
 
     chosen: Chat
@@ -28,23 +28,23 @@ class Pair:
 
 
 @dataclass(slots=True)
-class Tokens:
+class LabelledTokens:
     """Ids with their labels."""
 
     input_ids: NDArray[np.integer]
     labels: NDArray[np.integer]
-    images: Sequence[Placed] = ()
+    images: Sequence[ImageSpan] = ()
 
 
-Content = Chat | Pair | Passage | Tokens
+Content = Chat | PreferencePair | Passage | LabelledTokens
 
 
-def read_row(row: Mapping[str, Any], layout: Layout) -> Content:
+def read_row(row: Mapping[str, Any], mapping: ColumnMapping) -> Content:
     """Return what `row` holds, or raise `RowError`."""
-    parts = {part: row[column] for part, column in layout.columns.items()}
-    if layout.shape in ("prompt", "preference"):
+    parts = {part: row[column] for part, column in mapping.columns.items()}
+    if mapping.shape in ("prompt", "preference"):
         parts |= _written_turns(parts)
-    return _READERS[layout.shape](parts)
+    return _READERS[mapping.shape](parts)
 
 
 def _written_turns(parts: Parts) -> Parts:
@@ -69,12 +69,12 @@ def _context(parts: Parts) -> Chat:
         _add_history(chat, as_list(parts["history"], "the history"))
     if turns := _turns(parts.get("prompt")):
         chat.extend(turns)
-        chat.mute(len(chat.messages))
+        chat.mark_context(len(chat.messages))
     elif "prompt" in parts:
         texts = [as_text(parts.get(part), f"the {part}") for part in ("prompt", "input")]
         if not (prompt := "\n\n".join(text for text in texts if text.strip())):
             raise RowError("the prompt is empty", "empty")
-        chat.say("user", prompt)
+        chat.add_message("user", prompt)
     if "system" in parts:
         _add_system(chat, as_text(parts["system"], "the system message"))
     if "images" in parts or None in chat.images:
@@ -120,7 +120,7 @@ def _add_system(chat: Chat, system: str) -> None:
             raise RowError("the system column and the first message differ; keep one of them")
         return
     chat.messages.insert(0, {"role": "system", "content": system})
-    chat.muted = {index + 1 for index in chat.muted}
+    chat.context_only = {index + 1 for index in chat.context_only}
 
 
 def _messages(parts: Parts) -> Chat:
@@ -149,12 +149,12 @@ def _answered(parts: Parts, part: str = "response") -> Chat:
             f"or add 'data.columns={{text: {part}}}' for raw text"
         )
     else:
-        chat.say("assistant", as_text(answer, f"the {part}"))
+        chat.add_message("assistant", as_text(answer, f"the {part}"))
     return chat
 
 
-def _preference(parts: Parts) -> Pair:
-    pair = Pair(_answered(parts, "chosen"), _answered(parts, "rejected"))
+def _preference(parts: Parts) -> PreferencePair:
+    pair = PreferencePair(_answered(parts, "chosen"), _answered(parts, "rejected"))
     if pair.chosen.images or pair.rejected.images or not is_missing(parts.get("images") or None):
         raise RowError("a preference pair has an image, and only pairs of text can be trained on")
     shared = 0
@@ -163,7 +163,7 @@ def _preference(parts: Parts) -> Pair:
             break
         shared += 1
     for chat in (pair.chosen, pair.rejected):
-        chat.mute(min(shared, len(chat.messages) - 1))
+        chat.mark_context(min(shared, len(chat.messages) - 1))
     return pair
 
 
@@ -183,7 +183,7 @@ def _integers(parts: Parts, part: str, size: int | None = None) -> NDArray[np.in
     return np.array(values, np.int64)
 
 
-def _tokens(parts: Parts) -> Tokens:
+def _tokens(parts: Parts) -> LabelledTokens:
     ids = _integers(parts, "input_ids")
     given = {
         part: _integers(parts, part, len(ids))
@@ -197,7 +197,7 @@ def _tokens(parts: Parts) -> Tokens:
         ids, labels = ids[given["attention_mask"] != 0], labels[given["attention_mask"] != 0]
     if not len(ids):
         raise RowError("the row has no tokens", "empty")
-    return Tokens(ids, labels)
+    return LabelledTokens(ids, labels)
 
 
 _READERS: dict[Shape, Callable[[Parts], Content]] = {

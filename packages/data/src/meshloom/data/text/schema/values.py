@@ -10,13 +10,13 @@ from meshloom.data.text.limits import MAX_NESTING, TOO_DEEP
 from meshloom.data.text.rows import RowError, quote
 
 
-class _Written(float):
+class _FloatWithText(float):
     """A JSON number that remembers its spelling: the answer 3.50 is not the answer 3.5."""
 
     text: str
 
     @classmethod
-    def parse(cls, text: str) -> "_Written":
+    def parse(cls, text: str) -> "_FloatWithText":
         number = cls(text)
         number.text = text
         return number
@@ -33,7 +33,9 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
-_DECODER = json.JSONDecoder(parse_float=_Written.parse, object_pairs_hook=_unique, strict=False)
+_DECODER = json.JSONDecoder(
+    parse_float=_FloatWithText.parse, object_pairs_hook=_unique, strict=False
+)
 
 
 def parse_json(text: str, what: str = "the row") -> Any:
@@ -81,7 +83,7 @@ def as_text(value: Any, what: str) -> str:
         return ""
     if isinstance(value, bool):
         return str(value).lower()
-    if isinstance(value, _Written):
+    if isinstance(value, _FloatWithText):
         return value.text
     if isinstance(value, int | float | decimal.Decimal | datetime.date | datetime.time):
         return str(value)

@@ -16,13 +16,19 @@ import xxhash
 from meshloom.data.errors import DataError
 from meshloom.data.format.manifest import digest
 from meshloom.data.reading.reader import ShardReader
-from meshloom.data.storage.cleanup import building, hold, tokenized_folder
+from meshloom.data.storage.cleanup import build_lock, lock_for_reading, tokenized_folder
 from meshloom.data.text.options import as_json
-from meshloom.data.text.readers.files import File
+from meshloom.data.text.readers.files import DataFile
 from meshloom.data.text.readers.formats import format_of_name
 from meshloom.data.text.schema.images import image_stamp
-from meshloom.data.text.tokenize.examples import Encoder
-from meshloom.data.text.tokenize.shards import METADATA_KEY, Input, folder_of, name_of, tokenize
+from meshloom.data.text.tokenize.examples import RowEncoder
+from meshloom.data.text.tokenize.shards import (
+    METADATA_KEY,
+    Input,
+    folder_of,
+    name_of,
+    write_examples,
+)
 from meshloom.data.writing.writer import ShardWriter
 
 REMEMBER_FROM_BYTES = 2**26
@@ -30,14 +36,14 @@ REMEMBER_FROM_BYTES = 2**26
 _SETTLE_SECONDS = 2
 
 
-def cached(
-    inputs: Sequence[Input], encoder: Encoder, workers: int | None = None, progress: bool = False
+def cached_examples(
+    inputs: Sequence[Input], encoder: RowEncoder, workers: int | None = None, progress: bool = False
 ) -> ShardReader:
     """Return the tokenized inputs. Of any number of processes, one makes them and the rest wait."""
     root = tokenized_folder()
 
     def build(writer: ShardWriter) -> None:
-        tokenize(inputs, encoder, writer, workers, progress)
+        write_examples(inputs, encoder, writer, workers, progress)
         _require_unchanged(inputs, stamps)
 
     try:
@@ -62,7 +68,7 @@ def cached(
 def _entry(folder: Path, build: Callable[[ShardWriter], None]) -> ShardReader:
     with suppress(DataError, OSError):
         return _held(folder)
-    with building(folder):
+    with build_lock(folder):
         with suppress(DataError, OSError):
             return _held(folder)
         shutil.rmtree(folder, ignore_errors=True)  # What a killed or damaged attempt left.
@@ -73,7 +79,7 @@ def _entry(folder: Path, build: Callable[[ShardWriter], None]) -> ShardReader:
 
 def _held(folder: Path) -> ShardReader:
     with ExitStack() as stack:
-        stack.enter_context(hold(folder))
+        stack.enter_context(lock_for_reading(folder))
         reader = ShardReader(folder)
         weakref.finalize(reader, stack.pop_all().close)
     return reader
@@ -85,9 +91,9 @@ def _mended_images(reader: ShardReader) -> list[Any]:
     return [[path, now] for path, then in failed if (now := image_stamp(path)) != then]
 
 
-def _key(inputs: Sequence[Input], encoder: Encoder) -> str:
+def _key(inputs: Sequence[Input], encoder: RowEncoder) -> str:
     contents = [
-        [_content_digest(i), format_of_name(i.name)] if isinstance(i, File) else i.fingerprint
+        [_content_digest(i), format_of_name(i.name)] if isinstance(i, DataFile) else i.fingerprint
         for i in inputs
     ]
     tokenizer = encoder.tokenizer
@@ -107,7 +113,7 @@ def _code_digest() -> str:
     return code.hexdigest()
 
 
-def _stamp(file: File) -> tuple[str, int, int, int, int]:
+def _stamp(file: DataFile) -> tuple[str, int, int, int, int]:
     try:
         status = file.path.stat()
     except OSError as error:
@@ -117,7 +123,7 @@ def _stamp(file: File) -> tuple[str, int, int, int, int]:
 
 
 def _stamps(inputs: Sequence[Input]) -> list[object]:
-    return [_stamp(source)[:-1] if isinstance(source, File) else None for source in inputs]
+    return [_stamp(source)[:-1] if isinstance(source, DataFile) else None for source in inputs]
 
 
 def _require_unchanged(inputs: Sequence[Input], before: list[object]) -> None:
@@ -128,7 +134,7 @@ def _require_unchanged(inputs: Sequence[Input], before: list[object]) -> None:
             )
 
 
-def _content_digest(file: File) -> str:
+def _content_digest(file: DataFile) -> str:
     stamp = _, _, size, _, changed = _stamp(file)
     # A write within the clock's resolution would leave the stamp as it is.
     if size < REMEMBER_FROM_BYTES or time.time() - changed / 1e9 < _SETTLE_SECONDS:
@@ -144,7 +150,7 @@ def _content_digest(file: File) -> str:
     return found
 
 
-def _hash(file: File) -> str:
+def _hash(file: DataFile) -> str:
     content = xxhash.xxh3_128()
     try:
         with file.path.open("rb") as stream:
@@ -155,5 +161,5 @@ def _hash(file: File) -> str:
     return content.hexdigest()
 
 
-def _unreadable(file: File, error: OSError) -> DataError:
+def _unreadable(file: DataFile, error: OSError) -> DataError:
     return DataError(f"Cannot read {file.name}: {error.strerror}. Check it and its permissions.")

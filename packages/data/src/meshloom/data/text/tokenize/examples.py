@@ -15,24 +15,29 @@ from meshloom.data.errors import DataError
 from meshloom.data.text.options import TextOptions
 from meshloom.data.text.readers.plain_text import PASSAGE_CHARS, passages
 from meshloom.data.text.rows import IGNORE, Passage, Row, RowError, quote
-from meshloom.data.text.schema.columns import Layout, detect
-from meshloom.data.text.schema.images import Picture, image_stamp
+from meshloom.data.text.schema.columns import ColumnMapping, map_columns
+from meshloom.data.text.schema.images import StoredImage, image_stamp
 from meshloom.data.text.schema.messages import Chat, is_turn
-from meshloom.data.text.schema.shapes import Content, Pair, Tokens, read_row
+from meshloom.data.text.schema.shapes import Content, LabelledTokens, PreferencePair, read_row
 from meshloom.data.text.schema.values import check_unicode, parse_json
-from meshloom.data.text.tokenize.labels import ChatLabeller, Draft
-from meshloom.data.text.tokenize.report import Report
+from meshloom.data.text.tokenize.labels import ChatLabeller, LabelledText
+from meshloom.data.text.tokenize.report import RowReport
 from meshloom.data.text.tokenize.tokenizer import TextTokenizer
 
 Kind = Literal["chat", "preference", "text", "tokens"]
-_KINDS: dict[type, Kind] = {Chat: "chat", Pair: "preference", Passage: "text", Tokens: "tokens"}
+_KINDS: dict[type, Kind] = {
+    Chat: "chat",
+    PreferencePair: "preference",
+    Passage: "text",
+    LabelledTokens: "tokens",
+}
 _IGNORED = np.int32(IGNORE).tobytes()
 _FAULTS = ("malformed", "too_large", "template")
 """The reasons that stop a run unless `malformed` is "skip"."""
 
 
 @dataclass(frozen=True)
-class Batch:
+class RowBatch:
     """Rows of one file."""
 
     file: int
@@ -44,25 +49,25 @@ class Batch:
     """Where the relative paths of images start."""
 
 
-class Record(NamedTuple):
+class TokenizedRow(NamedTuple):
     """A kept row, or one passage of a document."""
 
     line: int
     input_ids: NDArray[np.integer]
     labels: NDArray[np.integer] | None = None
     """None for raw text, all of which is trained."""
-    rejected: Tokens | None = None
+    rejected: LabelledTokens | None = None
     starts_document: bool = True
-    pictures: Sequence[Picture] = ()
+    images: Sequence[StoredImage] = ()
 
 
 @dataclass
-class Encoded:
+class EncodedBatch:
     """What became of a batch."""
 
     file: int
-    records: list[Record] = field(default_factory=list)
-    report: Report = field(default_factory=Report)
+    records: list[TokenizedRow] = field(default_factory=list)
+    report: RowReport = field(default_factory=RowReport)
     largest_id: int = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -74,23 +79,23 @@ class Encoded:
         return _unpack, (self.file, packed, self.report, self.largest_id)
 
 
-def _unpack(file: int, packed: list[Any], report: Report, largest_id: int) -> Encoded:
+def _unpack(file: int, packed: list[Any], report: RowReport, largest_id: int) -> EncodedBatch:
     records = [
-        Record(
+        TokenizedRow(
             line, np.frombuffer(ids, np.int32), labels and np.frombuffer(labels, np.int32), *rest
         )
         for line, ids, labels, *rest in packed
     ]
-    return Encoded(file, records, report, largest_id)
+    return EncodedBatch(file, records, report, largest_id)
 
 
-class Encoder:
+class RowEncoder:
     """Reads, renders, tokenizes and labels rows."""
 
     def __init__(self, tokenizer: TextTokenizer, options: TextOptions) -> None:
         self.tokenizer, self.options = tokenizer, options
-        layout = partial(detect, given=options.columns, images=tokenizer.images is not None)
-        self._layout = lru_cache(maxsize=256)(layout)
+        mapping = partial(map_columns, given=options.columns, images=tokenizer.images is not None)
+        self._map_columns = lru_cache(maxsize=256)(mapping)
 
     @cached_property
     def labeller(self) -> ChatLabeller:
@@ -107,24 +112,24 @@ class Encoder:
                 kinds[_KINDS[type(self._read(row)[0])]] += 1
         return kinds.most_common(1)[0][0] if kinds else None
 
-    def __call__(self, batch: Batch) -> Encoded:
+    def __call__(self, batch: RowBatch) -> EncodedBatch:
         """Encode a batch. Raise `DataError` at its first malformed row, unless skipping is on."""
         if self.options.pairs and batch.kind not in (None, "preference"):
             raise DataError(
                 f"The objective needs pairs of answers, and {batch.name} holds {batch.kind} data. "
                 "Give rows with `chosen` and `rejected`, or name those columns in data.columns."
             )
-        result, layouts = Encoded(batch.file), {}
+        result, mappings = EncodedBatch(batch.file), {}
         ready: list[tuple[int, Any]] = []
         for row in batch.rows:
             result.report.rows += not isinstance(row.value, Passage) or row.value.first
             try:
-                content, layout = self._read(row)
-                layouts[id(layout)] = layout
+                content, mapping = self._read(row)
+                mappings[id(mapping)] = mapping
                 ready.append((row.line, self._prepare(content, batch)))
             except RowError as error:
                 self._refuse(error, batch, row.line, result.report)
-        result.report.layouts = [str(layout) for layout in layouts.values() if layout]
+        result.report.layouts = [str(mapping) for mapping in mappings.values() if mapping]
         if batch.kind == "text":
             result.records = self._documents(ready)
         else:
@@ -132,7 +137,7 @@ class Encoder:
         result.largest_id = _largest_id(result.records)
         return result
 
-    def _read(self, row: Row) -> tuple[Content, Layout | None]:
+    def _read(self, row: Row) -> tuple[Content, ColumnMapping | None]:
         value = row.value
         if isinstance(value, RowError):
             raise value
@@ -143,31 +148,31 @@ class Encoder:
             fields = {"messages": fields}
         if not isinstance(fields, dict):
             raise RowError(f'the row is {quote(fields)}, not an object such as {{"text": ...}}')
-        layout = self._layout(tuple(fields))
-        return read_row(fields, layout), layout
+        mapping = self._map_columns(tuple(fields))
+        return read_row(fields, mapping), mapping
 
-    def _prepare(self, content: Content, batch: Batch) -> Any:
+    def _prepare(self, content: Content, batch: RowBatch) -> Any:
         if _KINDS[type(content)] != (kind := batch.kind):
             raise RowError(
                 f"the row holds {_KINDS[type(content)]} data, and those before it {kind} data; "
                 "put each kind in a file of its own and list them in data.train"
             )
         if isinstance(content, Chat):
-            return [self.labeller.draft(content, batch.folder)]
-        if isinstance(content, Pair):
-            return [self.labeller.draft(content.chosen), self._rejected(content)]
+            return [self.labeller.label_text(content, batch.folder)]
+        if isinstance(content, PreferencePair):
+            return [self.labeller.label_text(content.chosen), self._rejected(content)]
         if isinstance(content, Passage):
             check_unicode(content.text)
             return content
         return self._checked(content)
 
-    def _rejected(self, pair: Pair) -> Draft:
+    def _rejected(self, pair: PreferencePair) -> LabelledText:
         try:
-            return self.labeller.draft(pair.rejected)
+            return self.labeller.label_text(pair.rejected)
         except RowError as error:
             raise RowError(f"in the rejected answer, {error.message}", error.reason) from None
 
-    def _checked(self, tokens: Tokens) -> Tokens:
+    def _checked(self, tokens: LabelledTokens) -> LabelledTokens:
         # `bytes` also stands in for no tokenizer at all; the trainer checks against the model.
         size = 2**31 if self.tokenizer.is_bytes else self.tokenizer.vocab_size
         used = np.concatenate([tokens.input_ids, tokens.labels[tokens.labels != IGNORE]])
@@ -176,9 +181,9 @@ class Encoder:
                 f"the token id {outside[0]} is not one of the tokenizer's; "
                 "set model.tokenizer to the one that made the ids"
             )
-        return Tokens(tokens.input_ids.astype(np.int32), tokens.labels.astype(np.int32))
+        return LabelledTokens(tokens.input_ids.astype(np.int32), tokens.labels.astype(np.int32))
 
-    def _refuse(self, error: RowError, batch: Batch, line: int, report: Report) -> None:
+    def _refuse(self, error: RowError, batch: RowBatch, line: int, report: RowReport) -> None:
         if error.reason in _FAULTS and self.options.malformed == "error":
             # Skipping is no remedy for wrong columns, which every row has.
             hint = "data.columns" not in error.message
@@ -193,12 +198,14 @@ class Encoder:
         if error.image:
             report.failed_images.append([error.image, image_stamp(error.image)])
 
-    def _examples(self, ready: list[tuple[int, Any]], batch: Batch, result: Encoded) -> None:
+    def _examples(
+        self, ready: list[tuple[int, Any]], batch: RowBatch, result: EncodedBatch
+    ) -> None:
         report, limit = result.report, self.options.max_length
-        drafts = [] if batch.kind == "tokens" else [d for _, item in ready for d in item]
-        tokenized = iter(self.labeller.tokenize(drafts) if drafts else ())
+        labelled = [] if batch.kind == "tokens" else [d for _, item in ready for d in item]
+        tokenized = iter(self.labeller.tokenize(labelled) if labelled else ())
         for line, item in ready:
-            sides = [next(tokenized) for _ in item] if drafts else [item]
+            sides = [next(tokenized) for _ in item] if labelled else [item]
             try:
                 kept = [self._fit(side, report) for side in sides]
                 if self.options.pairs and len(kept) == 2 and item[0].text == item[1].text:
@@ -206,21 +213,23 @@ class Encoder:
             except RowError as error:
                 self._refuse(error, batch, line, report)
                 continue
-            flags = list(item[0].flags) if drafts else []
-            if not drafts and item.input_ids.max() >= self.tokenizer.vocab_size:
+            flags = list(item[0].flags) if labelled else []
+            if not labelled and item.input_ids.max() >= self.tokenizer.vocab_size:
                 flags.append("unknown_ids")
-            if any(isinstance(side, Tokens) and len(side.input_ids) > limit for side in sides):
+            if any(
+                isinstance(side, LabelledTokens) and len(side.input_ids) > limit for side in sides
+            ):
                 flags.append("truncated")
             if len(kept) == 2 and item[0].text == item[1].text:
                 flags.append("same_answers")
             for flag in flags:
                 report.count(flag, batch.file, line)
             rejected = kept[1] if len(kept) == 2 else None
-            ids, labels, images = kept[0].input_ids, kept[0].labels, kept[0].images
-            pictures = [image.picture for image in images] if images else ()
-            result.records.append(Record(line, ids, labels, rejected, True, pictures))
+            ids, labels, spans = kept[0].input_ids, kept[0].labels, kept[0].images
+            images = [span.image for span in spans] if spans else ()
+            result.records.append(TokenizedRow(line, ids, labels, rejected, True, images))
 
-    def _fit(self, tokens: Tokens | RowError, report: Report) -> Tokens:
+    def _fit(self, tokens: LabelledTokens | RowError, report: RowReport) -> LabelledTokens:
         """Cut to `max_length`, or raise `RowError` if that is not wanted or leaves no label."""
         if isinstance(tokens, RowError):
             raise tokens
@@ -236,12 +245,12 @@ class Encoder:
                 cause = f"the row has {size:,} tokens, and data.max_length is {limit:,}"
                 raise RowError(cause, "too_long")
             whole = [image for image in tokens.images if image.stop <= end]
-            return Tokens(tokens.input_ids[:end], tokens.labels[:end], whole)
+            return LabelledTokens(tokens.input_ids[:end], tokens.labels[:end], whole)
         if not labelled:
             raise RowError("no token after the first has a label", "no_labels")
         return tokens
 
-    def _documents(self, ready: list[tuple[int, Passage]]) -> list[Record]:
+    def _documents(self, ready: list[tuple[int, Passage]]) -> list[TokenizedRow]:
         pieces = [(line, piece) for line, passage in ready for piece in _split(passage)]
         records = []
         for start in range(0, len(pieces), step := max(1, _pieces_per_call(pieces))):
@@ -251,7 +260,7 @@ class Encoder:
             encodings = self.tokenizer.backend.encode_batch_fast(texts, add_special_tokens=False)
             for (line, piece), encoding in zip(group, encodings, strict=True):
                 ids = np.array(self._framed(piece, encoding.ids), np.int32)
-                records.append(Record(line, ids, starts_document=piece.first))
+                records.append(TokenizedRow(line, ids, starts_document=piece.first))
         return records
 
     def _framed(self, piece: Passage, ids: list[int]) -> list[int]:
@@ -270,7 +279,7 @@ class Encoder:
         return list(self.tokenizer.backend.encode("\n", add_special_tokens=False).ids)
 
 
-def _largest_id(records: list[Record]) -> int:
+def _largest_id(records: list[TokenizedRow]) -> int:
     arrays = [record.input_ids for record in records]
     arrays += [record.labels for record in records if record.labels is not None]
     arrays += [record.rejected.input_ids for record in records if record.rejected]

@@ -9,26 +9,26 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from meshloom.data.errors import DataError
-from meshloom.data.text.chat.spans import Rendered
+from meshloom.data.text.chat.spans import RenderedChat
 from meshloom.data.text.chat.template import ChatTemplate, Message, Tools
 from meshloom.data.text.rows import IGNORE, RowError
-from meshloom.data.text.schema.images import ImageTokens, Picture
+from meshloom.data.text.schema.images import ImageTokenFormat, StoredImage
 from meshloom.data.text.schema.messages import IMAGE
 
 
 @dataclass(frozen=True)
-class Placed:
+class ImageSpan:
     """An image, and the tokens that stand for it."""
 
-    picture: Picture
+    image: StoredImage
     start: int
     stop: int
 
 
-class ImageWriter:
+class ImageExpander:
     """For one model and one tokenizer."""
 
-    def __init__(self, tokens: ImageTokens, backend: Tokenizer) -> None:
+    def __init__(self, tokens: ImageTokenFormat, backend: Tokenizer) -> None:
         self._tokens, self._backend = tokens, backend
         added = backend.get_added_tokens_decoder()
         if tokens.token_id not in added:
@@ -56,8 +56,8 @@ class ImageWriter:
         return False
 
     def render(
-        self, template: ChatTemplate, messages: list[Message], tools: Tools, plain: Rendered
-    ) -> Rendered:
+        self, template: ChatTemplate, messages: list[Message], tools: Tools, plain: RenderedChat
+    ) -> RenderedChat:
         """From the rendering in which each image is one character, make the real one.
 
         The replies were found in `plain`. Each moves by what the images before it add.
@@ -74,33 +74,33 @@ class ImageWriter:
                     spans[turn] = start + shift, stop + shift
         if any(text[slice(*spans[t])] != plain.text[slice(*plain.spans[t])] for t in spans):
             raise RowError("the chat template changes a reply that follows an image", "template")
-        return Rendered(text, spans, plain.omits)
+        return RenderedChat(text, spans, plain.omits)
 
     def expand(
-        self, ids: NDArray[np.integer], labels: NDArray[np.integer], pictures: Sequence[Picture]
-    ) -> tuple[NDArray[np.integer], NDArray[np.integer], list[Placed]]:
+        self, ids: NDArray[np.integer], labels: NDArray[np.integer], images: Sequence[StoredImage]
+    ) -> tuple[NDArray[np.integer], NDArray[np.integer], list[ImageSpan]]:
         """Give each image as many tokens as the model makes of it. None is trained."""
         marks = np.flatnonzero(ids == self._tokens.token_id).tolist()
-        if len(marks) != len(pictures):
+        if len(marks) != len(images):
             raise RowError(
-                f"the row has {len(pictures)} image(s), and its text {len(marks)} of the token "
+                f"the row has {len(images)} image(s), and its text {len(marks)} of the token "
                 f"{self._token}; remove it from the replies, or check the chat template"
             )
         placed, grown = [], 0
-        for mark, picture in zip(marks, pictures, strict=True):
-            spelled = self._spell(picture)
+        for mark, image in zip(marks, images, strict=True):
+            spelled = self._spell(image)
             start = mark + grown
             ids = np.concatenate([ids[:start], spelled, ids[start + 1 :]])
             ignored = np.full_like(spelled, IGNORE)
             labels = np.concatenate([labels[:start], ignored, labels[start + 1 :]])
-            placed.append(Placed(picture, start, start + len(spelled)))
+            placed.append(ImageSpan(image, start, start + len(spelled)))
             grown += len(spelled) - 1
         return ids, labels, placed
 
-    def _spell(self, picture: Picture) -> NDArray[np.int32]:
+    def _spell(self, image: StoredImage) -> NDArray[np.int32]:
         try:
-            text = self._tokens.spell(self._token, picture.size)
+            text = self._tokens.spell(self._token, image.size)
         except ValueError as error:
-            size = "x".join(map(str, picture.size))
+            size = "x".join(map(str, image.size))
             raise RowError(f"the model cannot take an image of {size} pixels: {error}") from None
         return np.array(self._backend.encode(text, add_special_tokens=False).ids, np.int32)

@@ -10,17 +10,17 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Encoding
 
-from meshloom.data.text.chat.delimiters import Guard
+from meshloom.data.text.chat.delimiters import DelimiterEscaper
 from meshloom.data.text.chat.spans import Span, SpanFinder
 from meshloom.data.text.chat.template import ChatTemplate, Tools
 from meshloom.data.text.limits import MAX_IMAGES
 from meshloom.data.text.options import TextOptions
 from meshloom.data.text.rows import IGNORE, RowError
-from meshloom.data.text.schema.images import Picture, load_picture
+from meshloom.data.text.schema.images import StoredImage, load_image
 from meshloom.data.text.schema.messages import IMAGE, Chat
-from meshloom.data.text.schema.shapes import Tokens
+from meshloom.data.text.schema.shapes import LabelledTokens
 from meshloom.data.text.schema.values import check_unicode
-from meshloom.data.text.tokenize.image_tokens import ImageWriter
+from meshloom.data.text.tokenize.image_tokens import ImageExpander
 from meshloom.data.text.tokenize.offsets import ByteWidths, by_offsets
 from meshloom.data.text.tokenize.tokenizer import TextTokenizer
 
@@ -28,13 +28,13 @@ _LONGEST_TOKEN = 256
 
 
 @dataclass(slots=True)
-class Draft:
+class LabelledText:
     """A conversation that is rendered but not yet tokenized."""
 
     text: str
     spans: list[Span]
     flags: list[str]
-    pictures: Sequence[Picture] = ()
+    images: Sequence[StoredImage] = ()
 
 
 class ChatLabeller:
@@ -67,17 +67,17 @@ class ChatLabeller:
         """Whether the template writes anything after the last reply."""
         return any(marker.strip() for marker in self._finder(None).template.end_markers)
 
-    def draft(self, chat: Chat, folder: Path | None = None) -> Draft:
+    def label_text(self, chat: Chat, folder: Path | None = None) -> LabelledText:
         """Render `chat` and choose the spans to train. Images' paths start at `folder`."""
         turns, flags = self._turns_to_train(chat)
         messages, tools, finder = chat.messages, chat.tools, self._finder(chat.tools)
-        if self._options.escape_delimiters and (escaped := self._guard.escape(messages, tools)):
+        if self._options.escape_delimiters and (escaped := self._escaper.escape(messages, tools)):
             messages, tools = escaped
             flags.append("escaped")
         rendered = finder(messages, tools)
-        pictures = self._pictures(chat, folder) if chat.images else ()
-        if pictures:
-            rendered = self._images.render(finder.template, messages, tools, rendered)
+        images = self._load_images(chat, folder) if chat.images else ()
+        if images:
+            rendered = self._expander.render(finder.template, messages, tools, rendered)
         if rendered.omits:
             flags.append("omitted")
         if tools and not finder.template.renders_tools:
@@ -87,33 +87,37 @@ class ChatLabeller:
         reach = _LONGEST_TOKEN * (self._options.max_length + 1024)
         spans = [(start, min(end, reach)) for start, end in spans if start < min(end, reach)]
         text = check_unicode(rendered.text)
-        return Draft(text if pictures else text[:reach], spans, flags, pictures)
+        return LabelledText(text if images else text[:reach], spans, flags, images)
 
-    def _pictures(self, chat: Chat, folder: Path | None) -> list[Picture]:
+    def _load_images(self, chat: Chat, folder: Path | None) -> list[StoredImage]:
         if self._tokenizer.images is None:
             raise RowError("the row has an image, and the model takes none; use a vision model")
         if len(chat.images) > MAX_IMAGES:
             raise RowError(f"the row has more than the limit of {MAX_IMAGES} images; split it")
         if sum(message["content"].count(IMAGE) for message in chat.messages) != len(chat.images):
             raise RowError("it has the noncharacter U+FDD2; remove that")
-        return [load_picture(image, folder) for image in chat.images]
+        return [load_image(image, folder) for image in chat.images]
 
     @cached_property
-    def _images(self) -> ImageWriter:
+    def _expander(self) -> ImageExpander:
         assert self._tokenizer.images
-        return ImageWriter(self._tokenizer.images, self._tokenizer.backend)
+        return ImageExpander(self._tokenizer.images, self._tokenizer.backend)
 
-    def _expanded(self, tokens: Tokens | RowError, draft: Draft) -> Tokens | RowError:
-        if not draft.pictures or isinstance(tokens, RowError):
+    def _expanded(
+        self, tokens: LabelledTokens | RowError, item: LabelledText
+    ) -> LabelledTokens | RowError:
+        if not item.images or isinstance(tokens, RowError):
             return tokens
         try:
-            return Tokens(*self._images.expand(tokens.input_ids, tokens.labels, draft.pictures))
+            return LabelledTokens(
+                *self._expander.expand(tokens.input_ids, tokens.labels, item.images)
+            )
         except RowError as error:
             return error
 
-    def tokenize(self, drafts: Sequence[Draft]) -> list[Tokens | RowError]:
+    def tokenize(self, labelled: Sequence[LabelledText]) -> list[LabelledTokens | RowError]:
         """Tokenize the drafts as one batch."""
-        texts = ["" if "escaped" in draft.flags else draft.text for draft in drafts]
+        texts = ["" if "escaped" in item.flags else item.text for item in labelled]
         backend = self._tokenizer.backend
         encode = backend.encode_batch_fast if self._widths else backend.encode_batch
         encodings = encode(texts, add_special_tokens=False)
@@ -124,52 +128,57 @@ class ChatLabeller:
             bounds.append(len(joined))
         ids = np.frombuffer(joined, np.int32)
         labels = np.full(len(ids), IGNORE, np.int32)
-        placed: Sequence[list[slice] | None] = [None] * len(drafts)
+        placed: Sequence[list[slice] | None] = [None] * len(labelled)
         if self._widths:
-            placed = self._widths.place(ids, bounds, [(d.text, d.spans) for d in drafts])
-        results: list[Tokens | RowError] = []
-        for draft, encoding, trained, row in zip(
-            drafts, encodings, placed, map(slice, bounds, bounds[1:]), strict=True
+            placed = self._widths.place(ids, bounds, [(d.text, d.spans) for d in labelled])
+        results: list[LabelledTokens | RowError] = []
+        for item, encoding, trained, row in zip(
+            labelled, encodings, placed, map(slice, bounds, bounds[1:]), strict=True
         ):
             if trained is None:
-                results.append(self._label_alone(draft, encoding))
+                results.append(self._label_alone(item, encoding))
                 continue
             for tokens in trained:
                 labels[tokens] = ids[tokens]
             results.append(self._with_one_start(ids[row], labels[row]))
-        return list(map(self._expanded, results, drafts))
+        return list(map(self._expanded, results, labelled))
 
-    def prompt(self, chat: Chat) -> Tokens:
+    def prompt(self, chat: Chat) -> LabelledTokens:
         """Return a conversation and the generation prompt, without labels."""
-        template, pictures = self._finder(None).template, chat.images and self._pictures(chat, None)
-        escaped = self._options.escape_delimiters and self._guard.escape(chat.messages, None)
+        template, images = (
+            self._finder(None).template,
+            chat.images and self._load_images(chat, None),
+        )
+        escaped = self._options.escape_delimiters and self._escaper.escape(chat.messages, None)
         messages = escaped[0] if escaped else chat.messages
-        if pictures:
-            messages = [self._images.with_images(template, message) for message in messages]
+        if images:
+            messages = [self._expander.with_images(template, message) for message in messages]
         text = check_unicode(template.render(messages, None, True))
         if escaped:
-            found = self._guard.restore(self._guard.encode(text, [])[0])
+            found = self._escaper.restore(self._escaper.encode(text, [])[0])
         else:
             found = self._tokenizer.backend.encode(text, add_special_tokens=False).ids
         ids, labels = np.array(found, np.int32), np.full(len(found), IGNORE, np.int32)
         return (
-            Tokens(*self._images.expand(ids, labels, pictures)) if pictures else Tokens(ids, labels)
+            LabelledTokens(*self._expander.expand(ids, labels, images))
+            if images
+            else LabelledTokens(ids, labels)
         )
 
     def _finder(self, tools: Tools) -> SpanFinder:
         return self._finders["tool_use" if tools and "tool_use" in self._finders else "default"]
 
     @cached_property
-    def _guard(self) -> Guard:
+    def _escaper(self) -> DelimiterEscaper:
         special = {token.content for token in self._added.values() if token.special}
         written = (finder.template.tokens for finder in self._finders.values())
-        return Guard(self._tokenizer.backend, special.union(*written))
+        return DelimiterEscaper(self._tokenizer.backend, special.union(*written))
 
     def _turns_to_train(self, chat: Chat) -> tuple[list[int], list[str]]:
         turns = [
             index
             for index, message in enumerate(chat.messages)
-            if message["role"] == "assistant" and index not in chat.muted
+            if message["role"] == "assistant" and index not in chat.context_only
         ]
         if not turns:
             raise RowError("the conversation has no assistant's turn to train on", "no_labels")
@@ -190,14 +199,14 @@ class ChatLabeller:
     def _widths(self) -> ByteWidths | None:
         return ByteWidths.of(self._tokenizer.backend)
 
-    def _label_alone(self, draft: Draft, encoding: Encoding) -> Tokens | RowError:
-        spans = draft.spans
-        if "escaped" in draft.flags:
-            encoding, spans = self._guard.encode(draft.text, spans)
+    def _label_alone(self, item: LabelledText, encoding: Encoding) -> LabelledTokens | RowError:
+        spans = item.spans
+        if "escaped" in item.flags:
+            encoding, spans = self._escaper.encode(item.text, spans)
         elif self._widths:  # The batch was encoded without offsets.
-            encoding = self._tokenizer.backend.encode(draft.text, add_special_tokens=False)
+            encoding = self._tokenizer.backend.encode(item.text, add_special_tokens=False)
         try:
-            found = self._guard.restore(encoding) if "escaped" in draft.flags else encoding.ids
+            found = self._escaper.restore(encoding) if "escaped" in item.flags else encoding.ids
         except RowError as error:
             return error
         ids, labels = np.array(found, np.int32), np.full(len(found), IGNORE, np.int32)
@@ -205,7 +214,7 @@ class ChatLabeller:
             labels[tokens] = ids[tokens]
         return self._with_one_start(ids, labels)
 
-    def _with_one_start(self, ids: NDArray[np.int32], labels: NDArray[np.int32]) -> Tokens:
+    def _with_one_start(self, ids: NDArray[np.int32], labels: NDArray[np.int32]) -> LabelledTokens:
         """The template writes a start token, and the first message may begin with another."""
         twice = len(ids) > 1 and ids[1] == self._start_id == ids[0]
-        return Tokens(ids[1:], labels[1:]) if twice else Tokens(ids, labels)
+        return LabelledTokens(ids[1:], labels[1:]) if twice else LabelledTokens(ids, labels)

@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from meshloom.data.text.options import TextOptions
-from meshloom.data.text.tokenize.examples import Record
+from meshloom.data.text.tokenize.examples import TokenizedRow
 
 
-class Packer:
+class DocumentPacker:
     """Takes passages in order, and yields rows to store."""
 
     def __init__(self, options: TextOptions) -> None:
@@ -19,7 +19,7 @@ class Packer:
         self._lengths: list[int] = []
         self._size, self._origin = 0, (0, 0)
 
-    def add(self, file: int, record: Record) -> Iterator[dict[str, Any]]:
+    def add(self, file: int, record: TokenizedRow) -> Iterator[dict[str, Any]]:
         """Yield the examples that `record` completes."""
         if record.starts_document and not self._options.pack:
             yield from self.flush()

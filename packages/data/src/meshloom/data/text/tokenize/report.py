@@ -30,7 +30,7 @@ _FLAGGED = {
 
 
 @dataclass
-class Report:
+class RowReport:
     """What became of the rows of some files. It holds only JSON's types."""
 
     rows: int = 0
@@ -62,7 +62,7 @@ class Report:
         if len(places := self.places.setdefault(reason, [])) < PLACES_KEPT:
             places.append([file, line, detail])
 
-    def add(self, later: "Report", first_file: int = 0) -> None:
+    def add(self, later: "RowReport", first_file: int = 0) -> None:
         """Take in the report of the rows that follow. Its file 0 is `first_file` here."""
         self.rows += later.rows
         self.longest_row = max(self.longest_row, later.longest_row)

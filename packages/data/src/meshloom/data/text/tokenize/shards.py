@@ -16,16 +16,22 @@ from meshloom.data.errors import DataError
 from meshloom.data.progress import progress_bar
 from meshloom.data.reading.reader import ShardReader
 from meshloom.data.text.options import as_json
-from meshloom.data.text.readers.files import File
+from meshloom.data.text.readers.files import DataFile
 from meshloom.data.text.readers.formats import read_rows
 from meshloom.data.text.readers.in_memory import rows_folder
 from meshloom.data.text.readers.shard_rows import read_samples
-from meshloom.data.text.readers.streams import Source
+from meshloom.data.text.readers.streams import FileStream
 from meshloom.data.text.rows import Row
-from meshloom.data.text.schema import images as pictures
-from meshloom.data.text.tokenize.examples import Batch, Encoded, Encoder, Kind, Record
-from meshloom.data.text.tokenize.packing import Packer
-from meshloom.data.text.tokenize.report import Report
+from meshloom.data.text.schema.images import pack_images
+from meshloom.data.text.tokenize.examples import (
+    EncodedBatch,
+    Kind,
+    RowBatch,
+    RowEncoder,
+    TokenizedRow,
+)
+from meshloom.data.text.tokenize.packing import DocumentPacker
+from meshloom.data.text.tokenize.report import RowReport
 from meshloom.data.text.tokenize.workers import encode_all
 from meshloom.data.writing.writer import ShardWriter
 
@@ -34,25 +40,25 @@ VERSION = 1
 BATCH_CHARS = 2**18
 _BATCH_ROWS = 4096
 
-Input = File | ShardReader
+Input = DataFile | ShardReader
 
 
 def name_of(source: Input) -> str:
     """Return what messages call an input."""
-    return source.name if isinstance(source, File) else source.url
+    return source.name if isinstance(source, DataFile) else source.url
 
 
 def folder_of(source: Input) -> Path | None:
     """Return where the relative paths of an input's images start."""
-    if isinstance(source, File):
+    if isinstance(source, DataFile):
         folder = source.path.parent.absolute()
         return Path.cwd() if folder == rows_folder() else folder
     return None if "://" in source.url else Path(source.url).absolute()
 
 
-def tokenize(
+def write_examples(
     inputs: Sequence[Input],
-    encoder: Encoder,
+    encoder: RowEncoder,
     writer: ShardWriter,
     workers: int | None = None,
     progress: bool = False,
@@ -63,13 +69,13 @@ def tokenize(
 
     Image files are referred to by their paths, unless `embed_images` has them copied in.
     """
-    total = sum(i.path.stat().st_size if isinstance(i, File) else len(i) for i in inputs)
+    total = sum(i.path.stat().st_size if isinstance(i, DataFile) else len(i) for i in inputs)
     # Without a terminal the bar is one line at the end, which says nothing of a short wait.
     with progress_bar(
         "Tokenizing", total, progress and (sys.stderr.isatty() or total > 2**24)
     ) as advance:
-        reading = _Reading(inputs, encoder, advance)
-        store = _Store(writer, encoder, reading.report, embed_images)
+        reading = _BatchReader(inputs, encoder, advance)
+        store = _ExampleWriter(writer, encoder, reading.report, embed_images)
         with closing(encode_all(encoder, reading.batches(), workers)) as results:
             for encoded in results:
                 store.add(encoded)
@@ -93,21 +99,21 @@ def tokenize(
     }
 
 
-class _Reading:
+class _BatchReader:
     """Cuts the inputs into batches, and settles from the first rows what kind they are."""
 
     def __init__(
-        self, inputs: Sequence[Input], encoder: Encoder, advance: Callable[[int], None]
+        self, inputs: Sequence[Input], encoder: RowEncoder, advance: Callable[[int], None]
     ) -> None:
         self._inputs, self._encoder, self._advance = inputs, encoder, advance
-        self.report = Report()
+        self.report = RowReport()
         self.kind: Kind | None = None
 
-    def batches(self) -> Iterator[Batch]:
+    def batches(self) -> Iterator[RowBatch]:
         for number, source in enumerate(self._inputs):
             for rows in self._rows(number, source):
                 self.kind = self.kind or self._encoder.kind_of(rows)
-                yield Batch(number, name_of(source), rows, self.kind, folder_of(source))
+                yield RowBatch(number, name_of(source), rows, self.kind, folder_of(source))
 
     def _rows(self, number: int, file: Input) -> Iterator[list[Row]]:
         if isinstance(file, ShardReader):
@@ -115,7 +121,7 @@ class _Reading:
                 yield rows
                 self._advance(len(rows))
             return
-        source, done = Source(file.path, file.name, self._encoder.options), 0
+        source, done = FileStream(file.path, file.name, self._encoder.options), 0
         for rows in _batched(read_rows(source)):
             yield rows
             self._advance(step := max(0, source.position - done))
@@ -141,20 +147,22 @@ def _is_too_large(row: Row) -> bool:
     return not row.size and getattr(row.value, "reason", None) == "too_large"
 
 
-class _Store:
+class _ExampleWriter:
     """Writes examples, and keeps the figures that would otherwise take a pass over them."""
 
-    def __init__(self, writer: ShardWriter, encoder: Encoder, report: Report, embed: bool) -> None:
+    def __init__(
+        self, writer: ShardWriter, encoder: RowEncoder, report: RowReport, embed: bool
+    ) -> None:
         self._writer, self._report, self._embed = writer, report, embed
-        self._image_tokens, self._images = encoder.tokenizer.images, 0
-        self._packer = Packer(encoder.options)
+        self._image_tokens, self._image_count = encoder.tokenizer.images, 0
+        self._packer = DocumentPacker(encoder.options)
         tokenizer = encoder.tokenizer
         narrow = tokenizer.vocab_size <= 2**16 and not tokenizer.is_bytes  # That takes any id.
         self._id_type = np.uint16 if narrow else np.int32
         self._digest = xxhash.xxh3_128()
         self._tokens = self._longest = self._longest_part = self._largest_id = 0
 
-    def add(self, encoded: Encoded) -> None:
+    def add(self, encoded: EncodedBatch) -> None:
         self._report.add(encoded.report)
         self._largest_id = max(self._largest_id, encoded.largest_id)
         for record in encoded.records:
@@ -164,21 +172,23 @@ class _Store:
             else:
                 self._write(_sample(encoded.file, record) | self._image_fields(record))
 
-    def _image_fields(self, record: Record) -> dict[str, Any]:
+    def _image_fields(self, record: TokenizedRow) -> dict[str, Any]:
         if self._image_tokens is None:
             return {}
-        self._images += len(record.pictures)
-        self._digest.update("".join(picture.digest for picture in record.pictures).encode())
-        return pictures.pack(record.pictures, embed=self._embed)
+        self._image_count += len(record.images)
+        self._digest.update("".join(image.digest for image in record.images).encode())
+        return pack_images(record.images, embed=self._embed)
 
     def finish(self) -> None:
         for sample in self._packer.flush():
             self._write(sample)
 
     def summary(self) -> dict[str, Any]:
-        spelling = self._image_tokens.fingerprint if self._image_tokens and self._images else None
+        spelling = (
+            self._image_tokens.fingerprint if self._image_tokens and self._image_count else None
+        )
         return {
-            "images": self._images,
+            "images": self._image_count,
             "image_tokens": spelling,
             "digest": self._digest.hexdigest(),
             "tokens": self._tokens,
@@ -199,7 +209,7 @@ class _Store:
         self._writer.write(sample)
 
 
-def _sample(file: int, record: Record) -> dict[str, Any]:
+def _sample(file: int, record: TokenizedRow) -> dict[str, Any]:
     sample = {"input_ids": record.input_ids, "labels": record.labels}
     if record.rejected:
         sample["rejected_input_ids"] = record.rejected.input_ids
@@ -207,7 +217,7 @@ def _sample(file: int, record: Record) -> dict[str, Any]:
     return {**sample, "file": file, "line": record.line}
 
 
-def _template_notes(encoder: Encoder) -> Iterator[str]:
+def _template_notes(encoder: RowEncoder) -> Iterator[str]:
     if not encoder.tokenizer.has_own_template:
         yield (
             "The tokenizer has no chat template, so the default one is used and exported: "
@@ -226,7 +236,7 @@ def _template_notes(encoder: Encoder) -> Iterator[str]:
         )
 
 
-def _why_nothing_is_left(report: Report, names: list[str]) -> str:
+def _why_nothing_is_left(report: RowReport, names: list[str]) -> str:
     what = names[0] + (f" and {len(names) - 1} more files" if len(names) > 1 else "")
     if not report.rows:
         return f"There are no rows in {what}. Check that it is the right file, with a header."

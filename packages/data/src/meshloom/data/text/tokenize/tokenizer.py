@@ -13,9 +13,9 @@ import tokenizers
 import xxhash
 
 from meshloom.data.errors import DataError
-from meshloom.data.storage.paths import expand, kind_of
+from meshloom.data.storage.paths import expand_user, path_kind
 from meshloom.data.text.limits import MAX_TEMPLATE_BYTES
-from meshloom.data.text.schema.images import ImageTokens
+from meshloom.data.text.schema.images import ImageTokenFormat
 
 BYTES = "bytes"
 _BYTES_END = "<|endoftext|>"
@@ -36,7 +36,7 @@ class TextTokenizer:
     has_own_template: bool
     original: Any = field(default=None, compare=False, repr=False)
     """transformers' tokenizer, kept for saving: its source may be gone by then."""
-    images: ImageTokens | None = None
+    images: ImageTokenFormat | None = None
     """None for a model that takes no images."""
 
     @cached_property
@@ -96,7 +96,7 @@ class TextTokenizer:
 
 def load_tokenizer(name: str, chat_template: str | Path | None = None) -> TextTokenizer:
     """Load `name`: a Hub id, a folder or "bytes". `chat_template` is a Jinja file."""
-    given = None if chat_template is None else _read_template(expand(chat_template))
+    given = None if chat_template is None else _read_template(expand_user(chat_template))
     loaded = None if name == BYTES else _auto_tokenizer(name)
     if loaded is None:
         backend, special, own = _bytes_backend(), {"eos_token": _BYTES_END}, None
@@ -142,7 +142,7 @@ def _auto_tokenizer(name: str) -> Any:
     from transformers import AutoTokenizer
 
     remedy = "Check model.source, or set model.tokenizer to a Hub id, a folder or `bytes`."
-    folder, is_folder = expand(name), kind_of(name) == "folder"
+    folder, is_folder = expand_user(name), path_kind(name) == "folder"
     # Given only a config.json, transformers makes up a tokenizer with an empty vocabulary.
     if is_folder and not any(any(folder.glob(pattern)) for pattern in _VOCABULARY_FILES):
         raise DataError(f"The folder {name!r} has no tokenizer files. {remedy}")

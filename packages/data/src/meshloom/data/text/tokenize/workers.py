@@ -17,7 +17,7 @@ from itertools import chain, islice
 from typing import IO, Any, cast
 
 from meshloom.data.errors import DataError
-from meshloom.data.text.tokenize.examples import Batch, Encoded, Encoder
+from meshloom.data.text.tokenize.examples import EncodedBatch, RowBatch, RowEncoder
 
 INLINE_BATCHES = 8
 """So many are done before any worker starts: a small file is not worth their start-up."""
@@ -25,8 +25,8 @@ _DEFAULT_WORKERS = 4
 
 
 def encode_all(
-    encoder: Encoder, batches: Iterable[Batch], workers: int | None = None
-) -> Generator[Encoded]:
+    encoder: RowEncoder, batches: Iterable[RowBatch], workers: int | None = None
+) -> Generator[EncodedBatch]:
     """Yield `encoder(batch)` for each batch. With `workers=0`, all is done in this process."""
     batches = iter(batches)
     yield from map(encoder, islice(batches, INLINE_BATCHES))
@@ -41,21 +41,21 @@ def encode_all(
 
 
 def _in_workers(
-    encoder: Encoder, batches: Iterator[Batch], count: int, threads: int
-) -> Iterator[Encoded]:
+    encoder: RowEncoder, batches: Iterator[RowBatch], count: int, threads: int
+) -> Iterator[EncodedBatch]:
     workers = [_Worker(encoder, threads) for _ in range(count)]
     idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
     for worker in workers:
         idle.put(worker)
 
-    def encode(batch: Batch) -> Encoded:
+    def encode(batch: RowBatch) -> EncodedBatch:
         worker = idle.get()
         try:
             return worker.encode(batch)
         finally:
             idle.put(worker)
 
-    pool, pending = ThreadPoolExecutor(count), deque[Future[Encoded]]()
+    pool, pending = ThreadPoolExecutor(count), deque[Future[EncodedBatch]]()
     try:
         for batch in batches:
             pending.append(pool.submit(encode, batch))
@@ -72,7 +72,7 @@ def _in_workers(
 
 
 class _Worker:
-    def __init__(self, encoder: Encoder, threads: int) -> None:
+    def __init__(self, encoder: RowEncoder, threads: int) -> None:
         settings = {
             "PYTHONPATH": os.pathsep.join(sys.path),
             "RAYON_NUM_THREADS": str(threads),
@@ -90,12 +90,12 @@ class _Worker:
         self._replies = cast(IO[bytes], self.process.stdout)
         self._setup: list[Any] = [(encoder.tokenizer, encoder.options)]
 
-    def encode(self, batch: Batch) -> Encoded:
+    def encode(self, batch: RowBatch) -> EncodedBatch:
         messages, self._setup = [*self._setup, batch], []
         try:
             for message in messages:
                 _send(message, self._requests)
-            reply: Encoded | DataError = pickle.load(self._replies)
+            reply: EncodedBatch | DataError = pickle.load(self._replies)
         except (OSError, EOFError, pickle.UnpicklingError):
             raise DataError(
                 f"A tokenizing worker ended with status {self.process.wait()} near {batch.name}:"
@@ -120,7 +120,7 @@ def _send(message: Any, pipe: IO[bytes]) -> None:
 def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
     """Be a worker, until the parent closes the pipe or dies."""
     with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
-        encoder = Encoder(*pickle.load(requests))
+        encoder = RowEncoder(*pickle.load(requests))
         while True:
             try:
                 _send(encoder(pickle.load(requests)), replies)
