@@ -141,7 +141,7 @@ def test_options_that_exclude_each_other(command):
 def test_drawing_names_its_missing_package(monkeypatch):
     monkeypatch.setattr(plots, "find_spec", lambda name: None)
     with pytest.raises(planner.PlanError, match=r"matplotlib.*\[pictures\]"):
-        pictures.check_picture("step.svg")
+        plots.check_picture("step.svg")
 
 
 def test_every_public_name_loads():

@@ -109,7 +109,12 @@ def test_a_cell_that_recomputes_does_not_split_its_backward(job):
         ("none",) * half,
     )
     layout = Layout(4096, dp_shard=32, pp=2, schedule="zbv", interleave=2, stages=stages)
-    assert [cell.weight > 0 for cell in step.Step(job, layout, H100).cells] == [1, 1, 0, 1]
+    assert [cell.weight > 0 for cell in step_time.StepTimer(job, layout, H100).cells] == [
+        1,
+        1,
+        0,
+        1,
+    ]
 
 
 def test_a_frozen_tower_has_no_states_and_a_replicated_one_is_whole(llama):
@@ -158,9 +163,9 @@ def test_a_long_step_is_extended_from_a_shorter_simulation(job, monkeypatch):
     job, layout = replace(job, batch_size=400), Layout(4096, pp=4)
     exact = estimate(job, layout, H100).step_time
     monkeypatch.setattr(step_time, "_SIMULATED_OPERATIONS", 1)
-    assert step.Step(job, layout, H100).simulation.schedule.micro_batches == 32
+    assert step_time.StepTimer(job, layout, H100).simulation.schedule.micro_batches == 32
     assert estimate(job, layout, H100).step_time == pytest.approx(exact, rel=1e-3)
-    assert step.Step(job, layout, H100).rough_time() == pytest.approx(exact, rel=0.01)
+    assert step_time.StepTimer(job, layout, H100).rough_time() == pytest.approx(exact, rel=0.01)
 
 
 def test_the_whole_run_is_priced(job):

@@ -24,8 +24,8 @@ _DECODED_AT_ONCE = 64
 class Stream(IterableDataset[Any]):
     """A data set with a global order.
 
-    Reading has two halves. A `EpochReader` fetches bytes in the process that iterates; `_decode` decodes
-    and transforms them, in a worker if there are any.
+    Reading has two halves. An `EpochReader` fetches bytes in the process that iterates; `_decode`
+    decodes and transforms them, in a worker if there are any.
     """
 
     def __init__(self, drop_last: bool | None, force_override_state_dict: bool) -> None:

@@ -66,6 +66,15 @@ class StoredImage:
         return _decode(self.read())
 
 
+@dataclass(frozen=True)
+class ImageSpan:
+    """An image, and the positions `start` to `stop` of the tokens that stand for it."""
+
+    image: StoredImage
+    start: int
+    stop: int
+
+
 def load_image(reference: Any, folder: Path | None) -> StoredImage:
     """Read a path, bytes, a data URL, or a mapping with one of them. `folder` anchors a path."""
     while isinstance(reference, dict):

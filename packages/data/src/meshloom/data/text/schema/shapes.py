@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from meshloom.data.text.rows import IGNORE, Passage, RowError, quote
 from meshloom.data.text.schema.columns import ColumnMapping, Shape
+from meshloom.data.text.schema.images import ImageSpan
 from meshloom.data.text.schema.messages import IMAGE, Chat, is_turn, read_tools
 from meshloom.data.text.schema.values import as_list, as_text, is_missing
-from meshloom.data.text.tokenize.image_tokens import ImageSpan
 
 Parts = Mapping[str, Any]
 _TYPED_IMAGE = "<image>"

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,17 +11,8 @@ from meshloom.data.errors import DataError
 from meshloom.data.text.chat.spans import RenderedChat
 from meshloom.data.text.chat.template import ChatTemplate, Message, Tools
 from meshloom.data.text.rows import IGNORE, RowError
-from meshloom.data.text.schema.images import ImageTokenFormat, StoredImage
+from meshloom.data.text.schema.images import ImageSpan, ImageTokenFormat, StoredImage
 from meshloom.data.text.schema.messages import IMAGE
-
-
-@dataclass(frozen=True)
-class ImageSpan:
-    """An image, and the tokens that stand for it."""
-
-    image: StoredImage
-    start: int
-    stop: int
 
 
 class ImageExpander:
