@@ -8,6 +8,7 @@ import json
 import random
 import tarfile
 import zipfile
+from pathlib import Path
 
 import openpyxl
 import pyarrow as pa
@@ -18,7 +19,9 @@ import zstandard
 
 from meshloom.data.errors import DataError
 from meshloom.data.text.limits import MAX_ROW_CHARS
+from meshloom.data.text.options import TextOptions
 from meshloom.data.text.readers import json_rows, workbook
+from meshloom.data.text.readers.streams import FileStream
 
 PAIRS = [("Où est le café?", "Là, à côté"), ('Say "hi"; twice', "hi\nhi"), ("6 * 7", "42")]
 ROWS = [{"question": question, "answer": answer} for question, answer in PAIRS]
@@ -176,6 +179,44 @@ def test_what_was_assumed_is_said(write, load):
         ("second-sheet.xlsx", "only 'Sheet 1' was read"),
     ]:
         assert note in load(write(name, SAME[name])).notes[0]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "£5 or €6",
+        "Ã© is how é looks when it is misread",
+        "\x1b[31mred\x1b[0m café",
+        "zero\0byte é",
+        "+AGE- ~{<:Ky~}",
+        '<meta charset="windows-1251">',
+        '<meta charset="windows-1252"> café',
+        *("a" * (4096 - cut) + "😀" for cut in (1, 2, 3)),
+    ],
+    ids=lambda text: ascii(text[-20:]),
+)
+def test_valid_utf8_is_read_as_utf8(text, write):
+    stream = FileStream(Path(write("a.txt", text.encode())), "a.txt", TextOptions())
+    with stream.text() as file:
+        assert (file.read(), stream.notes) == (text, [])
+
+
+def test_the_first_accent_may_come_late(write, texts):
+    content = table(rows=[("x " * 500, "y")] * 20 + PAIRS).encode("cp1252")
+    assert texts(write("late.csv", content))[-3:] == CLEAN
+
+
+def test_a_stray_byte_costs_only_its_row(write, texts):
+    content = LINES.encode() + b'{"question": "caf\xe9", "answer": "b"}\n'
+    assert texts(write("stray.jsonl", content), malformed="skip") == CLEAN
+
+
+def test_utf16_that_starts_with_another_script(write, texts):
+    assert texts(write("a.txt", "😀上\n下".encode("utf-16"))) == ["⟦😀上\n下§⟧"]
+
+
+def test_a_byte_order_mark_outranks_the_option(write, texts):
+    assert texts(write("bom.csv", SAME["bom.csv"]), encoding="cp1251") == CLEAN
 
 
 def test_options_settle_what_a_file_leaves_open(write, texts, load):

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import codecs
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
+import chardet
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
 from meshloom.planner.errors import PlanError
 
 MAX_FILE_BYTES = 64 << 20
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252")
 T = TypeVar("T")
 
 
@@ -27,11 +28,8 @@ def read_text(path: str | Path) -> str:
         raise PlanError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     if len(data) > MAX_FILE_BYTES:
         raise PlanError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB. Is it the right file?")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
+    found = chardet.detect(data, max_bytes=MAX_FILE_BYTES, include_encodings=_ENCODINGS)["encoding"]
+    return data.decode(found or "utf-8", errors="replace")
 
 
 def read_mapping(path: str | Path) -> dict[str, Any]:

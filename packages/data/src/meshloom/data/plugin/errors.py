@@ -7,7 +7,7 @@ from meshloom.core import api
 from meshloom.data.errors import DataError
 from meshloom.data.text.rows import RowError, printable
 
-_TEXT_EXTRA = ("huggingface_hub", "jinja2", "openpyxl", "tokenizers", "transformers")
+_TEXT_EXTRA = ("chardet", "huggingface_hub", "jinja2", "openpyxl", "tokenizers", "transformers")
 
 
 @contextmanager

@@ -39,6 +39,7 @@ _MAGIC: dict[Format, tuple[bytes, ...]] = {
 _UNREADABLE = {
     b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
     b"\xd0\xcf\x11\xe0": "an old or encrypted Office file. Save it as xlsx or CSV",
+    bytes(4): "not text. Save it as UTF-8",
     b"%PDF-": "a PDF. Save its text as a .txt file",
     b"\xfd7zXZ": "compressed with xz. Unpack it, or use gzip or zstd",
     b"BZh91AY": "compressed with bzip2. Unpack it, or use gzip or zstd",

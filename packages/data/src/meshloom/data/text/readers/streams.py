@@ -1,6 +1,5 @@
 """Opens a file as bytes or text, whatever its compression and encoding."""
 
-import codecs
 import gzip
 import io
 import re
@@ -9,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, TextIO, cast
 
+import chardet
 import zstandard
 
 from meshloom.data.errors import DataError
@@ -17,13 +17,11 @@ from meshloom.data.text.options import TextOptions
 
 _CHUNK = 2**20
 _GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_SAMPLE_BYTES = 4096
+_MARKED = ("utf-8-sig", "utf-16", "utf-32")
+_READ = (*_MARKED, "utf-8", "utf-16-le", "utf-16-be", "cp1252")
+# Offered to the detector only so that it does not take other scripts for Windows-1252.
+_REFUSED = ("cp1251", "cp1253", "cp1255", "cp1256", "cp874", "cp932", "cp949", "gb18030")
 
 
 class _Zstd(io.RawIOBase):
@@ -98,39 +96,35 @@ class FileStream:
             self._file.close()
 
     def _detect_encoding(self) -> str:
-        stream = self.binary()
-        chunk = stream.read(_CHUNK)
-        for mark, encoding in _MARKS:
-            if chunk.startswith(mark):
-                return encoding
-        if self.options.encoding:
+        found = chardet.detect(
+            _sample(self.binary()), include_encodings=_READ + _REFUSED, compat_names=False
+        )["encoding"]
+        if self.options.encoding and found not in _MARKED:
             return self.options.encoding
-        even, odd = chunk[:4096:2].count(0), chunk[1:4096:2].count(0)
-        if max(even, odd) > min(len(chunk), 4096) / 16:
-            if min(even, odd) * 4 > max(even, odd):
-                raise DataError(f"{self.name} is not text. Save it as UTF-8, or set data.format.")
-            return "utf-16-be" if even > odd else "utf-16-le"
-        while chunk and chunk.isascii():
-            chunk = stream.read(_CHUNK)
-        return self._eight_bit(chunk + stream.read(_CHUNK))
-
-    def _eight_bit(self, sample: bytes) -> str:
-        text = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(sample)
-        bad = len(re.findall("[\udc80-\udcff]", text))
-        good = len(text) - len(text.encode("ascii", "ignore")) - bad
-        if good * 2 >= bad:
-            return "utf-8"
-        # Western text has an accent here and there; other scripts have whole words of high bytes.
-        in_runs = sum(map(len, re.findall(rb"[\x80-\xff]{4,}", sample)))
-        if good or in_runs * 4 > bad or re.search(rb"[\x81\x8d\x8f\x90\x9d]", sample):
+        if found in _REFUSED:
             raise DataError(
-                f"{self.name} is neither UTF-8, UTF-16 nor Windows-1252. Save it as UTF-8, or "
-                "name its encoding, as in data.encoding=cp1251."
+                f"{self.name} is not UTF-8 or UTF-16, and its encoding is in doubt. Save it as "
+                f"UTF-8, or name the encoding, as in data.encoding=cp1252 or data.encoding={found}."
             )
-        self.notes.append(
-            "is not UTF-8 and was read as Windows-1252; if that is wrong, set data.encoding"
-        )
-        return "cp1252"
+        if found == "cp1252":
+            self.notes.append(
+                "is not UTF-8 and was read as Windows-1252; if that is wrong, set data.encoding"
+            )
+        return found or "utf-8"  # chardet names no encoding for text with many control codes.
+
+
+def _sample(stream: IO[bytes]) -> bytes:
+    """Return the first line that is not ASCII, with some of the text before it.
+
+    Later lines are left out: one stray byte there must cost its row, not change the encoding.
+    """
+    block = stream.read(_SAMPLE_BYTES)
+    if {0, 0xFE, 0xFF} & set(block[:4]):  # UTF-16 and UTF-32 cannot be cut at a newline's byte.
+        return block
+    while block and block.isascii():
+        block = stream.read(_SAMPLE_BYTES)
+    block = (block + stream.read(_SAMPLE_BYTES)).replace(b"\0", b"")
+    return re.sub(rb"(?s)([\x80-\xff].*?\n).*", rb"\1", block)
 
 
 def lines(stream: TextIO) -> Iterator[str | None]:

@@ -194,8 +194,7 @@ def _read_template(path: Path) -> str:
     if not content.strip() or len(content) > MAX_TEMPLATE_BYTES:
         raise DataError(f"The chat template {path} is empty or past the limit of 1 MiB. Mend it.")
     try:
-        encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        return content.decode(encoding).replace("\r\n", "\n")
+        return content.decode(json.detect_encoding(content)).replace("\r\n", "\n")
     except UnicodeDecodeError:
         raise DataError(f"The chat template {path} is not UTF-8. Save it as UTF-8.") from None
 
