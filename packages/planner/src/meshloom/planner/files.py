@@ -1,7 +1,5 @@
 """Reading, checking and writing users' files, with errors that name the file and the field."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """From a recipe's `lora` section to what the cost model knows of it."""
 
-from __future__ import annotations
-
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field

@@ -1,7 +1,5 @@
 """From the keys of a recipe to a job and the choices that it pins."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

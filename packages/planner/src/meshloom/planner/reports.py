@@ -1,7 +1,5 @@
 """Results as plain text."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 from meshloom.planner.balancing.solver import ScoredAssignment

@@ -1,7 +1,5 @@
 """Tables of training runs: from a row's settings to a predicted step time and peak memory."""
 
-from __future__ import annotations
-
 import csv
 import io
 import logging

@@ -1,7 +1,5 @@
 """What all streaming data sets share: iteration, length, epochs and state."""
 
-from __future__ import annotations
-
 import copy
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping

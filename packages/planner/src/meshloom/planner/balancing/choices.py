@@ -1,7 +1,5 @@
 """The ways to recompute a stage's layers that are worth trying: they fit, and waste no time."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The layer files of SAPP-PPB, the pipeline balancer of MindSpore."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal

@@ -1,7 +1,5 @@
 """The balancing problem, and what makes an assignment valid."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property

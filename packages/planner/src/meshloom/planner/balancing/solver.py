@@ -1,7 +1,5 @@
 """Balancing from start to end: integer program, search, and a last check by simulation."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Sequence

@@ -6,8 +6,6 @@ changes two stages; under a soft maximum over paths its score factors into one t
 one matrix product scores every pair. Only simulated plans are ever kept.
 """
 
-from __future__ import annotations
-
 import itertools
 import time
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Clusters: a YAML file, or the name of a preset."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from functools import cache

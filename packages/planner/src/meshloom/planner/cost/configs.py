@@ -1,7 +1,5 @@
 """From a Hugging Face `config.json`, or a description in the same words, to a `ModelShape`."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Mapping
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Time and memory together: what one layout would cost."""
 
-from __future__ import annotations
-
 from collections import Counter
 from dataclasses import dataclass
 

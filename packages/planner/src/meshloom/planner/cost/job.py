@@ -1,7 +1,5 @@
 """What is trained (`Job`) and how it is spread over devices (`Layout`)."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Literal, get_args

@@ -3,8 +3,6 @@
 A backward frees activations while it creates gradients, so the peak can lie anywhere in it.
 """
 
-from __future__ import annotations
-
 import itertools
 from functools import lru_cache
 from typing import NamedTuple

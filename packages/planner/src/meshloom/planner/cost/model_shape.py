@@ -1,7 +1,5 @@
 """A model as the cost model sees it: runs of equal blocks, each a list of matrices."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal

@@ -4,8 +4,6 @@ Sizes are arrays of bytes by `KINDS`. What FSDP2 holds follows its source: gathe
 next block's all-gather, whole gradients, and the fp32 input of the last reduce-scatter.
 """
 
-from __future__ import annotations
-
 from functools import cached_property
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """The time of each part of a step on one device: compute, the host's floor, and collectives."""
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 

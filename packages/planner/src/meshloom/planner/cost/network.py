@@ -1,8 +1,6 @@
 """The time of collectives. Ranks are numbered with tp innermost, then cp, dp_shard, dp_replicate
 and pp, so a group is known by its size and the stride between its members."""
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 

@@ -4,8 +4,6 @@ Their blocks use fused kernels, which keep little more than each product's input
 gradients live in buffers that last the whole step. Nothing here is fitted.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 
 from meshloom.planner.cost import sizes

@@ -4,8 +4,6 @@ Code that uses them keeps to plain arithmetic (see `larger`), so a fit can pass 
 their place and try many values at once.
 """
 
-from __future__ import annotations
-
 import json
 from functools import cache
 from pathlib import Path

@@ -1,7 +1,5 @@
 """What one device holds and is given under a layout: parameters, tokens and micro-batches."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """The memory of a distillation's teacher, which runs all micro-batches before its student does."""
 
-from __future__ import annotations
-
 from meshloom.planner.cost.cluster import Cluster
 from meshloom.planner.cost.job import Job, Layout
 from meshloom.planner.cost.module_memory import (

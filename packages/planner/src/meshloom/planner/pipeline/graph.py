@@ -1,7 +1,5 @@
 """A schedule's operations as a dependency graph: the step time is its longest path."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Iterator
 from functools import lru_cache

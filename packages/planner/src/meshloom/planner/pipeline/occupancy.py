@@ -1,7 +1,5 @@
 """What a stage holds over a step. This follows from the order alone, whatever the times."""
 
-from __future__ import annotations
-
 import itertools
 from dataclasses import replace
 from functools import lru_cache

@@ -4,8 +4,6 @@ A stage is one pipeline rank. It holds `chunks` parts of the model; each part is
 are numbered in model order (torch calls them stages, others virtual stages).
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Step time, bubble and memory of a pipeline, from its order of operations."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property

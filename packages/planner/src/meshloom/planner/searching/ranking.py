@@ -1,7 +1,5 @@
 """Branch and bound over layouts; the finalists are balanced and simulated."""
 
-from __future__ import annotations
-
 import heapq
 import math
 from collections import Counter, defaultdict

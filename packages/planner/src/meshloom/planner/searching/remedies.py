@@ -1,7 +1,5 @@
 """When nothing fits: by how much, and the smallest changes that would mend it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 

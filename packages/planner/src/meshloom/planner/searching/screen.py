@@ -1,7 +1,5 @@
 """Cheap judgements that let the search skip most layouts without simulating them."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from dataclasses import replace

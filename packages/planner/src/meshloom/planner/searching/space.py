@@ -1,7 +1,5 @@
 """The layouts that the search considers, and the choices that a user has pinned."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping

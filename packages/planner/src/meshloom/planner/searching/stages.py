@@ -1,7 +1,5 @@
 """Fill in a layout's `stages`: the balancer, fed by the cost model."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np
