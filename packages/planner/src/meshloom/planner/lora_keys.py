@@ -15,7 +15,7 @@ _BITS = {"nf4": 4, "int8": 8}
 
 
 class LoraKeys(BaseModel):
-    """Those that change a step's cost."""
+    """The keys of a recipe's `lora` section that change a step's cost."""
 
     enable: bool = True
     rank: Annotated[int, Field(gt=0)] = 8

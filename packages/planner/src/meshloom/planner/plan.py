@@ -72,7 +72,10 @@ class _Predicted(_Part):
 
 
 class Plan(_Part):
-    """`parallel` and `train` hold keys of the recipe's sections of those names."""
+    """A layout as a file that the trainer can run, with its predicted time and memory.
+
+    `parallel` and `train` hold keys of the recipe's sections of those names.
+    """
 
     format: Literal["meshloom-plan"]
     version: Literal[1]

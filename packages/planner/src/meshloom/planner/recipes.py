@@ -23,6 +23,8 @@ _Auto = Literal["auto"]
 
 
 class SearchRequest(NamedTuple):
+    """The input of a search: the job, and the fields of `Layout` that the recipe fixes."""
+
     job: Job
     pins: dict[str, Any]
 

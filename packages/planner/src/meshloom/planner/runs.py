@@ -84,6 +84,8 @@ class _Settings(BaseModel):
 
 
 class TableRun(NamedTuple):
+    """One row of a table of runs, as the arguments of `estimate`."""
+
     job: Job
     layout: Layout
     cluster: Cluster

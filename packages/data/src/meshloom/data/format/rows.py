@@ -69,7 +69,7 @@ class Column(NamedTuple):
 
 
 class SampleColumns:
-    """Some samples of one schema."""
+    """Undecoded samples of one schema, held as one `Column` for each leaf."""
 
     __slots__ = ("columns", "schema")
 

@@ -1,4 +1,4 @@
-"""Dealing the global order out to ranks, a step at a time."""
+"""Splits the global order into each rank's batches."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from meshloom.data.order.topology import Topology
 
 
 class BatchRange(NamedTuple):
-    """One batch of one rank."""
+    """The positions `start` to `stop` of the global order: one rank's batch in one step."""
 
     start: int
     stop: int

@@ -1,4 +1,4 @@
-"""Which share of the data is this process's."""
+"""The data-parallel rank and size of this process."""
 
 import os
 import sys
@@ -10,7 +10,7 @@ _PEER_DIMENSIONS = {"tp", "pp", "cp", "sp", "tensor", "pipeline", "context", "se
 
 
 class Topology(NamedTuple):
-    """This process's place among those that read different samples."""
+    """This process's `rank` among the `size` ranks that read different samples."""
 
     rank: int = 0
     size: int = 1

@@ -1,1 +1,1 @@
-"""What the data package offers the trainer. Nothing else in it imports core."""
+"""The trainer's `files` data source and `meshloom data`. Only this folder imports core."""

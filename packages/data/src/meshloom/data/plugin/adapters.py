@@ -39,7 +39,7 @@ def as_prepared_data(
 
 
 class ExamplesAdapter:
-    """An `api.Examples`."""
+    """Presents an `ExampleOrder` to the trainer as `api.Examples`."""
 
     def __init__(self, epochs: ExampleOrder, pairs: bool) -> None:
         self._epochs, self._pairs = epochs, pairs
@@ -71,7 +71,7 @@ def _as_pair(example: TextExample) -> api.Example:
 
 @dataclass(frozen=True)
 class _ImageAdapter:
-    """An `api.Picture`."""
+    """Presents a `StoredImage` as the trainer's type of image."""
 
     image: StoredImage
 

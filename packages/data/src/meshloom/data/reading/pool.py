@@ -1,4 +1,4 @@
-"""The shards that a reader has open, and getting the others."""
+"""Fetches and opens shards for a reader."""
 
 import os
 import threading

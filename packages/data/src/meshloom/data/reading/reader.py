@@ -25,10 +25,15 @@ _READ_ROWS = 1 << 14
 
 
 class ShardReader:
-    """Reads samples by index from a shard folder, a LitData data set or Parquet files.
+    """Random access to the samples of a shard folder, a LitData data set or Parquet files.
 
-    `input_dir` is a path or a URL. With `block_size`, samples are blocks of that many tokens.
-    Remote shards are kept in `cache_dir`, up to `max_cache_size`.
+    Args:
+        input_dir: A path or a URL.
+        cache_dir: The folder for downloaded shards.
+        max_cache_size: That folder's limit, as a size or as a fraction of the free disk space.
+        storage_options: Settings for the object store, in obstore's or boto3's spelling.
+        block_size: If given, each sample is a block of tokens, `[block_size]`.
+        allow_pickle: Whether to load pickled values, which can run code.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""What the reader asks of a storage format."""
+"""The contract between `ShardReader` and a storage format."""
 
 from abc import ABC, abstractmethod
 from functools import cached_property
@@ -11,7 +11,7 @@ from meshloom.data.order.permutation import Indices
 
 
 class Blob(NamedTuple):
-    """The bytes that hold one shard."""
+    """The place of one shard's bytes in a store."""
 
     name: str
     key: str
@@ -23,7 +23,7 @@ class Blob(NamedTuple):
 
 
 class OpenShard(ABC):
-    """A shard whose bytes are at hand. Its methods raise `CorruptDataError` with the symptom."""
+    """One shard, mapped or in memory. Its methods raise `CorruptDataError` on damage."""
 
     in_memory = False
     """Whether it holds a decoded copy of its data."""
@@ -41,7 +41,12 @@ class OpenShard(ABC):
 
 
 class ShardSource(ABC):
-    """A data set's list of shards."""
+    """A data set in one storage format, as a list of shards.
+
+    A subclass sets the attributes from the data set's index, and implements `blob` and `open`. It
+    fetches no shard itself: `ShardPool` reads the bytes that `blob` names and passes them to
+    `open`.
+    """
 
     kind: str
     rows: Indices

@@ -14,7 +14,7 @@ from meshloom.data.storage.store import LocalStore, Location, Options
 
 @dataclass(frozen=True, kw_only=True)
 class Verification:
-    """What `verify` found."""
+    """The result of `verify`: a data set's size, and its damaged shards."""
 
     kind: str
     """The format. Only "meshloom" is sure to have checksums; others get a check of structure."""

@@ -1,4 +1,4 @@
-"""What all streaming data sets share: iteration, length, epochs and state."""
+"""The base class of the streaming data sets: iteration, length, epochs and state."""
 
 import copy
 from abc import abstractmethod
@@ -20,10 +20,10 @@ _DECODED_AT_ONCE = 64
 
 
 class Stream(IterableDataset[Any]):
-    """A data set with a global order.
+    """The base class of data sets whose order is the same for any number of ranks and workers.
 
-    Reading has two halves. An `EpochReader` fetches bytes in the process that iterates; `_decode`
-    decodes and transforms them, in a worker if there are any.
+    A sample is read in two stages. An `EpochReader` fetches its bytes, in the process that
+    iterates. `_decode` then decodes and transforms it, in a worker if there are any.
     """
 
     def __init__(self, drop_last: bool | None, force_override_state_dict: bool) -> None:
@@ -42,7 +42,7 @@ class Stream(IterableDataset[Any]):
 
     @abstractmethod
     def _decode(self, fetched: Any) -> list[Any]:
-        """Make samples of what a plan fetched."""
+        """Make samples of what an `EpochReader` fetched."""
 
     @abstractmethod
     def _identity(self) -> Any:
@@ -172,7 +172,7 @@ class Stream(IterableDataset[Any]):
 
 
 def known_length(reader: EpochReader) -> int:
-    """Return a plan's length. TypeError is how `list()` and Lightning learn that there is none."""
+    """Return an epoch's length. TypeError tells `list()` and Lightning that there is none."""
     if reader.length is None:
         raise TypeError("This data set is endless, or has a source without a length.")
     return reader.length

@@ -16,7 +16,7 @@ from meshloom.data.streaming.trace import Trace
 
 
 class BatchRequest(NamedTuple):
-    """An order for one batch."""
+    """One batch's undecoded samples, and the cursor that holds after the batch."""
 
     fetched: Any
     after: Cursor
@@ -26,7 +26,7 @@ class BatchRequest(NamedTuple):
 
 
 class BatchCollator(Dataset[Any]):
-    """A map from tickets to batches, which is what lets torchdata's workers serve them."""
+    """Decodes and collates a `BatchRequest`. As a map-style data set, it runs in workers."""
 
     def __init__(self, stream: Stream, collate_fn: Callable[[list[Any]], Any] | None) -> None:
         self._stream, self._collate_fn = stream, collate_fn

@@ -21,13 +21,15 @@ Sizes = list[int | None]
 
 
 class CombinedStreamingDataset(CompositeStream):
-    """Draws each sample from one of several data sets or plain iterables.
+    """A weighted mixture of streaming data sets or plain iterables.
 
-    `weights` default to the sources' lengths. With `iterate_over_all`, an epoch holds every sample
-    once; without, it ends when one source does. `weight_changes` maps a step, counted from 0 across
-    epochs, to the weights from that step on. A step is `samples_per_step` samples, by default the
-    global batch size with which the run began. With `batching_method="per_stream"`, all samples of
-    a step come from one source.
+    Args:
+        weights: Each source's share of the samples. By default, in proportion to its length.
+        iterate_over_all: Whether an epoch holds every sample once. Otherwise it ends when one
+            source does.
+        batching_method: With "per_stream", all samples of a step come from one source.
+        weight_changes: Maps a step, counted from 0 across epochs, to the weights from then on.
+        samples_per_step: A step's size. By default, the global batch size with which the run began.
     """
 
     def __init__(

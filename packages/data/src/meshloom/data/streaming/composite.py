@@ -1,4 +1,4 @@
-"""What data sets made of other data sets share."""
+"""Base classes for data sets that are made of other data sets."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from meshloom.data.streaming.epoch_reader import EpochReader
 
 
 class CompositeStream(Stream):
-    """Passes settings on to its sources."""
+    """A stream made of other streams, to which it passes its settings."""
 
     def __init__(self, datasets: Sequence[Iterable[Any]], force_override_state_dict: bool) -> None:
         super().__init__(None, force_override_state_dict)
@@ -49,7 +49,7 @@ class CompositeStream(Stream):
 
 
 class CompositeReader(EpochReader):
-    """A plan over its sources' plans."""
+    """An `EpochReader` that reads through one reader for each source."""
 
     def __init__(self, readers: list[EpochReader]) -> None:
         self._readers = readers

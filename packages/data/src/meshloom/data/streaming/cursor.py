@@ -1,4 +1,4 @@
-"""How far a stream has come, and that as a saved state."""
+"""A stream's position, and its form in a saved state."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple

@@ -33,12 +33,20 @@ _REFUSED = ("serializers", "encryption", "window_direct_io")
 
 
 class StreamingDataset(Stream):
-    """Streams a shard folder, a LitData data set or Parquet files, from a path or a URL.
+    """An iterable data set over a shard folder, a LitData data set or Parquet files.
 
-    The order depends only on the data, `seed`, `shuffle_window` and the epoch. `transform` is a
-    function or a list of them; it may also be set later, or be a subclass's method. `subsample`
-    keeps that fraction of the samples or, above 1, repeats them. `shuffle_window` is the number of
-    shards shuffled together, by default about 1 GB of them.
+    The order depends only on the data, `seed`, `shuffle_window` and the epoch. The arguments for
+    storage are those of `ShardReader`.
+
+    Args:
+        input_dir: A path or a URL.
+        item_loader: `TokensLoader(n)` reads 1-D samples as blocks of `n` tokens.
+        shuffle: Whether each epoch shuffles the shards, and the samples in each window of shards.
+        drop_last: Whether to leave out the last, partial step. By default only with several ranks.
+        subsample: The fraction of the samples to keep. Above 1, samples repeat.
+        transform: A function of a sample, or a list of them. It may also be set later, or be a
+            subclass's method.
+        shuffle_window: The number of shards shuffled together, by default about 1 GB of them.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Plain iterables as sources: they cannot seek, so they are played forward and snapshot."""
+"""Plain iterables as sources. They cannot seek, so their items are buffered by position."""
 
 import inspect
 from collections import deque

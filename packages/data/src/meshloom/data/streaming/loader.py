@@ -24,12 +24,18 @@ from meshloom.data.streaming.trace import Trace
 
 
 class StreamingDataLoader(StatefulDataLoader):  # type: ignore[misc]
-    """Batches a streaming data set. Other keywords are those of torch's `DataLoader`.
+    """A data loader for streaming data sets, whose state resumes on any ranks and workers.
 
-    `shuffle` and `drop_last`, when given, are set on the data set and its sources. `data_parallel`
-    (a process group, a device mesh or a (rank, size) pair) says which ranks read different samples;
-    by default all do. `dataset_change_policy` says what a mid-epoch state of other data does:
-    "error" or "next_epoch". `profile_batches` writes `result.json`, a Chrome trace.
+    Keywords that are not listed here are those of torch's `DataLoader`.
+
+    Args:
+        batch_size: Samples for each rank in a step.
+        shuffle: If given, it is set on the data set and its sources. So is `drop_last`.
+        data_parallel: The ranks that read different samples: a process group, a device mesh or a
+            (rank, size) pair. By default all ranks do.
+        dataset_change_policy: What loading a mid-epoch state of other data does: "error" or
+            "next_epoch".
+        profile_batches: The number of batches to record in `result.json`, a Chrome trace.
     """
 
     def __init__(
@@ -177,7 +183,7 @@ class StreamingDataLoader(StatefulDataLoader):  # type: ignore[misc]
                     trace.write()
 
     def _serve(self, requests: Iterator[BatchRequest]) -> Iterator[Any]:
-        """Turn tickets into batches: here, or through torchdata for its workers and pinning."""
+        """Turn requests into batches: here, or through torchdata for its workers and pinning."""
         collate_fn = None if self.collate_fn is self._default_collate_fn else self.collate_fn
         collator = BatchCollator(self._stream, collate_fn)
         if not self.num_workers and not self.pin_memory:

@@ -1,4 +1,4 @@
-"""What a container yields, and how a row is refused."""
+"""The row types that readers yield, and the error for a row that cannot be used."""
 
 import re
 from dataclasses import dataclass
@@ -35,7 +35,7 @@ class Row(NamedTuple):
     """A row as it lies in its file."""
 
     line: int
-    """From 1. The row's number where the container has no lines."""
+    """From 1. The row's number where the file has no lines."""
     value: str | dict[str, Any] | list[Any] | Passage | RowError
     """A string is JSON still to be parsed: workers do that, in parallel."""
     size: int

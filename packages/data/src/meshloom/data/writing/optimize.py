@@ -52,13 +52,18 @@ def optimize(
     verbose: bool = True,
     **litdata_options: Any,
 ) -> None:
-    """Store what `fn` returns or yields for each input, in the order of the inputs.
+    """Write a shard folder of what `fn` returns or yields for each input, in input order.
 
-    None is left out. Each worker takes a run of inputs, of equal total `weights`; 0 workers means
-    this process. `mode` is None, "append" or "overwrite". Nothing is published unless all succeed.
-    With `use_checkpoint`, the same call after a failure or a kill keeps the shards already written.
-    `align_chunking` puts `chunk_size` consecutive inputs in each shard, whatever the workers, and
-    makes shuffling keep each shard together.
+    Nothing is published unless all inputs succeed. The arguments for shards are those of
+    `ShardWriter`.
+
+    Args:
+        fn: Returns or yields the samples of one input. None is left out.
+        num_workers: The number of processes. With 0, this process does the work.
+        align_chunking: Put `chunk_size` consecutive inputs in each shard, whatever the workers, and
+            make shuffling keep each shard together.
+        use_checkpoint: Let the same call, after a failure or a kill, keep the finished shards.
+        weights: Each input's cost. Each worker takes a run of inputs of equal total weight.
     """
     check_litdata_options(litdata_options, _IGNORED, _REFUSED)
     limits = ShardLimits.parse(chunk_size, chunk_bytes, compression)

@@ -21,7 +21,7 @@ _REPORT_SECONDS = 0.1
 
 
 class ShardProgress(NamedTuple):
-    """A worker's word that all before `skip` samples into input `index` is in shards."""
+    """A worker's report of finished shards. A restart goes on `skip` samples into input `index`."""
 
     task: int
     index: int  # type: ignore[assignment]

@@ -13,11 +13,17 @@ from meshloom.data.writing.destination import Destination, extend
 
 
 class ShardWriter:
-    """Writes samples in order. Leaving its `with` block publishes them; an error publishes none.
+    """Writes samples to a shard folder, in order, from one process.
 
-    A shard ends after `chunk_size` samples or `chunk_bytes` (default 64 MB). `mode` says what to do
-    with an existing data set: refuse (None), "append" or "overwrite". `metadata` is any JSON, and
-    may be changed until the end.
+    Leaving its `with` block publishes the samples. After an error, none is published.
+
+    Args:
+        output_dir: A path or a URL.
+        chunk_size: Samples in a shard.
+        chunk_bytes: Bytes in a shard, in place of `chunk_size`. The default is "64MB".
+        compression: "zstd", or "zstd:LEVEL".
+        mode: What to do with an existing data set: refuse (None), "append" or "overwrite".
+        metadata: Any JSON to store in the index. The attribute may be changed until the end.
     """
 
     def __init__(

@@ -26,7 +26,7 @@ class _Frontier(NamedTuple):
 
 
 class Choices(NamedTuple):
-    """The candidates for one stage with one load."""
+    """The ways to recompute one stage's layers that are worth trying."""
 
     times: Floats
     """[candidate, chunk, (forward, backward, weight)]"""
@@ -37,7 +37,7 @@ class Choices(NamedTuple):
 
 
 class ChoiceTable:
-    """Works out and remembers the choices of each stage."""
+    """A cache of each stage's `Choices`, computed on first use."""
 
     def __init__(self, problem: BalancingProblem) -> None:
         self.problem = problem

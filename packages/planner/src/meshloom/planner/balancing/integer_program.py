@@ -24,6 +24,8 @@ MAX_TIMED_OPERATIONS = 12_000
 
 
 class Solution(NamedTuple):
+    """The result of solving an `IntegerProgram`."""
+
     counts: Counts | None
     """The best assignment found, if any."""
     bound: float
@@ -42,7 +44,7 @@ def require_solver() -> Any:
 
 
 class IntegerProgram:
-    """The rows that every assignment obeys. Call one `minimise_` method, then `solve`."""
+    """A balancing problem as linear constraints. Call one `minimise_` method, then `solve`."""
 
     def __init__(self, problem: BalancingProblem) -> None:
         self.problem, self.pulp = problem, require_solver()

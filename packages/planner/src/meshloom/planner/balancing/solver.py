@@ -43,6 +43,8 @@ class ScoredAssignment:
 
 
 class BalanceResult(NamedTuple):
+    """The best assignment that `balance` found, and a bound on how good any can be."""
+
     best: ScoredAssignment
     lower_bound: float
     """A step time that no plan beats."""

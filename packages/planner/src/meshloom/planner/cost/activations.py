@@ -17,7 +17,7 @@ _LONGEST_IN_CPU_KERNEL = 2048
 
 
 class Activations:
-    """For the largest micro-batch, on one device."""
+    """The bytes that one device keeps for backward, for the largest micro-batch."""
 
     def __init__(self, job: Job, layout: Layout, cluster: Cluster) -> None:
         self.job, self.layout = job, layout

@@ -25,13 +25,15 @@ class _Strict(BaseModel):
 
 
 class Link(_Strict):
+    """The bandwidth and latency of a connection between devices."""
+
     gb_per_s: _Positive
     """What one device can send, in one direction."""
     latency_us: _Amount
 
 
 class Cluster(_Strict):
-    """Equal devices in equal nodes. Make one with `read_cluster`."""
+    """The hardware: identical devices in identical nodes. Make one with `read_cluster`."""
 
     version: Literal[1] = 1
     name: str = "cluster"

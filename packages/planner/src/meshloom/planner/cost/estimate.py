@@ -13,7 +13,7 @@ from meshloom.planner.errors import PlanError
 
 @dataclass(frozen=True)
 class Estimate:
-    """A prediction, in seconds and bytes. Make one with `estimate`."""
+    """The predicted step time (seconds) and memory (bytes) of a layout. `estimate` makes one."""
 
     job: Job
     layout: Layout

@@ -58,7 +58,7 @@ def quantises(lora: LoraSpec, linear: LinearShape) -> bool:
 
 @dataclass(frozen=True)
 class Job:
-    """Everything that decides a step's cost, other than the layout and the cluster."""
+    """A training job: the model, the batch and the precision, without a layout or a cluster."""
 
     model: ModelShape
     seq_len: int
@@ -127,7 +127,10 @@ class Job:
 
 @dataclass(frozen=True)
 class Layout:
-    """The fields mean what the recipe's `parallel` and `train` keys of the same names mean."""
+    """A parallel layout: how a job is split over devices, and into micro-batches.
+
+    The fields mean what the recipe's `parallel` and `train` keys of the same names mean.
+    """
 
     micro_batch_tokens: int
     _: KW_ONLY

@@ -36,7 +36,7 @@ class _CellMemory(NamedTuple):
 
 
 class PeakMemory:
-    """The memory of a job under a layout."""
+    """Predicts each pipeline stage's peak memory, for a job under a layout."""
 
     def __init__(self, job: Job, layout: Layout, cluster: Cluster) -> None:
         self.job, self.layout, self.parts = job, layout, ModuleSizer(job, layout, cluster)

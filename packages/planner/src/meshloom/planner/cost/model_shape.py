@@ -31,6 +31,8 @@ class LinearShape:
 
 @dataclass(frozen=True)
 class AttentionShape:
+    """The sizes of a block's attention: its heads and its weight matrices."""
+
     heads: int
     kv_heads: int
     key_size: int
@@ -103,7 +105,7 @@ class BlockShape:
 
 @dataclass(frozen=True)
 class ModelShape:
-    """Make one with `read_model`."""
+    """The sizes of a model, which are all that the cost model needs. `read_model` makes one."""
 
     name: str
     hidden: int

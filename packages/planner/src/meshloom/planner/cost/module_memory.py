@@ -22,6 +22,8 @@ NOTHING = np.zeros(len(KINDS))
 
 
 class ModuleMemory(NamedTuple):
+    """The memory of a block, the embedding or the head. Each field is bytes by kind, `[KINDS]`."""
+
     fixed: Floats = NOTHING
     gradients: Floats = NOTHING
     """What its first backward of the step leaves."""
@@ -42,7 +44,7 @@ def largest(*candidates: Floats) -> Floats:
 
 
 class ModuleSizer:
-    """The parts of a job under a layout."""
+    """Computes the `ModuleMemory` of each module, for a job under a layout."""
 
     def __init__(self, job: Job, layout: Layout, cluster: Cluster) -> None:
         self.job, self.layout = job, layout

@@ -41,7 +41,7 @@ class _SublayerTime(NamedTuple):
 
 
 class ModuleTimer:
-    """Prices the parts of a job under a layout, for micro-batches of `tokens`."""
+    """Computes the `ModuleTime` of each module, for micro-batches of `tokens` under a layout."""
 
     def __init__(
         self, job: Job, layout: Layout, cluster: Cluster, rates: Rates, tokens: float

@@ -1,5 +1,7 @@
-"""The time of collectives. Ranks are numbered with tp innermost, then cp, dp_shard, dp_replicate
-and pp, so a group is known by its size and the stride between its members."""
+"""The time of collectives.
+
+Ranks are numbered with tp innermost, then cp, dp_shard, dp_replicate and pp.
+"""
 
 import math
 from typing import NamedTuple
@@ -9,12 +11,14 @@ from meshloom.planner.cost.rates import Rates, larger
 
 
 class RankGroup(NamedTuple):
+    """The ranks of a collective: how many, and the stride between their numbers."""
+
     size: int
     stride: int
 
 
 class Network:
-    """Seconds per collective on one cluster."""
+    """Predicts the seconds that each collective takes on a cluster."""
 
     def __init__(self, cluster: Cluster, rates: Rates) -> None:
         self.per_node, self.rates = cluster.devices_per_node, rates

@@ -13,7 +13,10 @@ FITTED = Path(__file__).with_name("fitted_rates.json")
 
 
 class Rates(NamedTuple):
-    """The defaults are typical of the fitted values, and serve where nothing was measured."""
+    """The cost model's fitted efficiencies and overheads.
+
+    The defaults are typical of the fitted values, and serve where nothing was measured.
+    """
 
     matmul: float = 0.72
     """Share of the peak FLOP/s in a large matrix product."""

@@ -14,7 +14,7 @@ from meshloom.planner.pipeline.graph import Floats
 
 
 class TeacherMemory:
-    """Takes the job and the layout that `teacher_of` returns."""
+    """Predicts a teacher's memory, from the job and the layout that `teacher_of` returns."""
 
     def __init__(self, job: Job, layout: Layout, cluster: Cluster) -> None:
         self._parts, self._cells = ModuleSizer(job, layout, cluster), contents(job, layout)

@@ -27,7 +27,13 @@ class Op(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
-    """A schedule's name and sizes."""
+    """A pipeline schedule, such as 1f1b, with its sizes.
+
+    Args:
+        stages: The number of pipeline ranks.
+        chunks: The parts of the model on each rank. Each part is called a cell.
+        micro_batches: The number of micro-batches in a step.
+    """
 
     name: str
     stages: int

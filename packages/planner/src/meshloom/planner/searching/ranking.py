@@ -47,9 +47,14 @@ class Ranking:
 def search(
     job: Job, cluster: Cluster, pins: Mapping[str, Any] | None = None, top: int = 5
 ) -> Ranking:
-    """Rank the layouts that fit. `pins` fixes fields of `Layout`. The same input, the same result.
+    """Rank the layouts that fit the cluster, fastest first. The result is deterministic.
 
-    When nothing fits, the `PlanError` says by how much, and which changes would mend it.
+    Args:
+        pins: Fields of `Layout` that the search must keep, by name.
+        top: The number of layouts to return.
+
+    Raises:
+        PlanError: Nothing fits. The message says by how much, and which changes would mend it.
     """
     if top < 1:
         raise PlanError(f"At least one layout must be asked for, not {top}.")

@@ -1,4 +1,4 @@
-"""Cheap judgements that let the search skip most layouts without simulating them."""
+"""Rough estimates that let the search skip most layouts without simulating them."""
 
 import itertools
 import math

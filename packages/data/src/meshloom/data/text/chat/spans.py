@@ -16,7 +16,7 @@ _MAX_FRAMES = 1024
 
 @dataclass(slots=True)
 class RenderedChat:
-    """A conversation as text."""
+    """A conversation's rendered text, and the character spans of the assistant's replies."""
 
     text: str
     spans: dict[int, Span]

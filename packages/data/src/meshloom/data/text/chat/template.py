@@ -1,4 +1,4 @@
-"""A chat template, and what rendering a few made-up conversations shows about it."""
+"""Compiles a chat template, and finds its turn markers by rendering probe conversations."""
 
 import datetime
 import json
@@ -43,7 +43,14 @@ _TOOL = {
 
 
 class ChatTemplate:
-    """Renders conversations, and knows how the template opens and closes a reply."""
+    """A compiled chat template, with the text that opens and closes an assistant's reply.
+
+    Args:
+        source: The Jinja text.
+        variables: The special tokens and the user's `template_options`.
+        added_tokens: The tokenizer's added tokens, as text.
+        date: The date for templates that write one.
+    """
 
     def __init__(
         self,

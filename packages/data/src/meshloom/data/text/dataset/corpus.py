@@ -23,7 +23,7 @@ _SCAN_EXAMPLES = 512
 
 @dataclass(frozen=True)
 class TextExample:
-    """One example to train on."""
+    """One tokenized example. `input_ids` and `labels` are both `[tokens]`."""
 
     input_ids: NDArray[np.int64]
     labels: NDArray[np.int64]
@@ -34,11 +34,11 @@ class TextExample:
     """The lengths of parts that must not attend to each other. Empty: there is one."""
     extras: dict[str, Any] = field(default_factory=dict)
     """For a preference pair, `rejected`: that answer's `input_ids` and `labels`.
-    For a row with images, `images`: a `Picture` for each."""
+    For a row with images, `images`: a `StoredImage` for each."""
 
 
 class Corpus(ABC):
-    """Examples in file order."""
+    """The tokenized examples of one source, by index and in file order, with their statistics."""
 
     reader: ShardReader
     kind: Kind
@@ -65,7 +65,7 @@ class Corpus(ABC):
 
 
 class TokenizedCorpus(Corpus):
-    """A shard folder that `tokenize` wrote. `names` replaces the file names that it recorded."""
+    """A shard folder that `write_examples` wrote. `names` replaces its recorded file names."""
 
     def __init__(self, reader: ShardReader, names: list[str] | None = None) -> None:
         self.facts = facts = reader.metadata[METADATA_KEY]

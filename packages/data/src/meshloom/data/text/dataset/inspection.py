@@ -1,4 +1,4 @@
-"""What a user should look at before training: examples, lengths, duplicates and drop counts."""
+"""Summarizes loaded data: first examples, lengths, duplicates and counts of dropped rows."""
 
 from array import array
 from collections.abc import Iterable

@@ -35,7 +35,7 @@ class TextSource:
 
 @dataclass(frozen=True)
 class TextData:
-    """What `load_data` returns."""
+    """The training and evaluation examples that `load_data` returns."""
 
     train: ExampleOrder
     eval: ExampleOrder | None
@@ -71,10 +71,16 @@ def load_data(
     workers: int | None = None,
     progress: bool = False,
 ) -> TextData:
-    """Return ordered examples.
+    """Tokenize sources, or find them in the cache, and return their examples in order.
 
-    `eval` is other sources, or the fraction of `train` to hold out. `batch_size` matters only to
-    weights that change at a step.
+    Args:
+        train: The sources to train on.
+        tokenizer: From `load_tokenizer`.
+        eval: Other sources, or the fraction of `train` to hold out.
+        seed: Decides the order of the training examples.
+        split_seed: Decides which examples are held out.
+        batch_size: Examples in a step. It matters only to weights that change at a step.
+        workers: The number of tokenizing processes. With 0, this process does the work.
     """
     notes: list[str] = []
     # Find every file before tokenizing any: a mistyped name should not cost that wait.

@@ -1,1 +1,1 @@
-"""Readers that yield the rows of each kind of file."""
+"""Finds a source's files, and yields the rows of each kind of file."""

@@ -32,7 +32,7 @@ _SPLITS = {
 
 @dataclass(frozen=True)
 class DataFile:
-    """A file that can be read here."""
+    """A data file on the local disk, downloaded if its source is remote."""
 
     name: str
     """As the user would write it."""

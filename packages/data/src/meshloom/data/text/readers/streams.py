@@ -53,7 +53,7 @@ class _Zstd(io.RawIOBase):
 
 @dataclass
 class FileStream:
-    """One file that is being read."""
+    """A data file that opens as decompressed bytes or as decoded text, as often as needed."""
 
     path: Path
     name: str

@@ -182,7 +182,7 @@ def pack_images(images: Sequence[StoredImage], *, embed: bool) -> dict[str, Any]
 
 
 def unpack_images(sample: dict[str, Any], cache: str) -> list[StoredImage]:
-    """Return the pictures that `pack_images` stored."""
+    """Return the images that `pack_images` stored."""
     images, start = [], 0
     for width, height, digest, length, path in json.loads(sample.get("image_index", "[]")):
         data = bytes(sample["image_data"][start : (start := start + length)])

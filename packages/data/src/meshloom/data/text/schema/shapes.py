@@ -29,7 +29,7 @@ class PreferencePair:
 
 @dataclass(slots=True)
 class LabelledTokens:
-    """Ids with their labels."""
+    """Token ids and their unshifted labels, both `[tokens]`, with the places of any images."""
 
     input_ids: NDArray[np.integer]
     labels: NDArray[np.integer]

@@ -1,4 +1,4 @@
-"""Takes a batch of rows all the way to examples. Workers run this."""
+"""Turns a batch of rows into tokenized examples. This is the work of a tokenizing process."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -38,7 +38,7 @@ _FAULTS = ("malformed", "too_large", "template")
 
 @dataclass(frozen=True)
 class RowBatch:
-    """Rows of one file."""
+    """Consecutive rows of one file: the unit of work for a `RowEncoder`."""
 
     file: int
     name: str
@@ -63,7 +63,7 @@ class TokenizedRow(NamedTuple):
 
 @dataclass
 class EncodedBatch:
-    """What became of a batch."""
+    """The tokenized rows of a `RowBatch`, and the counts of those that were dropped or cut."""
 
     file: int
     records: list[TokenizedRow] = field(default_factory=list)
@@ -90,7 +90,7 @@ def _unpack(file: int, packed: list[Any], report: RowReport, largest_id: int) ->
 
 
 class RowEncoder:
-    """Reads, renders, tokenizes and labels rows."""
+    """Turns a `RowBatch` into an `EncodedBatch`: parses, renders, tokenizes and labels each row."""
 
     def __init__(self, tokenizer: TextTokenizer, options: TextOptions) -> None:
         self.tokenizer, self.options = tokenizer, options

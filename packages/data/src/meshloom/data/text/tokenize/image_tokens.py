@@ -16,7 +16,7 @@ from meshloom.data.text.schema.messages import IMAGE
 
 
 class ImageExpander:
-    """For one model and one tokenizer."""
+    """Marks a conversation's images, and expands each mark to the model's tokens for that image."""
 
     def __init__(self, tokens: ImageTokenFormat, backend: Tokenizer) -> None:
         self._tokens, self._backend = tokens, backend

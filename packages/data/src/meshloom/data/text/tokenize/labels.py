@@ -116,7 +116,7 @@ class ChatLabeller:
             return error
 
     def tokenize(self, labelled: Sequence[LabelledText]) -> list[LabelledTokens | RowError]:
-        """Tokenize the drafts as one batch."""
+        """Tokenize the rendered conversations as one batch."""
         texts = ["" if "escaped" in item.flags else item.text for item in labelled]
         backend = self._tokenizer.backend
         encode = backend.encode_batch_fast if self._widths else backend.encode_batch

@@ -11,7 +11,7 @@ from meshloom.data.text.tokenize.examples import TokenizedRow
 
 
 class DocumentPacker:
-    """Takes passages in order, and yields rows to store."""
+    """Joins tokenized documents in order, and cuts them into examples of `max_length` tokens."""
 
     def __init__(self, options: TextOptions) -> None:
         self._options = options

@@ -31,7 +31,7 @@ _FLAGGED = {
 
 @dataclass
 class RowReport:
-    """What became of the rows of some files. It holds only JSON's types."""
+    """Counts of the rows that were kept, cut, flagged or dropped. It holds only JSON's types."""
 
     rows: int = 0
     counts: dict[str, int] = field(default_factory=dict)

@@ -24,7 +24,7 @@ _VOCABULARY_FILES = ("tokenizer*", "vocab*", "*.model", "tekken.json")
 
 @dataclass(frozen=True)
 class TextTokenizer:
-    """All that turns text into ids. It is plain data, so that workers need no transformers."""
+    """A tokenizer with its chat templates, as plain data, so that workers need no transformers."""
 
     name: str
     state: str
