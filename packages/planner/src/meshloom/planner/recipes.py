@@ -130,11 +130,8 @@ def stages_of(entries: object, default: Recompute) -> tuple[tuple[Recompute, ...
     """Turn `parallel.stages` into each cell's list of recompute kinds."""
     cells = []
     for entry in validate(list[_StageKeys | int], entries, "parallel.stages"):
-        stage = (
-            entry
-            if isinstance(entry, _StageKeys)
-            else validate(_StageKeys, {"layers": entry}, "stage")
-        )
+        keys = {"layers": entry} if isinstance(entry, int) else entry
+        stage = validate(_StageKeys, keys, "stage")
         kinds = stage.recompute or default
         if isinstance(kinds, list) and len(kinds) != stage.layers:
             raise PlanError(f"parallel.stages: {stage.layers} layers need as many recompute kinds.")

@@ -105,9 +105,8 @@ def read_manifest(index: dict[str, Any], where: str) -> tuple[ShardManifest, Sha
             raise ValueError("it does not match its checksum")
         table = ShardTable(index["shards"])
         schema = Field.from_json(index["schema"]) if table.checksums else None
-        return ShardManifest(
-            schema, [], index["aligned"], index["pickled"], index["metadata"]
-        ), table
+        manifest = ShardManifest(schema, [], index["aligned"], index["pickled"], index["metadata"])
+        return manifest, table
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise damaged_index(where, error) from None
 

@@ -91,9 +91,8 @@ class SampleColumns:
         return len(self.columns[0].data)
 
     def __getitem__(self, span: slice) -> SampleColumns:
-        return SampleColumns(
-            self.schema, [Column(c.data[span], c.field, c.decode) for c in self.columns]
-        )
+        columns = [Column(c.data[span], c.field, c.decode) for c in self.columns]
+        return SampleColumns(self.schema, columns)
 
     def samples(self) -> list[Any]:
         """Return the samples as they were written."""

@@ -93,16 +93,12 @@ _Written = str | SourceEntry | list[str | SourceEntry]
 
 def _entries(value: Any) -> list[SourceEntry]:
     items = value if isinstance(value, list | tuple) else [value]
-    if not items or not all(
-        isinstance(item, str | os.PathLike | dict | SourceEntry) for item in items
-    ):
+    if not items or not all(isinstance(i, str | os.PathLike | dict | SourceEntry) for i in items):
         raise ValueError(
             "should be a path, a URL, or a list of them or of {path: ..., weight: ...}"
         )
-    return [
-        SourceEntry.model_validate(i if isinstance(i, dict | SourceEntry) else {"path": i})
-        for i in items
-    ]
+    entries = (i if isinstance(i, dict | SourceEntry) else {"path": i} for i in items)
+    return [SourceEntry.model_validate(entry) for entry in entries]
 
 
 def _are_rows(value: Any) -> bool:

@@ -51,17 +51,15 @@ class NativeSource(ShardSource):
         return Blob(entry.name, entry.checksum, entry.size)
 
     def open(self, shard: int, data: Bytes) -> OpenShard:
-        entry = self._shards[shard]
+        entry, rows = self._shards[shard], int(self.rows[shard])
         check_size(data, entry.size)
         if not entry.raw_size:
             path = self._folder / entry.name if self._folder and not self.block_size else None
-            return _NativeShard(
-                self, ShardFile(data, entry.checksum, path), int(self.rows[shard]), False
-            )
+            return _NativeShard(self, ShardFile(data, entry.checksum, path), rows, in_memory=False)
         if xxhash.xxh3_128_hexdigest(data) != entry.checksum:
             raise CorruptDataError("it does not match its checksum")
         raw = zstandard.decompress(memoryview(data), max_output_size=entry.raw_size)
-        return _NativeShard(self, ShardFile(raw, None), int(self.rows[shard]), True)
+        return _NativeShard(self, ShardFile(raw, None), rows, in_memory=True)
 
 
 class _NativeShard(OpenShard):
@@ -86,6 +84,5 @@ class _NativeShard(OpenShard):
             self._file.check_in_one_go()
 
     def _blocks(self, field: Field, start: int, size: int, rows: Indices) -> SampleColumns:
-        return SampleColumns(
-            field, [read_fixed(self._file, start, field, self._rows, [size], rows)]
-        )
+        column = read_fixed(self._file, start, field, self._rows, [size], rows)
+        return SampleColumns(field, [column])

@@ -1,6 +1,5 @@
 """Single files behind URLs: finding and downloading them."""
 
-import re
 from fnmatch import fnmatchcase
 from pathlib import Path
 from urllib.parse import unquote
@@ -10,10 +9,9 @@ from filelock import FileLock
 from meshloom.data.errors import OptionError
 from meshloom.data.format.manifest import digest
 from meshloom.data.storage.cache import download_folder
+from meshloom.data.storage.paths import WILDCARD
 from meshloom.data.storage.remote import RemoteStore
 from meshloom.data.storage.store import FileInfo, Location, Options, Store, normalize, open_store
-
-_WILDCARD = re.compile(r"[*?\[]")
 
 
 def find_files(location: Location, options: Options) -> tuple[Store, list[FileInfo]]:
@@ -21,7 +19,7 @@ def find_files(location: Location, options: Options) -> tuple[Store, list[FileIn
     text = normalize(location)
     if text.startswith("http"):
         return _single(text, options)
-    if (wildcard := _WILDCARD.search(text)) and not Path(text).exists():
+    if (wildcard := WILDCARD.search(text)) and not Path(text).exists():
         cut = text.rindex("/", 0, wildcard.start())
         store, pattern = open_store(text[:cut] or "/", options), text[cut + 1 :].split("/")
         return store, [e for e in store.entries() if _matches(e.name.split("/"), pattern)]

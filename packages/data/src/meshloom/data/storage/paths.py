@@ -2,8 +2,11 @@
 
 # ruff: noqa: PTH110, PTH111, PTH112, PTH113
 import os
+import re
 from pathlib import Path
 from typing import Literal
+
+WILDCARD = re.compile(r"[*?\[]")
 
 
 def expand_user(path: str | Path) -> Path:

@@ -187,9 +187,8 @@ def as_stream(source: Iterable[Any]) -> Stream:
     if not isinstance(source, Stream):
         return IterableStream(source)
     custom = type(source).__iter__ is not Stream.__iter__
-    return (
-        IterableStream(source) if custom or type(source).__next__ is not Stream.__next__ else source
-    )
+    custom = custom or type(source).__next__ is not Stream.__next__
+    return IterableStream(source) if custom else source
 
 
 class IterableStream(Stream):

@@ -140,9 +140,7 @@ class StreamingDataLoader(StatefulDataLoader):  # type: ignore[misc]
     def _rank_sampler(self) -> RankSampler:
         return self._stream._rank_sampler(self.batch_size, self._topology)
 
-    def _batch_requests(
-        self, sampler: RankSampler, trace: Trace | None
-    ) -> Generator[BatchRequest, None, None]:
+    def _batch_requests(self, sampler: RankSampler, trace: Trace | None) -> Generator[BatchRequest]:
         epoch, position, _, offset, per_step, _ = self._cursor
         reader = self._stream._epoch_reader(self._cursor)
         steps = sampler.steps(position, reader.reach)

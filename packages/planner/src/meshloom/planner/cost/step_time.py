@@ -34,7 +34,7 @@ def schedule_of(layout: Layout, micro_batches: int) -> Schedule:
 
 
 class StepTimer:
-    """The time of one optimizer step."""
+    """Predicts one optimizer step's time, by simulating the schedule with the modules' times."""
 
     def __init__(
         self, job: Job, layout: Layout, cluster: Cluster, rates: Rates | None = None

@@ -26,16 +26,10 @@ class TeacherMemory:
         runs = [(layers.count(index), parts.block(index, "none")) for index in set(layers)]
         runs += [*(parts.first if 0 in numbers else ()), (last in numbers, parts.last)]
         received = sum(number > 0 for number in numbers) * parts.activations.message
-        each = (
-            received * TEMPORARY
-            + (last in numbers) * parts.activations.teacher_output() * ACTIVATIONS
-        )
+        output = (last in numbers) * parts.activations.teacher_output()
+        each = received * TEMPORARY + output * ACTIVATIONS
         held = sum((n * part.fixed for n, part in runs), NOTHING) + parts.micro_batches * each
         # A pipeline holds on to what it has sent until its pass ends.
         sent = sum(number < last for number in numbers) * parts.activations.message
-        no_grad_peak = (
-            max(map(parts.no_grad_peak, set(layers)), default=0) + parts.micro_batches * sent
-        )
-        return held, largest(
-            no_grad_peak * TEMPORARY, parts.root_gather(0 in numbers, last in numbers)
-        )
+        peak = max(map(parts.no_grad_peak, set(layers)), default=0) + parts.micro_batches * sent
+        return held, largest(peak * TEMPORARY, parts.root_gather(0 in numbers, last in numbers))

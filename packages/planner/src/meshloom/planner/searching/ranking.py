@@ -111,9 +111,7 @@ class _LayoutSearch:
         return [min(group, key=lambda result: result.step_time) for group in results if group]
 
     def losers(self, best: Estimate, runners_up: list[Estimate]) -> list[RejectedLayouts]:
-        losers = [
-            RejectedLayouts(reason, count, "") for reason, count in self.refused.most_common()
-        ]
+        losers = [RejectedLayouts(why, count, "") for why, count in self.refused.most_common()]
         if self.too_large:
             size, layout = min(self.too_large, key=lambda pair: pair[0])
             example = f"{layout} needs at least {size / GIB:.1f} GiB"

@@ -56,9 +56,8 @@ class DelimiterEscaper:
             (start - removed[bisect_left(starts, start)], end - removed[bisect_left(starts, end)])
             for start, end in spans
         ]
-        return self._alias_tokenizer[0].encode(
-            _BREAKS.sub("", text), add_special_tokens=False
-        ), moved
+        tokenizer = self._alias_tokenizer[0]
+        return tokenizer.encode(_BREAKS.sub("", text), add_special_tokens=False), moved
 
     def restore(self, encoding: Encoding) -> list[int]:
         """Return the real ids of what `encode` gave."""

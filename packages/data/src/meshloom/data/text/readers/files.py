@@ -9,13 +9,12 @@ from pathlib import Path, PurePosixPath
 from typing import Literal
 
 from meshloom.data.errors import DataError
-from meshloom.data.storage.paths import expand_user, path_kind
+from meshloom.data.storage.paths import WILDCARD, expand_user, path_kind
 from meshloom.data.storage.store import files_under
 from meshloom.data.text.readers.formats import format_of_name
 
 Split = Literal["train", "eval"]
 
-_WILDCARD = re.compile(r"[*?\[]")
 _NOT_DATA = re.compile(
     r"(^|/)(\.|~\$|(readme|license)\.(md|markdown|txt|rst)$|(dataset_infos?|dataset_dict|state)\.json$)",
     re.IGNORECASE,
@@ -94,7 +93,7 @@ def _remote(url: str, split: Split, notes: list[str]) -> list[DataFile]:
     if not urls:
         raise DataError(f"data.{split} is {url}, where there are no files. Check the address.")
     folder = url.rstrip("/") + "/"
-    if not _WILDCARD.search(url) and all(name.startswith(folder) for name in urls):
+    if not WILDCARD.search(url) and all(name.startswith(folder) for name in urls):
         names = files_of_split(url, [name.removeprefix(folder) for name in urls], split, notes)
         urls = [folder + name for name in names]
     return [DataFile(name, fetch_file(name)) for name in urls]
@@ -104,7 +103,7 @@ def _why_missing(location: str, path: Path, split: Split) -> str:
     start = f"data.{split} is {location[:300]!r}, which"
     if path_kind(path):
         return f"{start} is a pipe or a device. Save its content as a file."
-    if _WILDCARD.search(location):
+    if WILDCARD.search(location):
         return f"{start} matches no file. Check the pattern; it starts from {Path.cwd()}."
     siblings = [file.name for file in path.parent.glob("*")] if len(location) < 300 else []
     if close := difflib.get_close_matches(path.name, siblings, n=1):

@@ -137,10 +137,8 @@ def _only(part: str, found: Mapping[str, list[str]], names: list[str]) -> str:
 
 def _may_hold_answers(others: tuple[str, ...]) -> bool:
     plain = [plain_name(name) for name in others]
-    if any(
-        _ANSWER_LIKE.search(n) or n in (*COLUMN_NAMES["prompt"], *COLUMN_NAMES["response"])
-        for n in plain
-    ):
+    turn_names = COLUMN_NAMES["prompt"] + COLUMN_NAMES["response"]
+    if any(_ANSWER_LIKE.search(name) or name in turn_names for name in plain):
         return True
     return sum(not _METADATA.search(name) for name in plain) == 1 and len(plain) <= 3
 

@@ -216,9 +216,7 @@ class RowEncoder:
             flags = list(item[0].flags) if labelled else []
             if not labelled and item.input_ids.max() >= self.tokenizer.vocab_size:
                 flags.append("unknown_ids")
-            if any(
-                isinstance(side, LabelledTokens) and len(side.input_ids) > limit for side in sides
-            ):
+            if any(isinstance(s, LabelledTokens) and len(s.input_ids) > limit for s in sides):
                 flags.append("truncated")
             if len(kept) == 2 and item[0].text == item[1].text:
                 flags.append("same_answers")

@@ -13,6 +13,7 @@ from meshloom.data.text.chat.template import ChatTemplate, Message, Tools
 from meshloom.data.text.rows import IGNORE, RowError
 from meshloom.data.text.schema.images import ImageSpan, ImageTokenFormat, StoredImage
 from meshloom.data.text.schema.messages import IMAGE
+from meshloom.data.text.schema.shapes import LabelledTokens
 
 
 class ImageExpander:
@@ -68,7 +69,7 @@ class ImageExpander:
 
     def expand(
         self, ids: NDArray[np.integer], labels: NDArray[np.integer], images: Sequence[StoredImage]
-    ) -> tuple[NDArray[np.integer], NDArray[np.integer], list[ImageSpan]]:
+    ) -> LabelledTokens:
         """Give each image as many tokens as the model makes of it. None is trained."""
         marks = np.flatnonzero(ids == self._tokens.token_id).tolist()
         if len(marks) != len(images):
@@ -85,7 +86,7 @@ class ImageExpander:
             labels = np.concatenate([labels[:start], ignored, labels[start + 1 :]])
             placed.append(ImageSpan(image, start, start + len(spelled)))
             grown += len(spelled) - 1
-        return ids, labels, placed
+        return LabelledTokens(ids, labels, placed)
 
     def _spell(self, image: StoredImage) -> NDArray[np.int32]:
         try:

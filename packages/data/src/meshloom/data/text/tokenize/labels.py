@@ -109,9 +109,7 @@ class ChatLabeller:
         if not item.images or isinstance(tokens, RowError):
             return tokens
         try:
-            return LabelledTokens(
-                *self._expander.expand(tokens.input_ids, tokens.labels, item.images)
-            )
+            return self._expander.expand(tokens.input_ids, tokens.labels, item.images)
         except RowError as error:
             return error
 
@@ -145,10 +143,8 @@ class ChatLabeller:
 
     def prompt(self, chat: Chat) -> LabelledTokens:
         """Return a conversation and the generation prompt, without labels."""
-        template, images = (
-            self._finder(None).template,
-            chat.images and self._load_images(chat, None),
-        )
+        template = self._finder(None).template
+        images = chat.images and self._load_images(chat, None)
         escaped = self._options.escape_delimiters and self._escaper.escape(chat.messages, None)
         messages = escaped[0] if escaped else chat.messages
         if images:
@@ -159,11 +155,7 @@ class ChatLabeller:
         else:
             found = self._tokenizer.backend.encode(text, add_special_tokens=False).ids
         ids, labels = np.array(found, np.int32), np.full(len(found), IGNORE, np.int32)
-        return (
-            LabelledTokens(*self._expander.expand(ids, labels, images))
-            if images
-            else LabelledTokens(ids, labels)
-        )
+        return self._expander.expand(ids, labels, images) if images else LabelledTokens(ids, labels)
 
     def _finder(self, tools: Tools) -> SpanFinder:
         return self._finders["tool_use" if tools and "tool_use" in self._finders else "default"]

@@ -71,9 +71,8 @@ def write_examples(
     """
     total = sum(i.path.stat().st_size if isinstance(i, DataFile) else len(i) for i in inputs)
     # Without a terminal the bar is one line at the end, which says nothing of a short wait.
-    with progress_bar(
-        "Tokenizing", total, progress and (sys.stderr.isatty() or total > 2**24)
-    ) as advance:
+    show = progress and (sys.stderr.isatty() or total > 2**24)
+    with progress_bar("Tokenizing", total, show) as advance:
         reading = _BatchReader(inputs, encoder, advance)
         store = _ExampleWriter(writer, encoder, reading.report, embed_images)
         with closing(encode_all(encoder, reading.batches(), workers)) as results:
@@ -184,12 +183,10 @@ class _ExampleWriter:
             self._write(sample)
 
     def summary(self) -> dict[str, Any]:
-        spelling = (
-            self._image_tokens.fingerprint if self._image_tokens and self._image_count else None
-        )
+        image_format = self._image_tokens if self._image_count else None
         return {
             "images": self._image_count,
-            "image_tokens": spelling,
+            "image_tokens": image_format.fingerprint if image_format else None,
             "digest": self._digest.hexdigest(),
             "tokens": self._tokens,
             "longest": self._longest,
