@@ -81,7 +81,7 @@ def test_adapter_parameters_equal_pefts(targets):
     module = build("llama", SIZES)
     job = Job(read_model(module.config.to_dict()), 32, 2, lora=LoraSpec(4, targets=targets))
     adapted = peft.get_peft_model(
-        module, peft.LoraSpec(r=4, target_modules=targets or "all-linear")
+        module, peft.LoraConfig(r=4, target_modules=targets or "all-linear")
     )
     held = held_by_block(job, Layout(32), job.model.blocks[0])
     assert 4 * held.trained == adapted.get_nb_trainable_parameters()[0]

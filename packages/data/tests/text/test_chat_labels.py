@@ -161,7 +161,7 @@ def test_random_chats_against_generation_markers(kind, trims, make_tokenizer, as
     expected = as_transformers(tokenizer).apply_chat_template(
         chats, return_assistant_tokens_mask=True
     )
-    results = labeller.tokenize([labeller.draft(Chat(chat)) for chat in chats])
+    results = labeller.tokenize([labeller.label_text(Chat(chat)) for chat in chats])
     assert [result.input_ids.tolist() for result in results] == expected["input_ids"]
     assert [(result.labels != -100).tolist() for result in results] == expected["assistant_masks"]
 
