@@ -11,9 +11,9 @@ import pytest
 from meshloom.data.errors import DataError
 from meshloom.data.text import TextOptions, limits, load_tokenizer
 from meshloom.data.text.chat.sandbox import Sandbox
-from meshloom.data.text.labels import ChatLabeller
-from meshloom.data.text.messages import Chat
 from meshloom.data.text.rows import RowError
+from meshloom.data.text.schema.messages import Chat
+from meshloom.data.text.tokenize.labels import ChatLabeller
 
 ENDS = {
     "llama3_1": ("<|eot_id|>", "<|eot_id|>"),
@@ -161,7 +161,7 @@ def test_random_chats_against_generation_markers(kind, trims, make_tokenizer, as
     expected = as_transformers(tokenizer).apply_chat_template(
         chats, return_assistant_tokens_mask=True
     )
-    results = labeller.tokenize([labeller.draft(Chat(chat)) for chat in chats])
+    results = labeller.tokenize([labeller.label_text(Chat(chat)) for chat in chats])
     assert [result.input_ids.tolist() for result in results] == expected["input_ids"]
     assert [(result.labels != -100).tolist() for result in results] == expected["assistant_masks"]
 

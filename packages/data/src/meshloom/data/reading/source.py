@@ -1,17 +1,17 @@
-"""What the reader asks of a storage format."""
+"""The contract between `ShardReader` and a storage format."""
 
 from abc import ABC, abstractmethod
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from meshloom.data.errors import DamagedError
-from meshloom.data.format.rows import Rows
+from meshloom.data.errors import CorruptDataError
+from meshloom.data.format.rows import SampleColumns
 from meshloom.data.format.shardfile import Bytes
 from meshloom.data.order.permutation import Indices
 
 
 class Blob(NamedTuple):
-    """The bytes that hold one shard."""
+    """The place of one shard's bytes in a store."""
 
     name: str
     key: str
@@ -23,13 +23,13 @@ class Blob(NamedTuple):
 
 
 class OpenShard(ABC):
-    """A shard whose bytes are at hand. Its methods raise `DamagedError` with the symptom."""
+    """One shard, mapped or in memory. Its methods raise `CorruptDataError` on damage."""
 
     in_memory = False
     """Whether it holds a decoded copy of its data."""
 
     @abstractmethod
-    def take(self, rows: Indices) -> Rows:
+    def take(self, rows: Indices) -> SampleColumns:
         """Copy out these rows."""
 
     @abstractmethod
@@ -40,8 +40,13 @@ class OpenShard(ABC):
         """Do now, on a spare thread, what would otherwise slow `take` down."""
 
 
-class Source(ABC):
-    """A data set's list of shards."""
+class ShardSource(ABC):
+    """A data set in one storage format, as a list of shards.
+
+    A subclass sets the attributes from the data set's index, and implements `blob` and `open`. It
+    fetches no shard itself: `ShardPool` reads the bytes that `blob` names and passes them to
+    `open`.
+    """
 
     kind: str
     rows: Indices
@@ -74,4 +79,4 @@ class Source(ABC):
 def check_size(data: Bytes, size: int) -> None:
     """Refuse a file that was cut short or added to."""
     if len(data) != size:
-        raise DamagedError(f"it has {len(data)} bytes instead of {size}")
+        raise CorruptDataError(f"it has {len(data)} bytes instead of {size}")

@@ -1,6 +1,5 @@
 """Single files behind URLs: finding and downloading them."""
 
-import re
 from fnmatch import fnmatchcase
 from pathlib import Path
 from urllib.parse import unquote
@@ -10,18 +9,17 @@ from filelock import FileLock
 from meshloom.data.errors import OptionError
 from meshloom.data.format.manifest import digest
 from meshloom.data.storage.cache import download_folder
+from meshloom.data.storage.paths import WILDCARD
 from meshloom.data.storage.remote import RemoteStore
-from meshloom.data.storage.store import Entry, Location, Options, Store, normalize, open_store
-
-_WILDCARD = re.compile(r"[*?\[]")
+from meshloom.data.storage.store import FileInfo, Location, Options, Store, normalize, open_store
 
 
-def find_files(location: Location, options: Options) -> tuple[Store, list[Entry]]:
+def find_files(location: Location, options: Options) -> tuple[Store, list[FileInfo]]:
     """Return the files of a folder, the matches of a glob, or one file, with their store."""
     text = normalize(location)
     if text.startswith("http"):
         return _single(text, options)
-    if (wildcard := _WILDCARD.search(text)) and not Path(text).exists():
+    if (wildcard := WILDCARD.search(text)) and not Path(text).exists():
         cut = text.rindex("/", 0, wildcard.start())
         store, pattern = open_store(text[:cut] or "/", options), text[cut + 1 :].split("/")
         return store, [e for e in store.entries() if _matches(e.name.split("/"), pattern)]
@@ -56,7 +54,7 @@ def fetch_file(
     return path
 
 
-def _single(text: str, options: Options) -> tuple[Store, list[Entry]]:
+def _single(text: str, options: Options) -> tuple[Store, list[FileInfo]]:
     if "://" in text and text.count("/") == 2:
         raise OptionError(f"{text} names no file.")
     address, mark, query = text.partition("?") if text.startswith("http") else (text, "", "")

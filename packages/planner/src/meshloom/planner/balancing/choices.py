@@ -1,12 +1,10 @@
 """The ways to recompute a stage's layers that are worth trying: they fit, and waste no time."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np
 
-from meshloom.planner.balancing.problem import KINDS, Counts, Problem
+from meshloom.planner.balancing.problem import KINDS, BalancingProblem, Counts
 from meshloom.planner.pipeline.graph import Floats
 from meshloom.planner.pipeline.occupancy import in_flight
 
@@ -28,7 +26,7 @@ class _Frontier(NamedTuple):
 
 
 class Choices(NamedTuple):
-    """The candidates for one stage with one load."""
+    """The ways to recompute one stage's layers that are worth trying."""
 
     times: Floats
     """[candidate, chunk, (forward, backward, weight)]"""
@@ -38,10 +36,10 @@ class Choices(NamedTuple):
     """Memory over the limit. If there is any, the one candidate is the smallest."""
 
 
-class Catalogue:
-    """Works out and remembers the choices of each stage."""
+class ChoiceTable:
+    """A cache of each stage's `Choices`, computed on first use."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: BalancingProblem) -> None:
         self.problem = problem
         types = len(problem.layers)
         nothing = np.zeros((1, types, len(KINDS)), dtype=np.int64)

@@ -1,7 +1,5 @@
 """The balancing problem, and what makes an assignment valid."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -51,7 +49,7 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Problem:
+class BalancingProblem:
     """Layers to place, in order, between a head in the first cell and a tail in the last."""
 
     schedule: Schedule

@@ -1,7 +1,5 @@
 """Clusters: a YAML file, or the name of a preset."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from functools import cache
@@ -27,13 +25,15 @@ class _Strict(BaseModel):
 
 
 class Link(_Strict):
+    """The bandwidth and latency of a connection between devices."""
+
     gb_per_s: _Positive
     """What one device can send, in one direction."""
     latency_us: _Amount
 
 
 class Cluster(_Strict):
-    """Equal devices in equal nodes. Make one with `read_cluster`."""
+    """The hardware: identical devices in identical nodes. Make one with `read_cluster`."""
 
     version: Literal[1] = 1
     name: str = "cluster"

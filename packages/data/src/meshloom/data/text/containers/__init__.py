@@ -1,1 +1,0 @@
-"""Readers that yield the rows of each kind of file."""

@@ -1,0 +1,1 @@
+"""Finds a source's files, and yields the rows of each kind of file."""

@@ -1,0 +1,296 @@
+"""Turns a batch of rows into tokenized examples. This is the work of a tokenizing process."""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache, partial
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from meshloom.data.errors import DataError
+from meshloom.data.text.options import TextOptions
+from meshloom.data.text.readers.plain_text import PASSAGE_CHARS, passages
+from meshloom.data.text.rows import IGNORE, Passage, Row, RowError, quote
+from meshloom.data.text.schema.columns import ColumnMapping, map_columns
+from meshloom.data.text.schema.images import StoredImage, image_stamp
+from meshloom.data.text.schema.messages import Chat, is_turn
+from meshloom.data.text.schema.shapes import Content, LabelledTokens, PreferencePair, read_row
+from meshloom.data.text.schema.values import check_unicode, parse_json
+from meshloom.data.text.tokenize.labels import ChatLabeller, LabelledText
+from meshloom.data.text.tokenize.report import RowReport
+from meshloom.data.text.tokenize.tokenizer import TextTokenizer
+
+Kind = Literal["chat", "preference", "text", "tokens"]
+_KINDS: dict[type, Kind] = {
+    Chat: "chat",
+    PreferencePair: "preference",
+    Passage: "text",
+    LabelledTokens: "tokens",
+}
+_IGNORED = np.int32(IGNORE).tobytes()
+_FAULTS = ("malformed", "too_large", "template")
+"""The reasons that stop a run unless `malformed` is "skip"."""
+
+
+@dataclass(frozen=True)
+class RowBatch:
+    """Consecutive rows of one file: the unit of work for a `RowEncoder`."""
+
+    file: int
+    name: str
+    rows: list[Row]
+    kind: Kind | None
+    """What the data's first rows are; None while none of them could be read."""
+    folder: Path | None = None
+    """Where the relative paths of images start."""
+
+
+class TokenizedRow(NamedTuple):
+    """A kept row, or one passage of a document."""
+
+    line: int
+    input_ids: NDArray[np.integer]
+    labels: NDArray[np.integer] | None = None
+    """None for raw text, all of which is trained."""
+    rejected: LabelledTokens | None = None
+    starts_document: bool = True
+    images: Sequence[StoredImage] = ()
+
+
+@dataclass
+class EncodedBatch:
+    """The tokenized rows of a `RowBatch`, and the counts of those that were dropped or cut."""
+
+    file: int
+    records: list[TokenizedRow] = field(default_factory=list)
+    report: RowReport = field(default_factory=RowReport)
+    largest_id: int = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # An array pickles slower than its bytes.
+        packed = [
+            (line, ids.tobytes(), None if labels is None else labels.tobytes(), *rest)
+            for line, ids, labels, *rest in self.records
+        ]
+        return _unpack, (self.file, packed, self.report, self.largest_id)
+
+
+def _unpack(file: int, packed: list[Any], report: RowReport, largest_id: int) -> EncodedBatch:
+    records = [
+        TokenizedRow(
+            line, np.frombuffer(ids, np.int32), labels and np.frombuffer(labels, np.int32), *rest
+        )
+        for line, ids, labels, *rest in packed
+    ]
+    return EncodedBatch(file, records, report, largest_id)
+
+
+class RowEncoder:
+    """Turns a `RowBatch` into an `EncodedBatch`: parses, renders, tokenizes and labels each row."""
+
+    def __init__(self, tokenizer: TextTokenizer, options: TextOptions) -> None:
+        self.tokenizer, self.options = tokenizer, options
+        mapping = partial(map_columns, given=options.columns, images=tokenizer.images is not None)
+        self._map_columns = lru_cache(maxsize=256)(mapping)
+
+    @cached_property
+    def labeller(self) -> ChatLabeller:
+        """Made on first use: raw text trains whatever state the chat template is in."""
+        return ChatLabeller(self.tokenizer, self.options)
+
+    def kind_of(self, rows: Sequence[Row]) -> Kind | None:
+        """Return the kind of most of `rows`, or None if none of them can be read."""
+        kinds: Counter[Kind] = Counter()
+        for row in rows:
+            if kinds.total() == 100:
+                break
+            with suppress(RowError):
+                kinds[_KINDS[type(self._read(row)[0])]] += 1
+        return kinds.most_common(1)[0][0] if kinds else None
+
+    def __call__(self, batch: RowBatch) -> EncodedBatch:
+        """Encode a batch. Raise `DataError` at its first malformed row, unless skipping is on."""
+        if self.options.pairs and batch.kind not in (None, "preference"):
+            raise DataError(
+                f"The objective needs pairs of answers, and {batch.name} holds {batch.kind} data. "
+                "Give rows with `chosen` and `rejected`, or name those columns in data.columns."
+            )
+        result, mappings = EncodedBatch(batch.file), {}
+        ready: list[tuple[int, Any]] = []
+        for row in batch.rows:
+            result.report.rows += not isinstance(row.value, Passage) or row.value.first
+            try:
+                content, mapping = self._read(row)
+                mappings[id(mapping)] = mapping
+                ready.append((row.line, self._prepare(content, batch)))
+            except RowError as error:
+                self._refuse(error, batch, row.line, result.report)
+        result.report.layouts = [str(mapping) for mapping in mappings.values() if mapping]
+        if batch.kind == "text":
+            result.records = self._documents(ready)
+        else:
+            self._examples(ready, batch, result)
+        result.largest_id = _largest_id(result.records)
+        return result
+
+    def _read(self, row: Row) -> tuple[Content, ColumnMapping | None]:
+        value = row.value
+        if isinstance(value, RowError):
+            raise value
+        if isinstance(value, Passage):
+            return value, None
+        fields = parse_json(value) if isinstance(value, str) else value
+        if isinstance(fields, list) and fields and is_turn(fields[0]):
+            fields = {"messages": fields}
+        if not isinstance(fields, dict):
+            raise RowError(f'the row is {quote(fields)}, not an object such as {{"text": ...}}')
+        mapping = self._map_columns(tuple(fields))
+        return read_row(fields, mapping), mapping
+
+    def _prepare(self, content: Content, batch: RowBatch) -> Any:
+        if _KINDS[type(content)] != (kind := batch.kind):
+            raise RowError(
+                f"the row holds {_KINDS[type(content)]} data, and those before it {kind} data; "
+                "put each kind in a file of its own and list them in data.train"
+            )
+        if isinstance(content, Chat):
+            return [self.labeller.label_text(content, batch.folder)]
+        if isinstance(content, PreferencePair):
+            return [self.labeller.label_text(content.chosen), self._rejected(content)]
+        if isinstance(content, Passage):
+            check_unicode(content.text)
+            return content
+        return self._checked(content)
+
+    def _rejected(self, pair: PreferencePair) -> LabelledText:
+        try:
+            return self.labeller.label_text(pair.rejected)
+        except RowError as error:
+            raise RowError(f"in the rejected answer, {error.message}", error.reason) from None
+
+    def _checked(self, tokens: LabelledTokens) -> LabelledTokens:
+        # `bytes` also stands in for no tokenizer at all; the trainer checks against the model.
+        size = 2**31 if self.tokenizer.is_bytes else self.tokenizer.vocab_size
+        used = np.concatenate([tokens.input_ids, tokens.labels[tokens.labels != IGNORE]])
+        if len(outside := used[(used < 0) | (used >= size)]):
+            raise RowError(
+                f"the token id {outside[0]} is not one of the tokenizer's; "
+                "set model.tokenizer to the one that made the ids"
+            )
+        return LabelledTokens(tokens.input_ids.astype(np.int32), tokens.labels.astype(np.int32))
+
+    def _refuse(self, error: RowError, batch: RowBatch, line: int, report: RowReport) -> None:
+        if error.reason in _FAULTS and self.options.malformed == "error":
+            # Skipping is no remedy for wrong columns, which every row has.
+            hint = "data.columns" not in error.message
+            skip = " To drop and count such rows, set data.malformed=skip." * hint
+            raise DataError(f"{batch.name}:{line}: {error.message}.{skip}") from None
+        if error.reason == "too_long" and self.options.overlong == "error":
+            raise DataError(
+                f"{batch.name}:{line}: {error.message}. Raise data.max_length, or set "
+                "data.overlong to truncate or drop."
+            ) from None
+        report.count(error.reason, batch.file, line, error.message)
+        if error.image:
+            report.failed_images.append([error.image, image_stamp(error.image)])
+
+    def _examples(
+        self, ready: list[tuple[int, Any]], batch: RowBatch, result: EncodedBatch
+    ) -> None:
+        report, limit = result.report, self.options.max_length
+        labelled = [] if batch.kind == "tokens" else [d for _, item in ready for d in item]
+        tokenized = iter(self.labeller.tokenize(labelled) if labelled else ())
+        for line, item in ready:
+            sides = [next(tokenized) for _ in item] if labelled else [item]
+            try:
+                kept = [self._fit(side, report) for side in sides]
+                if self.options.pairs and len(kept) == 2 and item[0].text == item[1].text:
+                    raise RowError("there is nothing to prefer", "identical_pair")
+            except RowError as error:
+                self._refuse(error, batch, line, report)
+                continue
+            flags = list(item[0].flags) if labelled else []
+            if not labelled and item.input_ids.max() >= self.tokenizer.vocab_size:
+                flags.append("unknown_ids")
+            if any(isinstance(s, LabelledTokens) and len(s.input_ids) > limit for s in sides):
+                flags.append("truncated")
+            if len(kept) == 2 and item[0].text == item[1].text:
+                flags.append("same_answers")
+            for flag in flags:
+                report.count(flag, batch.file, line)
+            rejected = kept[1] if len(kept) == 2 else None
+            ids, labels, spans = kept[0].input_ids, kept[0].labels, kept[0].images
+            images = [span.image for span in spans] if spans else ()
+            result.records.append(TokenizedRow(line, ids, labels, rejected, True, images))
+
+    def _fit(self, tokens: LabelledTokens | RowError, report: RowReport) -> LabelledTokens:
+        """Cut to `max_length`, or raise `RowError` if that is not wanted or leaves no label."""
+        if isinstance(tokens, RowError):
+            raise tokens
+        size, limit = len(tokens.input_ids), self.options.max_length
+        report.longest_row = max(report.longest_row, size)
+        end = min(size, limit)
+        for image in tokens.images:  # An image is kept whole or not at all.
+            end = image.start if image.start < end < image.stop else end
+        # Nothing predicts the first token, so its label does not count. Bytes compare fastest.
+        labelled = end > 1 and tokens.labels[1:end].tobytes() != _IGNORED * (end - 1)
+        if size > limit:
+            if not labelled or self.options.overlong != "truncate" or self.options.pairs:
+                cause = f"the row has {size:,} tokens, and data.max_length is {limit:,}"
+                raise RowError(cause, "too_long")
+            whole = [image for image in tokens.images if image.stop <= end]
+            return LabelledTokens(tokens.input_ids[:end], tokens.labels[:end], whole)
+        if not labelled:
+            raise RowError("no token after the first has a label", "no_labels")
+        return tokens
+
+    def _documents(self, ready: list[tuple[int, Passage]]) -> list[TokenizedRow]:
+        pieces = [(line, piece) for line, passage in ready for piece in _split(passage)]
+        records = []
+        for start in range(0, len(pieces), step := max(1, _pieces_per_call(pieces))):
+            group = pieces[start : start + step]
+            # After a line break, SentencePiece adds no space to what is not a document's start.
+            texts = [piece.text if piece.first else f"\n{piece.text}" for _, piece in group]
+            encodings = self.tokenizer.backend.encode_batch_fast(texts, add_special_tokens=False)
+            for (line, piece), encoding in zip(group, encodings, strict=True):
+                ids = np.array(self._framed(piece, encoding.ids), np.int32)
+                records.append(TokenizedRow(line, ids, starts_document=piece.first))
+        return records
+
+    def _framed(self, piece: Passage, ids: list[int]) -> list[int]:
+        """Give a document exactly one start token, if the tokenizer has one, and one end token."""
+        end = self.tokenizer.end_id
+        if piece.first:
+            ids = self.tokenizer.started(ids)
+        elif ids[: len(self._line_break)] == self._line_break:
+            ids = ids[len(self._line_break) :]
+        else:
+            ids = self.tokenizer.backend.encode(piece.text, add_special_tokens=False).ids
+        return [*ids, end] if piece.last and ids[-1:] != [end] else ids
+
+    @cached_property
+    def _line_break(self) -> list[int]:
+        return list(self.tokenizer.backend.encode("\n", add_special_tokens=False).ids)
+
+
+def _largest_id(records: list[TokenizedRow]) -> int:
+    arrays = [record.input_ids for record in records]
+    arrays += [record.labels for record in records if record.labels is not None]
+    arrays += [record.rejected.input_ids for record in records if record.rejected]
+    return int(np.concatenate(arrays).max(initial=0)) if arrays else 0
+
+
+def _split(passage: Passage) -> list[Passage]:
+    text = passage.text
+    if len(text) <= PASSAGE_CHARS or not (passage.first and passage.last):
+        return [passage]
+    return list(passages(text[i : i + PASSAGE_CHARS] for i in range(0, len(text), PASSAGE_CHARS)))
+
+
+def _pieces_per_call(pieces: list[tuple[int, Passage]]) -> int:
+    """The tokenizer holds about 100 bytes a token, so it gets a megabyte of text at a time."""
+    return len(pieces) * 2**20 // max(2**20, sum(len(piece.text) for _, piece in pieces))
