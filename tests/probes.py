@@ -10,6 +10,7 @@ from meshloom.core.model.local import local_tensor
 from meshloom.core.setup import model_loading
 from meshloom.core.setup.auto import find_hardware, resolve
 from meshloom.core.setup.run_setup import set_up_run
+from meshloom.core.training.train_module import TrainModule
 from meshloom.core.workflows import launch
 from meshloom.core.workflows import train as training
 
@@ -31,7 +32,7 @@ def train_compiled_by(rank_info, recipe, backend):
 
 @contextmanager
 def built(rank_info, recipe):
-    """Yield this rank's stepper, and the first step's examples."""
+    """Yield this rank's train module, and the first step's examples."""
     hardware, setup = (
         find_hardware(recipe, rank_info.local_world_size),
         set_up_run(recipe, rank_info.world_size),

@@ -18,7 +18,7 @@ from meshloom.core.kernels.attention import PackedCausalAttention
 
 
 def targets_of(example: Example) -> NDArray[np.int64]:
-    """For each token, the label that it predicts. The last token of each document predicts nothing."""
+    """The label that each token predicts. The last token of a document predicts nothing."""
     targets = np.roll(np.asarray(example.labels, dtype=np.int64), -1)
     targets[np.cumsum(document_lengths(example)) - 1] = IGNORE
     return targets

@@ -95,7 +95,7 @@ def token_positions(
 
 @dataclass(frozen=True)
 class _Cost:
-    """Estimates the time and the memory of a group of examples. With `share`, a common prefix counts once."""
+    """Estimates the time and memory of examples. With `share`, a common prefix counts once."""
 
     dims: Dimensions
     share: bool

@@ -36,7 +36,7 @@ class DistContext:
     no_timeout: Callable[[], AbstractContextManager[None]] = nullcontext
     """A block that may take longer than the timeout. Failures of other ranks still end it."""
     untimed_group: dist.ProcessGroup | None = None
-    """For `all_gather`. Only the watchdog limits its waits, so that `no_timeout` can lift the limit."""
+    """For `all_gather`. Only the watchdog limits its waits, so `no_timeout` can lift the limit."""
 
     @property
     def rank(self) -> int:

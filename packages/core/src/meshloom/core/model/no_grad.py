@@ -26,7 +26,7 @@ class NoGradForward:
     def __call__(
         self, batches: Sequence[PackedBatch], keep: Callable[[HeadPredictions], T]
     ) -> dict[PackedBatch, T]:
-        """Return `keep` of each micro-batch's predictions: empty but on the last stage. Collective."""
+        """On the last stage, return `keep` of each micro-batch's predictions. Collective."""
         kept: dict[PackedBatch, T] = {}
 
         def on_output(hidden: Tensor, head: Head, batch: PackedBatch) -> None:

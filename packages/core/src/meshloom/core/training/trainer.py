@@ -79,7 +79,7 @@ class Trainer:
         self._seed_parts = at.pp, 0 if setup.layout.shares_samples else at.dp, at.cp
 
     def fit(self) -> int:
-        """Train to the last step, or until asked to stop. Return the signal that stopped it, or 0."""
+        """Train to the last step, or until asked to stop. Return the stopping signal, or 0."""
         status: Literal["finished", "interrupted", "failed"] = "failed"
         try:
             with deferred_signals() as signals:
