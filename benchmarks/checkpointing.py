@@ -48,7 +48,8 @@ def build_trainer(size: str, folder: Path, tokens: int, stack: contextlib.ExitSt
     from meshloom.core.checkpoint.run_folder import RunFolder
     from meshloom.core.distributed.context import init_distributed
     from meshloom.core.distributed.rank_info import RankInfo
-    from meshloom.core.setup import run_setup as setup
+    from meshloom.core.setup.auto import find_hardware
+    from meshloom.core.setup.run_setup import set_up_run
     from meshloom.core.training import build
     from meshloom.core.workflows import launch
 
@@ -64,15 +65,12 @@ def build_trainer(size: str, folder: Path, tokens: int, stack: contextlib.ExitSt
             "output": str(folder / "run"),
         }
     )
-    plan, hardware, run = (
-        setup.setup(recipe, 1),
-        find_hardware(recipe, 1),
-        RunFolder(folder / "run"),
-    )
+    setup, hardware = set_up_run(recipe, 1), find_hardware(recipe, 1)
+    run = RunFolder(folder / "run")
     stack.enter_context(run.claimed())
     ranks = stack.enter_context(init_distributed(RankInfo(), hardware.accelerator, 600))
     return build.build_trainer(
-        plan, launch.prepare_data(plan, ranks.rank_info), hardware, ranks, run
+        setup, launch.prepare_data(setup, ranks.rank_info), hardware, ranks, run
     )
 
 
@@ -80,20 +78,20 @@ def measure_saves(size: str, folder: Path, tokens: int, rounds: int) -> str:
     import torch.distributed.checkpoint as dcp
 
     with contextlib.ExitStack() as stack:
-        session = build_trainer(size, folder, tokens, stack)
-        model, saver, waits = session.train_module.model.stages[0].model, session.saver, []
+        trainer = build_trainer(size, folder, tokens, stack)
+        model, saver, waits = trainer.train_module.model.stages[0].model, trainer.saver, []
         wait = saver.before_update
         saver.before_update = lambda: waits.append(timed(wait))
-        session.train_step()
+        trainer.train_step()
         rows = []
         for _ in range(rounds):
-            plain = timed(session.train_step)
-            stall = timed(session.save)
-            beside = timed(session.train_step)
+            plain = timed(trainer.train_step)
+            stall = timed(trainer.save)
+            beside = timed(trainer.train_step)
             tail = timed(saver.wait)
             state = {
                 "model": model.state_dict(),
-                "optimizer": session.train_module.optimizer.state_dict(),
+                "optimizer": trainer.train_module.optimizer.state_dict(),
             }
             with tempfile.TemporaryDirectory(dir=folder) as other:
                 blocking = timed(lambda: dcp.save(state, checkpoint_id=other))  # noqa: B023

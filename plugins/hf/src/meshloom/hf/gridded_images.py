@@ -13,7 +13,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import (
     smart_resize,
 )
 
-from meshloom.core.api import Config, Example, MicroBatch, Picture, images_of
+from meshloom.core.api import Config, Example, Image, MicroBatch, images_of
 from meshloom.hf.vision import SETTINGS, TransformersVision
 
 
@@ -79,7 +79,7 @@ class GriddedImages(TransformersVision):
     def levels(self, config: Config) -> int:
         return 1 + len(config["vision_config"]["deepstack_visual_indexes"])
 
-    def see(self, model: Any, config: Config, images: Sequence[Picture], like: Tensor) -> Tensor:
+    def see(self, model: Any, config: Config, images: Sequence[Image], like: Tensor) -> Tensor:
         tower, outputs = config["vision_config"], self.prepared(config, images)
         patches = [output["pixel_values"] for output in outputs]
         grids = [output["image_grid_thw"] for output in outputs]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
-from meshloom.core.api import Config, Picture
+from meshloom.core.api import Config, Image
 from meshloom.hf.vision import TransformersVision
 
 _AROUND, _WHOLE = "<fake_token_around_image>", "<global-img>"
@@ -63,7 +63,7 @@ class TiledImages(TransformersVision):
         side = tile // config["vision_config"]["patch_size"]
         return Tiles(config["image_token_id"], processor, (side // scale) ** 2, scale**2)
 
-    def see(self, model: Any, config: Config, images: Sequence[Picture], like: Tensor) -> Tensor:
+    def see(self, model: Any, config: Config, images: Sequence[Image], like: Tensor) -> Tensor:
         least = config["vision_config"]["patch_size"] * config["scale_factor"]
         tiles = [output["pixel_values"][0] for output in self.prepared(config, images)]
         pixels = torch.cat(tiles) if tiles else torch.zeros(1, 3, least, least)

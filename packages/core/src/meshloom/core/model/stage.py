@@ -194,7 +194,8 @@ class Stage(nn.Module):
             self._received, features = message[:1], message[1:]
         elif self.vision_inputs:
             features = self.vision_inputs.encode(self.model, batch)
-        self._routes = routes = {}
+        routes: dict[int, Route] = {}
+        self._routes = routes
         try:
             hidden = self.hidden(batch, features)
         finally:

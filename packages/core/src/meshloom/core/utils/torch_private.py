@@ -50,7 +50,7 @@ def fake_tensors() -> Iterator[None]:
         ) from error
 
 
-class _Transfers(list[dist.FlopCounter]):
+class _Transfers(list[dist.Work]):
     """Real transfers keep their tensors alive while a schedule keeps them, and fake ones do not."""
 
     operations: list[dist.P2POp]

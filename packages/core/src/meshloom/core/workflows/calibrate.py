@@ -118,7 +118,7 @@ class _Bench:
 
     def links(self) -> dict[str, dict[str, float] | None]:
         """Each link's figures; None where this job has no two ranks that it would join."""
-        ranks, per_node = range(self.ranks.world_size), self.ranks.local_world_size
+        ranks, per_node = range(self.ranks.world_size), self.ranks.rank_info.local_world_size
         groups = {
             "within_node": [list(ranks[first : first + per_node]) for first in ranks[::per_node]],
             "between_nodes": [list(ranks[first::per_node]) for first in range(per_node)],

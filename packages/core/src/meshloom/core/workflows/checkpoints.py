@@ -8,8 +8,8 @@ from meshloom.core import api
 from meshloom.core.checkpoint import manifest
 from meshloom.core.checkpoint.reader import MODEL, checkpoint_name, stored_steps
 from meshloom.core.checkpoint.run_folder import RunFolder
-from meshloom.core.generation.inference_model import recipe_for
 from meshloom.core.model import key_mapping
+from meshloom.core.setup.inference import recipe_for
 from meshloom.core.setup.model_loading import choose_weights
 from meshloom.core.setup.run_setup import set_up_run
 from meshloom.core.setup.trained_model import find_checkpoint

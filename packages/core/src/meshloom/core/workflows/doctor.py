@@ -75,17 +75,17 @@ def _plugins() -> Iterator[Finding]:
 def _collectives(rank_info: RankInfo, name: str) -> Finding:
     _, accelerator = choose_accelerator(name, rank_info.local_world_size)
     with init_distributed(rank_info, accelerator, _TIMEOUT_SECONDS, needs_group=True) as ranks:
-        ranks = rank_info.world_size
+        size = ranks.world_size
         values = torch.full((_VALUES,), rank_info.rank + 1.0, device=ranks.device)
-        traded = values.new_empty(ranks)
-        dist.all_to_all_single(traded, values[:ranks])
+        traded = values.new_empty(size)
+        dist.all_to_all_single(traded, values[:size])
         started = time.perf_counter()
         dist.all_reduce(values)
-        is_right = bool((values == ranks * (ranks + 1) / 2).all())
+        is_right = bool((values == size * (size + 1) / 2).all())
         seconds = time.perf_counter() - started
-        is_right &= traded.tolist() == list(range(1, ranks + 1))
+        is_right &= traded.tolist() == list(range(1, size + 1))
         all_right = all(ranks.all_gather(is_right))
     detail = (
-        f"all-to-all, and an all-reduce of 16 MiB in {seconds * 1000:.0f} ms, on {ranks} rank(s)"
+        f"all-to-all, and an all-reduce of 16 MiB in {seconds * 1000:.0f} ms, on {size} rank(s)"
     )
     return Finding("collectives", detail if all_right else f"wrong values from {detail}", all_right)

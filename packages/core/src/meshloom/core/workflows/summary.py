@@ -1,10 +1,9 @@
 """`meshloom summary` as a function."""
 
 from meshloom.core.recipe.schema import Recipe
-from meshloom.core.setup.auto import resolve
+from meshloom.core.setup.auto import find_hardware, resolve
 from meshloom.core.setup.param_counts import Summary, summarise
 from meshloom.core.setup.run_setup import set_up_run
-from meshloom.core.workflows.launch import find_hardware
 
 
 def summary(recipe: Recipe, world_size: int = 1, depth: int = 2) -> Summary:
