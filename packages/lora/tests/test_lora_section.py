@@ -12,7 +12,7 @@ def _design(folder, lora, *overrides):
 
 
 def _ranks(plan):
-    factors = (weight for weight in plan.weights if weight.name.endswith(".lora_A"))
+    factors = (weight for weight in plan.params if weight.name.endswith(".lora_A"))
     return {w.name.removeprefix("model.layers.")[:-7]: w.rule.shape[0] for w in factors}
 
 
