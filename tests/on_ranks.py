@@ -17,8 +17,7 @@ from meshloom.core.setup.run_setup import set_up_run
 from meshloom.core.training.build import build_trainer
 from meshloom.core.training.train_module import TrainModule
 from meshloom.core.utils.console import log
-from meshloom.core.workflows import launch
-from meshloom.core.workflows import train as training
+from meshloom.core.workflows import launch, train as training
 
 
 def allocator_peak(rank_info, recipe):

@@ -11,8 +11,7 @@ from meshloom.core.setup import model_loading
 from meshloom.core.setup.auto import find_hardware, resolve
 from meshloom.core.setup.run_setup import set_up_run
 from meshloom.core.training.train_module import TrainModule
-from meshloom.core.workflows import launch
-from meshloom.core.workflows import train as training
+from meshloom.core.workflows import launch, train as training
 
 
 class Bomb:

@@ -7,17 +7,21 @@ import pytest
 import yaml
 
 from meshloom.conformance import runs
-from meshloom.conformance.compare import assert_close as assert_close
-from meshloom.conformance.compare import assert_identical as assert_identical
-from meshloom.conformance.compare import relative_error as relative_error
-from meshloom.conformance.runs import SGD as SGD
-from meshloom.conformance.runs import first_gradients as first_gradients
-from meshloom.conformance.runs import metrics as metrics
-from meshloom.conformance.runs import stored as stored
-from meshloom.conformance.runs import tiny_run
-from meshloom.conformance.runs import token_rows as token_rows
-from meshloom.conformance.runs import values_of as values_of
-from meshloom.conformance.runs import write_rows as write_rows
+from meshloom.conformance.compare import (
+    assert_close as assert_close,
+    assert_identical as assert_identical,
+    relative_error as relative_error,
+)
+from meshloom.conformance.runs import (
+    SGD as SGD,
+    first_gradients as first_gradients,
+    metrics as metrics,
+    stored as stored,
+    tiny_run,
+    token_rows as token_rows,
+    values_of as values_of,
+    write_rows as write_rows,
+)
 from meshloom.core import cli
 from meshloom.core.recipe import registry
 from meshloom.core.recipe.loading import parse_recipe, with_overrides

@@ -23,8 +23,7 @@ from meshloom.data.errors import DataError
 from meshloom.data.storage.cleanup import build_lock
 from meshloom.data.text import TextOptions, TextSource, load_data, load_tokenizer, prepare
 from meshloom.data.text.rows import Row
-from meshloom.data.text.tokenize import cache, workers
-from meshloom.data.text.tokenize import shards as shard_writing
+from meshloom.data.text.tokenize import cache, shards as shard_writing, workers
 from meshloom.data.text.tokenize.examples import RowBatch, RowEncoder
 
 OTHER_TEMPLATE = "{% for m in messages %}{{ m.content }}<|endoftext|>{% endfor %}"

@@ -27,8 +27,7 @@ from meshloom.core.setup import inference
 from meshloom.core.setup.run_setup import set_up_run
 from meshloom.core.setup.trained_model import find_checkpoint
 from meshloom.core.utils.console import log
-from meshloom.core.workflows import export as exporting
-from meshloom.core.workflows import train as training
+from meshloom.core.workflows import export as exporting, train as training
 
 _KINDS: dict[str, registry.Kind[Any]] = {kind.name: kind for kind in registry.KINDS}
 

@@ -1,8 +1,7 @@
 """Random access to a data set."""
 
 from collections.abc import Iterator
-from operator import index as as_index
-from operator import methodcaller
+from operator import index as as_index, methodcaller
 from typing import Any
 
 import numpy as np

@@ -15,8 +15,7 @@ from typing import Any, NamedTuple
 from meshloom.planner.balancing.problem import KINDS, BalancingProblem, Counts
 from meshloom.planner.errors import missing_package
 from meshloom.planner.files import writing
-from meshloom.planner.pipeline.graph import KINDS as OPERATIONS
-from meshloom.planner.pipeline.graph import SHARES, graph_of
+from meshloom.planner.pipeline.graph import KINDS as OPERATIONS, SHARES, graph_of
 from meshloom.planner.pipeline.occupancy import in_flight
 
 MAX_TIMED_OPERATIONS = 12_000
