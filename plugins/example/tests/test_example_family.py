@@ -26,7 +26,7 @@ def _words(code):
 
 
 def test_the_tutorial_quotes_it():
-    page = (ROOT / "docs/plugins.md").read_text()
+    page = (ROOT / "docs/plugins/models.md").read_text()
     tutorial = page.partition("## Tutorial")[2].partition("\n## ")[0]
     source = "".join(file.read_text() for file in SOURCE.glob("*.py"))
     quoted = re.findall(r"```python\n(.*?)```", tutorial, re.DOTALL)
