@@ -21,6 +21,9 @@ from meshloom.planner import cli as planner_cli
 
 ROOT = Path(__file__).parent.parent
 LLAMA_70B = "meta-llama/Llama-3.1-70B-Instruct"
+PAGES = ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))
+# Their commands work only once the page's own example is installed.
+PLUGIN_PAGES = [page for page in PAGES if "\n# my_plugins/" in page.read_text()]
 _FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 
 

@@ -3,6 +3,7 @@
 Each command of a shell block is run as it is written, for three steps of a tiny model, unless
 `PARSED_ONLY` says why it cannot be. Those, and all the others too, are checked against the CLI and
 the recipe. `pytest tests/test_docs.py --collect-only` lists each command as `run` or `parsed`.
+The pages that install a plugin of their own are run by `test_docs_plugins.py`.
 """
 
 import ast
@@ -25,10 +26,15 @@ import support
 from meshloom.core import api, load_recipe, recipe_schema
 from meshloom.core.recipe import parsing, registry
 
-PAGES = {
-    str(path.relative_to(manual.ROOT)): path.read_text()
-    for path in (manual.ROOT / "README.md", *sorted(manual.ROOT.glob("docs/*.md")))
+PAGES = {str(path.relative_to(manual.ROOT)): path.read_text() for path in manual.PAGES}
+COMMANDS = {
+    page: manual.commands(text)
+    for page, text in PAGES.items()
+    if manual.ROOT / page not in manual.PLUGIN_PAGES
 }
+PUBLIC = "conformance", "core", "core.api", "data", "data.text", "hf.family", "planner"
+FOR_CONTRIBUTORS = "docs/architecture.md", "docs/development.md"
+ALL_PAGES = [*PAGES, "CHANGELOG.md", "examples/README.md"]
 PARSED_ONLY = {
     r"^(pip|source|git|cd) ": "changes the environment",
     r"^(nox|python ci/)": "is this suite itself, or writes into the checkout",
@@ -50,16 +56,16 @@ def _has_many_ranks(words):
 
 
 def _each_command():
-    for page, text in PAGES.items():
-        for words in manual.commands(text):
+    for page, commands in COMMANDS.items():
+        for words in commands:
             run = "run, exhaustive" if _has_many_ranks(words) else "run"
             how = f"parsed, since it {why}" if (why := _why_not_run(words)) else run
             yield pytest.param(words, id=f"{page}: {' '.join(words)[:60]} ({how})")
 
 
 def _each_page():
-    for page, text in PAGES.items():
-        runnable = [words for words in manual.commands(text) if not _why_not_run(words)]
+    for page, commands in COMMANDS.items():
+        runnable = [words for words in commands if not _why_not_run(words)]
         if small := [words for words in runnable if not _has_many_ranks(words)]:
             yield pytest.param(page, small, id=page)
         if small != runnable:
@@ -89,6 +95,17 @@ def test_a_pages_commands_run_in_order(page, commands, capsys):
             _write_litdata("litdata/web")
             shutil.rmtree(words[4], ignore_errors=True)  # the lines are alternatives
         assert manual.run(words, capsys) or words[0] == "python"
+    if page == "docs/tutorial.md":
+        _the_tutorials_model_loads()
+
+
+def _the_tutorials_model_loads():
+    (block,) = manual.blocks(PAGES["docs/tutorial.md"], "python")
+    exec(block, names := {})
+    assert names["adapted"].peft_config["default"].r == 16
+    adapted, merged = (names[name](**names["inputs"]).logits for name in ("adapted", "merged"))
+    assert support.relative_error(merged, adapted) < 1e-5
+    assert len(support.values_of("runs/reminders", "exact_match")) == 2
 
 
 def _write_litdata(folder):
@@ -183,14 +200,35 @@ def test_the_python_of_the_commands_page_runs(capsys):
     assert len(support.values_of("runs/sums")) == 4
 
 
-def test_the_listener_of_the_watching_page_runs(tmp_path, monkeypatch):
-    (block,) = manual.blocks(PAGES["docs/watching.md"], "python")
-    exec(block, names := {"api": api})
-    monkeypatch.setattr(api.Listener, "measure", names["Sums"].measure)
-    settings = "train.steps=1", "callbacks.progress.enable=false", "train.micro_batch_tokens=2000"
-    assert (
-        len(support.values_of(support.train(support.tiny_recipe(tmp_path, *settings)), "sums")) == 2
-    )
+def _code_of(text):
+    """What a page has in code blocks and code spans."""
+    return " ".join(re.findall(r"^```.*?^```$|`[^`]+`", text, re.DOTALL | re.MULTILINE))
+
+
+USERS_CODE = " ".join(_code_of(PAGES[page]) for page in PAGES if page not in FOR_CONTRIBUTORS)
+
+
+@pytest.mark.parametrize("module", PUBLIC)
+def test_the_manual_shows_every_public_name(module):
+    # On a page that names the module: `train` and `Plan` are common words elsewhere.
+    named = rf"meshloom\.{re.escape(module)}\b|import {module}\b"
+    named += r"|\bapi\." if module == "core.api" else ""
+    codes = [_code_of(PAGES[page]) for page in PAGES if page not in FOR_CONTRIBUTORS]
+    shown = set(re.findall(r"\w+", " ".join(code for code in codes if re.search(named, code))))
+    assert set(importlib.import_module(f"meshloom.{module}").__all__) - shown == set()
+
+
+def test_the_manual_uses_only_public_names():
+    assert set(re.findall(r"\bapi\.(\w+)", USERS_CODE)) <= set(api.__all__)
+    for module, names in re.findall(r"from meshloom\.([\w.]+) import ([\w, ]+)\n", USERS_CODE):
+        assert module in PUBLIC
+        public = importlib.import_module(f"meshloom.{module}").__all__
+        assert set(names.split(", ")) <= {*public, "api"}
+
+
+def test_source_paths_exist():
+    paths = re.findall(r"(?<![\w/.-])(?:packages|plugins|tests|benchmarks|ci)/[\w./]+", USERS_CODE)
+    assert [path for path in paths if not (manual.ROOT / path).exists()] == []
 
 
 def _anchors(text):
@@ -198,7 +236,7 @@ def _anchors(text):
     return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
 
 
-@pytest.mark.parametrize("page", [*PAGES, "examples/README.md"])
+@pytest.mark.parametrize("page", ALL_PAGES)
 def test_links_lead_somewhere(page):
     path = manual.ROOT / page
     prose = re.sub(r"```.*?```", "", path.read_text(), flags=re.DOTALL)
