@@ -1,4 +1,4 @@
-# LoRA on SmolVLM's language model, for the pictures that make_data.py draws.
+# LoRA on SmolVLM's language model, for the images that make_data.py draws.
 model:
   source: HuggingFaceTB/SmolVLM-256M-Instruct
   vision:
