@@ -110,5 +110,5 @@ def run(words, capsys):
         if "--nproc" in words:
             launcher.preload(support.PRELOAD)
         status, out, err = support.command(capsys, *words[1:], *_smaller(words[1:]))
-    assert not status, f"{shlex.join(words)}\n{err}"
+    assert not status, f"{shlex.join(words)}\n{out}\n{err}"
     return out

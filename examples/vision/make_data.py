@@ -6,7 +6,7 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
-# No model knows these names, so a right answer shows that it has learned them from the pictures.
+# No model knows these names, so a right answer shows that it has learned them from the images.
 COLOURS = {"red": "ember", "green": "moss", "blue": "tide"}
 SHAPES = {"circle": "coin", "square": "crate", "triangle": "tent"}
 SIDE = 128
