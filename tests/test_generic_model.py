@@ -93,7 +93,7 @@ IN_THE_GATE = ("opt", "gemma2", "granite", "falcon", "bamba", "phimoe")
 def test_loss_gradients_and_export(tmp_path, kind, caplog):
     source = save(tmp_path, config_of(kind))
     run = support.train(oracles.from_source(tmp_path, source, *STILL))
-    assert f"No model family describes {kind!r}, so it takes the safe path" in caplog.text
+    assert f"No model family describes {kind!r}, so it runs as a generic model" in caplog.text
     assert_first_step_is_that_of(load(source), run)
     files = [load_file(folder / "model.safetensors") for folder in (run / "export", source)]
     support.assert_identical(*files)

@@ -16,7 +16,11 @@ __all__ = ["TransformersFamily"]
 
 
 class TransformersFamily(api.ModelFamily):
-    """A subclass names the model class, and declares its anatomy."""
+    """A family over one of transformers' model classes.
+
+    A subclass names the model class and declares its `anatomy`. The config, the starting values,
+    the buffers, the forward pass and decoding then follow from transformers' own code.
+    """
 
     model_class: ClassVar[type[transformers.PreTrainedModel]]
 

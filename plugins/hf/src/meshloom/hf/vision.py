@@ -18,7 +18,10 @@ _OF_ONE_CALL = {"return_tensors", "device", "data_format", "input_data_format"}
 
 
 class TransformersVision(TransformersFamily, api.VisionFamily):
-    """A subclass also names the image processor, and says how its output enters the tower."""
+    """A vision-language family over one of transformers' model classes.
+
+    A subclass also names the image processor, and says how its output enters the tower.
+    """
 
     image_processor: ClassVar[Any]
     """A class that needs only Pillow."""
@@ -57,7 +60,7 @@ class TransformersVision(TransformersFamily, api.VisionFamily):
         return _processor(self.image_processor, json.dumps(config[SETTINGS]))
 
     def prepared(self, config: api.Config, images: Sequence[api.Image]) -> list[Any]:
-        """The processor's output for each picture. Together, they would be padded."""
+        """The processor's output for each image alone, since a batch of them would be padded."""
         processor = self.processor(config)
         return [processor([image.open()], return_tensors="pt") for image in images]
 

@@ -26,14 +26,14 @@ AutogradFeature = Literal[
 
 
 class Draw(Protocol):
-    """Makes sample inputs. They are seeded, and on the device that is being checked."""
+    """Makes the sample inputs of a check. They are seeded, and on the device that is checked."""
 
     device: torch.device
     dtype: torch.dtype
     rows: int
     """A size for whichever dimension may be empty: a few, and 0 in the check of empty inputs."""
     mesh: DeviceMesh | None
-    """The ranks of a collective, in one dimension."""
+    """For a collective, the one-dimensional mesh of its ranks."""
     rank: int
     """The rank whose inputs these are. It need not be this process's."""
 
@@ -47,22 +47,29 @@ class Draw(Protocol):
 
 
 class AutogradFunction(Component):
-    """An entry of the autograd database, the entry-point group `meshloom.autograd_functions`."""
+    """Declares a custom `torch.autograd.Function`, so that `meshloom plugins check` can test it.
+
+    A subclass implements `build`, `samples` and `reference`. The checks compare the Function's
+    values and gradients with the reference's, in each mode that `supports` lists.
+    """
 
     dtypes: ClassVar[tuple[str, ...]] = ("float64", "float32", "bfloat16")
-    """Finite differences need float64. Without it, gradients are compared with the reference's."""
+    """The dtypes to check. Without float64, which finite differences need, gradients are compared
+    only with the reference's."""
     supports: ClassVar[frozenset[AutogradFeature]] = frozenset(
         {"autocast", "recompute", "compile", "non_contiguous", "empty"}
     )
-    """Besides the backward pass. Whatever is left out must raise, and never give a wrong value."""
+    """The modes that work, besides the backward pass. Any other must raise an error, and never give
+    a wrong value."""
     in_place: ClassVar[tuple[int, ...]] = ()
     """The positions of the arguments that it overwrites."""
     non_differentiable: ClassVar[tuple[int, ...]] = ()
     """The positions of the outputs that have no gradient."""
     device_types: ClassVar[tuple[str, ...]] = ()
-    """For a kernel of some devices only. Empty: it runs on all."""
+    """The device types that it is limited to. If empty, it runs on all."""
     ranks: ClassVar[int] = 1
-    """More than one for a collective. The loss is then the sum of all ranks' losses."""
+    """The number of ranks to check on: more than one for a collective. The loss is then the sum of
+    all ranks' losses."""
     replicated: ClassVar[bool] = False
     """For a collective: all ranks return the same outputs, which count once in the loss."""
 
@@ -80,10 +87,10 @@ class AutogradFunction(Component):
 
     @abstractmethod
     def reference(self, *arguments: Any) -> Any:
-        """Compute what `call` does, in plain torch and changing no argument.
+        """Compute what `call` does, in plain torch and without changing an argument.
 
-        It gets floating-point tensors as float64, on the CPU. That of a collective gets each
-        rank's tuple of arguments, and returns a list of each rank's result.
+        Floating-point tensors arrive as float64, on the CPU. For a collective, each argument is one
+        rank's tuple of arguments, and the result is a list with each rank's result.
         """
 
 

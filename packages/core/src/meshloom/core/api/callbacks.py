@@ -23,7 +23,7 @@ class Request(enum.Flag):
 
 @dataclass(frozen=True)
 class RunView:
-    """A run as a callback sees it."""
+    """The state of a run, which each event gives to a callback."""
 
     folder: Path
     step: int
@@ -34,35 +34,38 @@ class RunView:
     rows: Sequence[str] = ()
     """In `on_step`, where the step's examples came from, such as "train.jsonl:12"."""
     recipe: Mapping[str, Any] = field(default_factory=dict)
-    """Resolved, as in recipe.yaml."""
+    """The recipe with no `auto` left, as in the run's recipe.yaml."""
     run_id: str = ""
-    """The same after a resume, and after a start from step 0 with the same recipe and data."""
+    """The run's id. A resume keeps it, as does a restart with the same recipe and data."""
     status: Literal["running", "finished", "interrupted", "failed"] = "running"
     """In `on_end`, why the loop was left. A stop that a callback asked for is "finished"."""
 
 
 class LiveModel(Protocol):
-    """The model in training, on any layout. All ranks carry out each call, and no call trains."""
+    """The model in training, which a callback can run on any layout.
+
+    The main rank calls it alone, and core has the other ranks join in. No call changes the weights.
+    """
 
     @property
     def tokenizer(self) -> Tokenizer:
-        """The run's."""
+        """The run's tokenizer."""
 
     def prompt(self, text: str) -> Example:
         """Encode a user's turn or, in a run on raw text, text to continue."""
 
     def eval_examples(self, limit: int) -> Sequence[Example]:
-        """The first documents of `data.eval`, each by itself. Of a pair, the chosen one."""
+        """Return the first documents of `data.eval` as examples. A pair gives its chosen answer."""
 
     def predict(self, examples: Sequence[Example]) -> list[list[int]]:
-        """For each label, the likeliest token after the true ones before it. Takes one pass."""
+        """Return the likeliest token for each label, given the true ones before it, in one pass."""
 
     def generate(self, prompts: Sequence[Example], max_new_tokens: int) -> list[list[int]]:
         """Continue greedily up to a stop token, which is left out. Takes a pass for each token."""
 
 
 class Listener:
-    """Override the events of interest. They are called on the first rank only."""
+    """Receives a run's events, on the main rank only. Override the events of interest."""
 
     def on_start(self, run: RunView) -> Request | None:
         """Before the first step, also of a resumed run. Only a resumed run can be stopped here."""
@@ -88,7 +91,7 @@ class Listener:
 
 
 class Callback(Component):
-    """The options under a name in the recipe's `callbacks`."""
+    """A plugin that watches a run. Its fields are the keys under `callbacks.NAME` in the recipe."""
 
     @abstractmethod
     def build(self) -> Listener:

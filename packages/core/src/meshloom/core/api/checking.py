@@ -37,7 +37,14 @@ class Checker(Component):
     def build(
         self, name: str, kind: str | None, options: Mapping[str, Any], settings: Mapping[str, Any]
     ) -> Iterator[Outcome]:
-        """Check a plugin with those options. `settings` are the command's other flags."""
+        """Check one plugin, and yield the outcome of each check.
+
+        Args:
+            name: The name under which the plugin is registered.
+            kind: Its kind, such as `models`, if the user gave one.
+            options: The plugin's own keys.
+            settings: The command's other flags.
+        """
 
 
 class Workbench(Protocol):
@@ -83,5 +90,5 @@ class Workbench(Protocol):
 
 
 def workbench() -> Workbench:
-    """Return core's. This imports torch."""
+    """Return core's `Workbench`. This imports torch."""
     return cast(Workbench, service("workbench")())

@@ -16,15 +16,15 @@ _VALUES_PER_READ = 1 << 22
 
 
 class Codec(ABC):
-    """How one weight is encoded, a tile at a time.
+    """The encoding of one frozen weight as bytes, a tile at a time.
 
-    Its parameter is then uint8, with a size for each dimension in tiles, and a last one in bytes.
-    That is what is sharded, gathered and stored. Tiles are laid over the whole weight, so they
-    are the same on every layout, and a layout that would cut through one is refused.
+    The weight's parameter becomes uint8, of shape [tiles along each dimension..., bytes of a tile].
+    Ranks shard, gather and store those bytes. Tiles are laid over the whole weight, so they are the
+    same on every layout, and a layout that would cut through a tile is refused.
     """
 
     shape: tuple[int, ...]
-    """Of the weight. Tiles that reach past it are filled with zeros."""
+    """The weight's shape. Tiles that reach past its edge are filled with zeros."""
 
     @property
     @abstractmethod
@@ -34,15 +34,15 @@ class Codec(ABC):
     @property
     @abstractmethod
     def tile_bytes(self) -> int:
-        """What one tile takes."""
+        """The number of bytes in one encoded tile."""
 
     @abstractmethod
     def encode(self, values: Tensor) -> Tensor:
-        """From whole tiles, in fp32 on the CPU, to their bytes."""
+        """Encode whole tiles, given in fp32 on the CPU."""
 
     @abstractmethod
     def decode(self, data: Tensor) -> Tensor:
-        """From the bytes of some tiles to their values in fp32."""
+        """Decode the bytes of some tiles to fp32."""
 
     @property
     def encoded_shape(self) -> tuple[int, ...]:
@@ -50,17 +50,17 @@ class Codec(ABC):
         return *tiles, self.tile_bytes
 
     def encoded(self, weight: LazyTensor) -> LazyTensor:
-        """The bytes of a weight. What `decoded` made is not rounded a second time."""
+        """Return a weight's bytes. A weight that `decoded` made is not rounded a second time."""
         if isinstance(weight, _Decoded) and weight.codec == self:
             return weight.data
         return _Encoded(self.encoded_shape, self, weight)
 
     def decoded(self, data: LazyTensor) -> LazyTensor:
-        """The weight that bytes stand for."""
+        """Return the weight that `data` encodes."""
         return _Decoded(self.shape, self, data)
 
     def rounded(self, weight: LazyTensor) -> LazyTensor:
-        """A weight as the model computes with it."""
+        """Return a weight with the rounding that encoding adds."""
         return self.decoded(self.encoded(weight))
 
 

@@ -21,21 +21,23 @@ IGNORE = -100
 
 @dataclass(frozen=True)
 class Example:
-    """One tokenized row."""
+    """One tokenized row of the data."""
 
     input_ids: NDArray[np.integer]
+    """The token ids, [tokens]."""
     labels: NDArray[np.integer]
-    """As long as `input_ids` and unshifted; `IGNORE` where the token is not trained."""
+    """The labels, [tokens] and not shifted. `IGNORE` marks a token that is not trained."""
     documents: Sequence[int] = ()
-    """Lengths of parts that must not attend to each other. Empty: the example is one part."""
+    """The lengths of its documents, which do not attend to each other. If empty, the example is one
+    document."""
     origin: str = ""
     """Where the row came from, such as "train.jsonl:12", for messages."""
     extras: Mapping[str, Any] = field(default_factory=dict)
-    """What only some objectives or families read, such as `rejected` or `images`."""
+    """Values that only some objectives or families read, such as `images`."""
 
 
 class Image(Protocol):
-    """An entry of an example's `images`. Only the rank that needs it decodes it."""
+    """An entry of an example's `extras["images"]`. Only the rank that needs it decodes it."""
 
     @property
     def size(self) -> tuple[int, int]:
@@ -46,22 +48,22 @@ class Image(Protocol):
 
 
 class ImageTokens(Protocol):
-    """How a model writes an image in its input. It can be pickled."""
+    """The rule by which an image becomes tokens of a model's input. It can be pickled."""
 
     @property
     def token_id(self) -> int:
-        """The chat template writes it once for an image, and `spell` once for each feature."""
+        """The image token. A chat template writes one for an image, and `spell` repeats it."""
 
     @property
     def patches_per_token(self) -> int:
-        """The length of the tower's sequence for each such token."""
+        """The number of the vision encoder's patches behind each image token."""
 
     @property
     def fingerprint(self) -> str:
-        """Changes when the tokens of any image can."""
+        """A digest that changes whenever an image's tokens might."""
 
     def count(self, size: tuple[int, int]) -> int:
-        """How often `token_id` stands for an image of this width and height."""
+        """Return the number of image tokens for an image of this width and height."""
 
     def spell(self, token: str, size: tuple[int, int]) -> str:
         """The text that takes the place of `token`. Raises `ValueError` for an unusable size."""
@@ -93,15 +95,16 @@ class Examples(Protocol):
 
     @property
     def fingerprint(self) -> str:
-        """Changes when the content or the order does, and only then."""
+        """A digest that changes when the content or the order does, and only then."""
 
     def __len__(self) -> int:
         """The number of examples in one epoch."""
 
     def read(self, epoch: int, start: int, stop: int) -> Sequence[Example]:
-        """Return positions `start` to `stop` of an epoch (from 0), the same on every rank.
+        """Return the examples at positions `start` to `stop` of an epoch, all counted from 0.
 
-        It is called from another thread than `build`, and never twice at once.
+        Every rank must get the same examples. Core calls this from a background thread, one call at
+        a time.
         """
 
 
@@ -142,7 +145,7 @@ class DataContext:
     """A Hub id, a folder or "bytes"."""
     seed: int = 0
     show_progress: bool = True
-    """False on all ranks but the first. Every rank calls `build()`, at the same time."""
+    """True only on the main rank."""
     batch_size: int = 8
     """Examples per step, for settings that are given in steps."""
     images: ImageTokens | None = None
@@ -161,9 +164,9 @@ class PreparedData:
     chat: bool
     """Whether the examples went through the chat template, so that prompts should too."""
     longest: int
-    """An upper bound, as tight as is known, on the tokens in one part of an example."""
+    """The tightest known upper bound on the tokens in one document."""
     largest_id: int
-    """An upper bound, as tight as is known, on the token ids."""
+    """The tightest known upper bound on the token ids."""
     report: Mapping[str, Any] = field(default_factory=dict)
     """Statistics as JSON, stored with the run."""
     notes: Sequence[str] = ()
@@ -171,7 +174,11 @@ class PreparedData:
 
 
 class DataSource(Choice):
-    """The recipe's `data` section. The plugin named `files` is used unless `type` names another."""
+    """The source of a run's examples. Its fields are the keys of the recipe's `data` section.
+
+    The plugin named `files` is used unless `data.type` names another. A subclass implements `build`
+    and `tokenizer`.
+    """
 
     max_length: Count = 2048
     """The most tokens in one example."""
@@ -182,7 +189,10 @@ class DataSource(Choice):
 
     @abstractmethod
     def build(self, context: DataContext) -> PreparedData:
-        """Read, tokenize and order the data. Raise `UserError` for bad input."""
+        """Read, tokenize and order the data. Raise `UserError` for bad input.
+
+        Every rank calls this at the same time, and all must get the same data.
+        """
 
     @abstractmethod
     def tokenizer(self, context: DataContext) -> Tokenizer:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 Config = Mapping[str, Any]
+"""A model's whole config as JSON, like the content of a config.json."""
 
 _Result = TypeVar("_Result")
 
@@ -29,9 +30,10 @@ class Split:
     """How tensor parallelism cuts a parameter."""
 
     dim: int
+    """The dimension that is divided among the tensor-parallel ranks."""
     fused: int | tuple[int, ...] = 1
-    """The tensors that lie side by side along `dim`, each cut separately: how many equal ones
-    there are, or their relative sizes."""
+    """For several tensors that are concatenated along `dim`, such as a fused QKV: their number if
+    they are equal in size, or else their relative sizes. Each is cut separately."""
 
 
 def columns(
@@ -49,46 +51,53 @@ def rows(*layers: str, transposed: bool = False) -> dict[str, Split]:
 
 @dataclass(frozen=True)
 class Experts:
-    """Where a block's experts are. Blocks that lack these modules are dense."""
+    """The names of a block's mixture of experts. A block that lacks these modules is dense."""
 
     module: str
-    """Called as `(tokens, chosen experts, their weights)`; dimension 0 of each parameter is the
-    expert."""
+    """The experts, called with the tokens [tokens, hidden], the chosen experts [tokens, k] and
+    their weights [tokens, k]. Dimension 0 of each parameter is the expert."""
     router: str
-    """Returns a tuple that starts with the logits and ends with the chosen experts."""
+    """The router. It returns a tuple that starts with the logits [tokens, experts] and ends with
+    the chosen experts [tokens, k]."""
     count: str = "num_experts"
     """The attribute of `module` that holds the number of experts."""
 
 
 @dataclass(frozen=True)
 class Anatomy:
-    """The names of a model's parts, from which every kind of parallelism follows."""
+    """The names of a model's modules. Core derives every kind of parallelism from them.
+
+    `embedding`, `blocks`, `norm`, `head`, `positions` and `idle` are paths from the model.
+    `attention`, `mlp`, `splits`, `widths` and `experts` are paths from a block.
+    """
 
     embedding: str
     blocks: str
-    """A `ModuleList`. A block takes the hidden state first, and returns the next one."""
+    """A `ModuleList`. A block takes the hidden state as its first argument, and returns the
+    next."""
     norm: str
     """The last module before the head."""
     head: str
     attention: str
-    """Within a block, as are `mlp`, `splits`, `widths` and `experts`."""
     mlp: str
     positions: tuple[str, ...] = ()
     """Embeddings other than the tokens' that are added before the first block."""
     splits: Mapping[str, Split] = field(default_factory=dict)
-    """By parameter name; absent ones are passed over. Empty: no tensor parallelism."""
+    """How tensor parallelism cuts each parameter. A name that a block lacks is ignored. Without
+    any, the model cannot use tensor parallelism."""
     widths: tuple[str, ...] = ()
     """Integer attributes that tensor parallelism must divide, along with the weights."""
     experts: Experts | None = None
     lora_targets: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
+    """The layers that LoRA adapts when the recipe names none."""
     idle: tuple[str, ...] = ()
     """Modules that `forward` never runs. The first stage keeps them, so that they are exported."""
     stored_buffers: tuple[str, ...] = ()
     """Endings of the buffers that are loaded, saved and exported like weights. Each rank holds
     them whole and in fp32, and they must not change in training."""
     generic: bool = False
-    """Whether the model runs as it is, and not through `MicroBatch.attend`. A micro-batch is then
-    one document, and data parallelism is the only kind."""
+    """Whether the model runs its own attention instead of `MicroBatch.attend`. A micro-batch is
+    then one document, and the model can use only data parallelism."""
 
 
 @dataclass(frozen=True)
@@ -96,15 +105,16 @@ class KeyMap:
     """How keys on disk differ from the names of the parameters."""
 
     optional_prefix: str = ""
-    """Left out by checkpoints of the model without its head."""
+    """A prefix that the keys lack when the model was saved without its head."""
     obsolete: tuple[str, ...] = ()
     """Endings of keys that old checkpoints hold and that are not weights."""
     stacked: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    """From the ending of a parameter [experts, rows, columns] to the endings of each expert's
-    keys, with `{}` for its number. Several keys are joined by rows."""
+    """Parameters [experts, rows, columns] that are stored one expert at a time. It maps the ending
+    of the parameter's name to the endings of an expert's keys, with `{}` for the expert's number.
+    Several keys are concatenated by rows."""
     renamed: Mapping[str, str] = field(default_factory=dict)
-    """From a run of a name's dotted parts to what stands for it on disk. The first that occurs
-    applies, after `stacked`."""
+    """Maps consecutive dotted parts of a parameter's name to their spelling on disk. The first
+    entry that matches is applied, after `stacked`."""
     optional_parts: tuple[str, ...] = ()
     """Dotted parts that the keys of some checkpoints have, and those of others do not."""
     unused: tuple[str, ...] = ()
@@ -123,33 +133,35 @@ class Dimensions:
     """The longest sequence, for models that cannot run past it."""
     experts: int = 0
     balance_coefficient: float = 0.0
+    """The weight of the experts' load-balancing loss."""
     sigmoid_router: bool = False
     """Whether routers score each expert by a sigmoid, and not all by a softmax."""
 
 
 @dataclass(frozen=True)
 class Init:
-    """How a parameter starts when it is not loaded. The draw is the same on every layout."""
+    """The distribution of a parameter that is not loaded. Every layout draws the same values."""
 
     distribution: Literal["normal", "uniform", "constant"]
     value: float
-    """The deviation, the bound or the constant."""
+    """The standard deviation of `normal`, the bound of `uniform`, or the constant."""
 
 
 class MicroBatch(Protocol):
-    """Examples laid end to end, without padding."""
+    """The examples of one forward pass, packed into one sequence without padding."""
 
     input_ids: Tensor
-    """[1, tokens]"""
+    """The token ids that this rank holds, [1, tokens]."""
     position_ids: Tensor
-    """[1, tokens], from 0 in each example."""
+    """Each token's position in its own document, [1, tokens]."""
     examples: Sequence[Example]
+    """The whole examples, also where this rank holds only some of their tokens."""
     held: slice
-    """Which of the tokens of all context-parallel ranks this one has."""
+    """The part of the packed sequence that this rank holds under context parallelism."""
 
     @property
     def lengths(self) -> Sequence[int]:
-        """Of each run of tokens that attend to each other. It raises if prefixes are shared."""
+        """The length of each packed document. It raises if documents share a prefix."""
 
     def attend(
         self,
@@ -160,15 +172,27 @@ class MicroBatch(Protocol):
         dropout: float,
         window: int | None = None,
     ) -> Tensor:
-        """Causal attention within each example, also across context-parallel ranks.
+        """Run causal attention within each document. Collective over the context-parallel ranks.
 
-        Takes [1, heads, tokens, size] and returns [1, tokens, heads, size]. With a `window`, a
-        token sees that many at most, itself included.
+        Args:
+            query: [1, heads, tokens, size].
+            key: [1, key-value heads, tokens, size], as is `value`.
+            scale: Multiplies the scores. None means `size ** -0.5`.
+            dropout: The probability of dropping an attention weight.
+            window: The most tokens that a token sees, itself included.
+
+        Returns:
+            [1, tokens, heads, size].
         """
 
 
 class ModelFamily(Component):
-    """An architecture. It is registered under the `model_type` of its config.json."""
+    """An architecture, registered under the `model_type` of its config.json.
+
+    A subclass names the model's modules in `anatomy`, and implements `configure`, `dimensions`,
+    `build`, `init` and `forward`. Core then shards, loads, trains and exports the model. The other
+    methods are optional.
+    """
 
     anatomy: ClassVar[Anatomy]
     keys: ClassVar[KeyMap] = KeyMap()
@@ -179,7 +203,10 @@ class ModelFamily(Component):
     def configure(self, stored: Config, overrides: Config, tokenizer: Tokenizer | None) -> Config:
         """Return the whole config as JSON, or raise `UserError` for a wrong override.
 
-        `tokenizer` is given when nothing is stored, to supply the vocabulary's size.
+        Args:
+            stored: The source's config.json. It is empty for a model that starts from random.
+            overrides: The recipe's `model.config`.
+            tokenizer: Supplies the vocabulary's size. It is given only when nothing is stored.
         """
 
     def specialised(self, config: Config) -> ModelFamily:
@@ -208,27 +235,32 @@ class ModelFamily(Component):
 
     @abstractmethod
     def forward(self, model: nn.Module, batch: MicroBatch) -> Tensor:
-        """Run the model up to and including `anatomy.norm`, and return [1, tokens, hidden]."""
+        """Run the model up to and including `anatomy.norm`, and return [1, tokens, hidden].
+
+        Attention must go through `batch.attend`, which keeps the packed documents apart. Collective
+        over the ranks that shard the model.
+        """
 
     def shortcuts(self, model: nn.Module) -> Shortcuts:
-        """Say which faster ways give the same result for a model that `build` made."""
+        """Declare the optimisations that leave the result of a model from `build` unchanged."""
         return Shortcuts()
 
     def fuse(self, block: nn.Module, kernels: Kernels) -> None:
-        """Make further parts of a block use `kernels`. No name or parameter may change."""
+        """Make a block's attention use `kernels`. No name or parameter may change."""
 
     def head(self, model: nn.Module) -> Callable[[Tensor], Tensor]:
-        """Return the function from what `forward` gives to the logits.
+        """Return the function from hidden states [tokens, hidden] to logits [tokens, vocabulary].
 
-        It gets some of the tokens at a time and, under tensor parallelism, a slice of the
-        vocabulary's weights.
+        The function is called for a slice of the tokens at a time. Under tensor parallelism the
+        head holds a slice of the vocabulary.
         """
         return model.get_submodule(self.anatomy.head)
 
     def decoder(self, model: nn.Module) -> Callable[[Tensor], Tensor] | None:
-        """Return a function with a cache of its own, from new tokens to their hidden states.
+        """Return a function from new tokens [1, tokens] to their hidden states, for generation.
 
-        Without one, generation runs the whole sequence again for each token.
+        The function keeps its own cache of keys and values. Without one, generation runs the whole
+        sequence again for each token.
         """
         return None
 
@@ -238,14 +270,14 @@ class ModelFamily(Component):
 
 
 class Adapter(Protocol):
-    """What a transform added to a frozen model, to be exported without it."""
+    """The parameters that a transform added to a frozen model, which are exported on their own."""
 
     @property
     def merged_config(self) -> Config:
         """The entries of the model's config that merging changes."""
 
     def save(self, weights: Weights, folder: Path, base: str) -> None:
-        """Write the added parameters, out of all `weights`. `base` is where the rest is."""
+        """Write the added parameters among `weights` to `folder`. `base` names the base model."""
 
     def merge(self, weights: Weights) -> Weights:
         """Return the parameters of the plain model that computes the same."""
@@ -253,69 +285,81 @@ class Adapter(Protocol):
 
 @runtime_checkable
 class TensorParallelModule(Protocol):
-    """A module of a transform that needs more of a weight than its own slice."""
+    """A transform's module that communicates with the other tensor-parallel ranks."""
 
     def set_tp_group(self, group: ProcessGroup) -> None:
-        """Called once, and only under tensor parallelism."""
+        """Take the process group. Called once, and only under tensor parallelism."""
 
 
 class ActivationObserver(Protocol):
-    """Runs the model, as it starts, on the first training examples. All ranks call it together."""
+    """Runs the untrained model on the first training examples, to measure its activations."""
 
     def __call__(
         self, functions: Mapping[str, Callable[[Sequence[Tensor]], _Result]], tokens: int
     ) -> dict[str, _Result]:
-        """Give each named module's input to its function, as [tokens, features] by example.
+        """Return each function's result, as the main rank computed it. Collective.
 
-        Whole examples are taken until they have `tokens`. The results must hold no tensor off
-        the CPU: every rank gets those of the first.
+        Args:
+            functions: By module name. Each is called with that module's input, one [tokens,
+                features] for each example. Its result must hold no tensor off the CPU.
+            tokens: Whole examples are run until they have this many tokens.
         """
 
 
 @dataclass(frozen=True)
 class InitContext:
-    """What a new run starts from. It is the same on every rank and every layout."""
+    """What an initializer is given. It is the same on every rank and every layout."""
 
     weights: Weights
+    """The starting values so far, by parameter name."""
     seed: int
     observe: ActivationObserver
 
 
 @dataclass
 class ModelSpec:
-    """A model on the meta device, and the rules by which it is sharded, filled and exported."""
+    """A model on the meta device, with the rules by which core shards, fills and exports it.
+
+    Core builds one from the family, and each of the recipe's transforms then changes it.
+    """
 
     family: ModelFamily
     config: Config
     module: nn.Module
     source: str | None
-    """The pretrained model that it starts from."""
+    """The pretrained model that training starts from, or None for random weights."""
     splits: dict[str, Split]
-    """By full parameter name."""
+    """How tensor parallelism cuts each parameter, by its full name."""
     added: dict[str, Init | LazyTensor] = field(default_factory=dict)
     """The starting values of the parameters that transforms added. Frozen or not, these are
     held in fp32 and stored in checkpoints."""
     with_dropout: set[str] = field(default_factory=set)
     """Modules that run in training mode even when the model's own dropout is off."""
     adapter: Adapter | None = None
+    """Exports the added parameters without the base model."""
     initializers: list[Callable[[InitContext], Weights]] = field(default_factory=list)
-    """Each returns other starting values for some added, trainable or `rewritten` parameters. They
-    are called in order, and never for a run that resumes."""
+    """Functions that return new starting values for added, trainable or `rewritten` parameters.
+    They are called in order, and only when a run starts from step 0."""
     lr_factors: dict[str, float] = field(default_factory=dict)
     """Multiples of the learning rate, by parameter name."""
     disable_adapter: Callable[[nn.Module], AbstractContextManager[None]] | None = None
-    """Within this, a copy of `module` computes what it did when the run started."""
+    """Takes a copy of `module`, and returns a context in which that copy computes what it did at
+    step 0. DPO then needs no second model as its reference."""
     shortcuts: Shortcuts = field(default_factory=Shortcuts)
     codecs: dict[str, Codec] = field(default_factory=dict)
     """Frozen parameters that the ranks hold as bytes. `module` and all `Weights` keep their plain
     shapes, and their modules must compute with either form."""
     rewritten: set[str] = field(default_factory=set)
-    """Frozen parameters to which a starter gives other values. Checkpoints store them, and an
-    adapter's export ships its base."""
+    """Frozen parameters whose values an initializer changes. Checkpoints store them, and an
+    adapter's export includes its base model."""
 
 
 class Transform(Choice):
-    """A rewrite of the model, such as LoRA."""
+    """A rewrite of the model before it is sharded, such as LoRA.
+
+    A subclass implements `build`, which runs on every rank and sees the whole model on the meta
+    device. It may freeze parameters, add parameters or replace modules.
+    """
 
     enable: bool = True
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Workload:
-    """A run, as far as it decides what a step costs."""
+    """The facts about a run that decide the time and the memory of a step."""
 
     recipe: Recipe
     config: Config
@@ -43,7 +43,7 @@ class Workload:
 
 @dataclass(frozen=True)
 class Forecast:
-    """A layout, and what it is expected to cost."""
+    """A layout, with its predicted time and memory."""
 
     parallel: Mapping[str, Any]
     """Keys of the recipe's `parallel` section."""
@@ -52,7 +52,7 @@ class Forecast:
     devices: int
     step_time_s: float
     peak_memory_mb: float
-    """Of tensors on the fullest device, in units of 2**20 bytes."""
+    """The peak of tensor memory on the fullest device, in units of 2**20 bytes."""
     usable_memory_mb: float
     summary: str
     """The layout in a few words."""
@@ -64,28 +64,32 @@ class Forecast:
 
 @dataclass(frozen=True)
 class Machine:
-    """The devices at hand."""
+    """The devices that a run may use."""
 
     device: str
     """The hardware's own name."""
     devices: int
     devices_per_node: int
     memory_gib: float
-    """Of one device or, on CPUs, of one node."""
+    """The memory of one device or, on CPUs, of one node."""
     cores: int | None = None
-    """Of one node, when its ranks run on the CPU and divide it."""
+    """The cores of one node, when ranks run on its CPU and divide them."""
     cluster: str | None = None
     """A cluster file or a preset that the user named, which replaces the speeds and the memory."""
 
 
 class Planning(Protocol):
-    """Every answer depends on the arguments alone. Mistakes are raised as `UserError`."""
+    """Chooses layouts and predicts their cost.
+
+    Every rank asks, so an answer must depend on the arguments alone. A user's mistake is raised as
+    `UserError`.
+    """
 
     def choose(self, workload: Workload, machine: Machine) -> Forecast:
         """Return the fastest layout that fits, keeping what the recipe does not leave `auto`."""
 
     def predict(self, workload: Workload, machine: Machine) -> Forecast:
-        """Price the layout of a recipe that has no `auto` left."""
+        """Return the forecast for a recipe that has no `auto` left."""
 
     def read(self, path: Path, workload: Workload) -> Forecast:
         """Open a stored plan, and refuse one that was made for another model."""

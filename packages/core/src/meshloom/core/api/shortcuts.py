@@ -1,4 +1,4 @@
-"""What a family declares so that core may do the same work faster."""
+"""The optimisations that a family allows, and the fused operations behind them."""
 
 from __future__ import annotations
 
@@ -12,15 +12,20 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Shortcuts:
-    """Modules are named by their exact class, wherever they are in a block."""
+    """The optimisations that leave a model's result unchanged.
+
+    A module is named by its exact class, and may be anywhere in a block.
+    """
 
     shared_prefixes: bool = False
-    """Tokens meet only in `MicroBatch.attend`, and nothing reads an example's length. A prefix
-    that examples have in common is then computed once."""
+    """Whether a prefix that several examples share may be computed once. That holds if tokens meet
+    only in `MicroBatch.attend`, and nothing reads an example's length."""
     norms: Mapping[type, str] = field(default_factory=dict)
-    """Those that compute `weight * x / sqrt(mean(x²) + eps)`, with the attribute that is eps."""
+    """The classes that compute `weight * x / sqrt(mean(x²) + eps)`, each with the name of its `eps`
+    attribute."""
     gated_mlps: Mapping[type, tuple[str, str, str]] = field(default_factory=dict)
-    """Those that compute `down(silu(gate(x)) * up(x))`, with the names of these three."""
+    """The classes that compute `down(silu(gate(x)) * up(x))`, each with the names of its gate, up
+    and down layers."""
 
 
 class Kernels(Protocol):
@@ -30,11 +35,14 @@ class Kernels(Protocol):
         """Return `layer(hidden)` for each layer, as one operation where they allow it."""
 
     def rotate(self, states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        """Turn each pair `(x[i], x[i + size / 2])` of the last dimension. The tables broadcast."""
+        """Apply rotary positions: rotate each pair `(x[i], x[i + size / 2])` of the last dimension.
+
+        `cos` and `sin` broadcast against `states`.
+        """
 
 
 class Factors(NamedTuple):
-    """`x W' + bias + scale * x A' B'`."""
+    """A linear layer with a low-rank update: `x @ weight.T + bias + scale * x @ a.T @ b.T`."""
 
     weight: Tensor
     bias: Tensor | None = None
@@ -48,4 +56,5 @@ class Factored(Protocol):
     """A transform's layer that can take part in a grouped projection."""
 
     def factors(self) -> Factors | None:
-        """What its `forward` would compute now, or None if that is anything else."""
+        """Return the factors of what `forward` would compute now, or None if it has no such
+        form."""

@@ -14,60 +14,76 @@ if TYPE_CHECKING:
     import torch
 
 Purpose = Literal["adapter", "fine-tuning", "pretraining"]
+"""The kind of run, which decides the default learning rate."""
 
 
 class Predictions(Protocol):
-    """The model's output for one micro-batch. Logits exist only a slice at a time."""
+    """The model's output for one micro-batch, from which an objective computes its loss.
+
+    The logits are never held whole, so an objective asks for a reduction of them. Each method that
+    returns a tensor is collective over the ranks that share the micro-batch: call the same methods
+    in the same order for every micro-batch, also for one without labels.
+    """
 
     @property
     def label_count(self) -> int:
-        """The labels that this rank holds."""
+        """The number of labels that this rank holds."""
 
     def cross_entropy(self) -> torch.Tensor:
-        """The sum, over those labels, of the next-token loss."""
+        """The next-token loss, summed over this rank's labels. A scalar."""
 
     def divergence(self, temperature: float) -> torch.Tensor:
-        """The sum, over those labels, of KL(teacher, model) at `temperature`, times its square."""
+        """KL(teacher, model) at `temperature`, times its square, summed over this rank's labels."""
 
     def log_probabilities(self) -> torch.Tensor:
-        """Of the labels of each document of each example, whichever ranks hold them."""
+        """The log-probability of each document's labels, summed over all ranks: [documents]."""
 
     def reference_log_probabilities(self) -> torch.Tensor:
-        """The same, of the model as the run started."""
+        """The same for the model as it was at step 0, without a gradient: [documents]."""
 
     def document_labels(self) -> torch.Tensor:
-        """How many labels each of those documents has."""
+        """The number of labels in each document: [documents]."""
 
     @property
     def share(self) -> float:
-        """All context ranks get whole documents. Multiply their loss and its weight by this."""
+        """One over the number of context-parallel ranks.
+
+        Each of these ranks gets the values of whole documents. Multiply a loss that is made of such
+        values, and its weight, by this share, so that each document counts once.
+        """
 
     def record(self, name: str, total: torch.Tensor, /) -> None:
-        """Add to one of the objective's `recorded` sums."""
+        """Add a scalar to the sum `name`, which must be in the objective's `recorded`."""
 
 
 Loss = Callable[[Predictions, MicroBatch], tuple["torch.Tensor", float]]
-"""Returns a loss sum and its weight. The engine divides by the weight of the whole step."""
+"""Returns a micro-batch's loss sum, a scalar, and its weight, such as the number of labels. A step
+minimises the sum of all its loss sums over the sum of all their weights."""
 
 
 class Objective(Choice):
-    """What is minimised."""
+    """The loss that training minimises, chosen by the recipe's `objective.type`.
+
+    A subclass declares its recipe keys as fields, and implements `build`. Its loss must be a sum
+    and never a mean, so that the result does not depend on how a step is split into micro-batches.
+    """
 
     pairs: ClassVar[bool] = False
     """Whether each example is two documents: a chosen answer, then a rejected one."""
     lr_factor: ClassVar[float] = 1.0
-    """What `optimizer.lr: auto` is multiplied by."""
+    """The factor by which `optimizer.lr: auto` is multiplied."""
     recorded: ClassVar[tuple[str, ...]] = ()
-    """Sums that go into the metrics, divided by the step's weight."""
+    """The names of the sums that `Predictions.record` adds to. Each goes into the metrics, divided
+    by the step's weight."""
 
     @property
     def needs_reference(self) -> bool:
-        """Whether it calls `reference_log_probabilities`."""
+        """Whether the loss calls `Predictions.reference_log_probabilities`."""
         return False
 
     @property
     def teacher_source(self) -> str | None:
-        """The model that `divergence` compares with."""
+        """The folder or Hub id of the teacher, if the loss calls `Predictions.divergence`."""
         return None
 
     def anchored(self) -> Self:
@@ -80,28 +96,32 @@ class Objective(Choice):
 
 
 class ParamShard(Protocol):
-    """A rank's part of a parameter, for an optimizer that does not work value by value."""
+    """A rank's shard of a parameter, for an optimizer that needs whole matrices, such as Muon."""
 
     @property
     def in_block(self) -> bool:
-        """Whether it belongs to one of the language model's blocks."""
+        """Whether the parameter belongs to one of the language model's blocks."""
 
     @property
     def compute_dtype(self) -> torch.dtype:
-        """That of the run's products."""
+        """The dtype of the run's matrix products."""
 
     def local(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The plain values that this rank holds of a tensor that is cut like the parameter."""
+        """Return this rank's values of a tensor that is sharded like the parameter."""
 
     def whole(self, tensor: torch.Tensor) -> torch.Tensor:
-        """All of such a tensor, with zeros for other ranks' experts. Ranks call this together."""
+        """Gather such a tensor, with zeros for the experts of other ranks. Collective."""
 
     def add_(self, whole: torch.Tensor, alpha: float) -> None:
         """Add this rank's part of `alpha * whole` to the parameter."""
 
 
 class Optimizer(Choice):
-    """How gradients change the weights."""
+    """The rule by which gradients change the weights, chosen by the recipe's `optimizer.type`.
+
+    A subclass sets `auto_lr`, and implements `state_tensors` and `build`. Core clips the gradients,
+    sets the learning rate of each step, and saves and reshards the state.
+    """
 
     lr: NonNegative | Literal["auto"] = "auto"
     """The peak learning rate."""
@@ -111,33 +131,39 @@ class Optimizer(Choice):
     """Applies to matrices; never to biases and norms."""
 
     auto_lr: ClassVar[dict[Purpose, float]]
+    """The learning rate that `lr: auto` stands for, for each kind of run."""
 
     @property
     @abstractmethod
     def state_tensors(self) -> int:
-        """How many fp32 tensors of a parameter's size its state comes to, at most."""
+        """The most state for each parameter, in fp32 tensors of its size. AdamW has 2."""
 
     @abstractmethod
     def build(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
-        """Return the optimizer. Each group has `params`, their `parts`, `lr` and `weight_decay`.
+        """Return the optimizer over this rank's parameters.
 
-        Its state must be tensors: of a parameter's shape, which are sharded with it, or scalar.
-        The former are restored in fp32, unless its `defaults` have a `state_dtype`.
+        Its state must be tensors. Each is a scalar, or has its parameter's shape and is sharded
+        with it. The latter are restored in fp32, unless `defaults` has a `state_dtype`.
+
+        Args:
+            groups: torch's parameter groups. Each has `params`, `lr`, `weight_decay`, and `parts`,
+                which is a `ParamShard` for each parameter.
         """
 
 
 @dataclass(frozen=True)
 class SequenceLengths:
-    """How many queries and keys each sequence has. Its queries are its last tokens."""
+    """The numbers of queries and keys in each packed sequence. The queries are its last tokens."""
 
     queries: Sequence[int]
     keys: Sequence[int]
     cu_seqlens: torch.Tensor
-    """[2, sequences + 1], int32, on the device: the running sums of both, from 0."""
+    """The cumulative lengths of the queries and of the keys, from 0: [2, sequences + 1], int32, on
+    the device."""
 
 
 class PackedAttention(Protocol):
-    """A device's kernel for causal attention on sequences that lie end to end."""
+    """A device's kernel for causal attention on packed sequences."""
 
     def __call__(
         self,
@@ -149,15 +175,20 @@ class PackedAttention(Protocol):
         window: int | None,
         /,
     ) -> torch.Tensor | None:
-        """States are [tokens, heads, size]. Returns None for input that it cannot take."""
+        """Attend, with all tensors [tokens, heads, size]. Return None for unsupported input."""
 
 
 class Accelerator(Component):
-    """A kind of device. Nothing outside the accelerators names one."""
+    """A kind of device, chosen by the recipe's `train.accelerator`.
+
+    The rest of core names no device. A subclass sets the class variables that have no default, and
+    implements the abstract methods. None of its methods is collective.
+    """
 
     device_type: ClassVar[str]
+    """The `type` of its `torch.device`."""
     backend: ClassVar[str]
-    """For `init_process_group`. It must carry CPU tensors too."""
+    """The backend for `init_process_group`. It must carry CPU tensors too."""
     micro_batch_tokens: ClassVar[int]
     """What `train.micro_batch_tokens: auto` means here."""
     logits_per_slice: ClassVar[int]
@@ -171,7 +202,7 @@ class Accelerator(Component):
 
     @abstractmethod
     def count(self) -> int:
-        """The devices on this host; 0 where there are none."""
+        """Return the number of devices on this host, which may be 0."""
 
     @abstractmethod
     def build(self, local_rank: int, local_world_size: int) -> torch.device:
@@ -182,7 +213,7 @@ class Accelerator(Component):
         return tensor.to(device, non_blocking=True)
 
     def packed_attention(self, device: torch.device) -> PackedAttention | None:
-        """Without one, attention runs on one sequence at a time."""
+        """Return the device's kernel. Without one, attention runs on one sequence at a time."""
         return None
 
     def compile_gain(self) -> float:

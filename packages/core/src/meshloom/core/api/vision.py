@@ -16,21 +16,21 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Tower:
-    """The names of the parts that turn images into features."""
+    """The names of the modules that turn images into features: the encoder and its projectors."""
 
     modules: tuple[str, ...]
-    """All of them. `VisionFamily.see` calls each exactly once."""
+    """All of the tower's top-level modules. `VisionFamily.see` calls each exactly once."""
     blocks: str
-    """A `ModuleList` within one of them."""
+    """The encoder's `ModuleList` of blocks."""
     projectors: tuple[str, ...]
     """The parts that map to the language model's width. Freezing the encoder leaves them out."""
 
     def holds(self, name: str) -> bool:
-        """Whether a parameter or module is the tower's."""
+        """Whether a parameter or module belongs to the tower."""
         return _within(name, self.modules)
 
     def encodes(self, name: str) -> bool:
-        """Whether it is the tower's, and no projector's."""
+        """Whether a parameter or module belongs to the tower, and not to a projector."""
         return self.holds(name) and not _within(name, self.projectors)
 
 
@@ -39,9 +39,10 @@ def _within(name: str, modules: Sequence[str]) -> bool:
 
 
 class VisionFamily(ModelFamily):
-    """`forward` runs the language model alone: core puts the images' features into it.
+    """A family of vision-language models.
 
-    `configure` finds the settings for preparing images under the key `image_processor`.
+    `forward` runs the language model alone. Core calls `see`, and inserts its features at the image
+    tokens. `configure` finds the settings for preparing images under the key `image_processor`.
     """
 
     tower: ClassVar[Tower]
@@ -51,17 +52,20 @@ class VisionFamily(ModelFamily):
         """Say how an image is written in the model's input."""
 
     def levels(self, config: Config) -> int:
-        """Level 0 replaces the embedding of an image's tokens. Level n is added after n blocks."""
+        """Return the number of features that each image token gets.
+
+        Level 0 replaces the token's embedding, and level n is added to its state after n blocks.
+        """
         return 1
 
     @abstractmethod
     def see(
         self, model: nn.Module, config: Config, images: Sequence[Image], like: Tensor
     ) -> Tensor:
-        """Return [levels, the pictures' image tokens, hidden], on the device of `like`.
+        """Run the tower, and return [levels, image tokens, hidden] on the device of `like`.
 
-        Without a picture it must still run the tower, on the least input that it takes, and
-        return none of the result: other ranks wait for this one in each sharded module.
+        Collective over the ranks that shard the tower. So with no images it must still run the
+        tower, on the smallest valid input, and return zero tokens of the result.
         """
 
     def processor_files(self, config: Config) -> Mapping[str, Mapping[str, Any]]:

@@ -28,14 +28,14 @@ class LazyTensor(ABC):
 
     @abstractmethod
     def read(self, box: Box) -> torch.Tensor:
-        """Return that part on the CPU, in the dtype in which it is stored."""
+        """Return the part within `box`, on the CPU and in the dtype in which it is stored."""
 
     def whole(self) -> torch.Tensor:
-        """Return all of it."""
+        """Return the whole tensor."""
         return self.read(tuple(slice(0, size) for size in self.shape))
 
     def row_boxes(self, values: int = 1 << 22) -> Iterator[Box]:
-        """Cover it with runs of whole rows, of about `values` values each."""
+        """Yield boxes of whole rows that cover the tensor, of about `values` values each."""
         rest = tuple(slice(0, size) for size in self.shape[1:])
         rows = max(values // math.prod(self.shape[1:]), 1)
         for start in range(0, self.shape[0], rows):
@@ -54,6 +54,7 @@ class Computed(LazyTensor):
 
 
 Weights = Mapping[str, LazyTensor]
+"""Lazy tensors by name."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class StoredWeights:
 
     tensors: Weights
     identity: str
-    """Changes when the weights do. A run that leaves weights frozen checks it on resume."""
+    """A digest that changes when the weights do. A run with frozen weights checks it on resume."""
 
 
 class StoredModel(Protocol):
@@ -85,7 +86,7 @@ class ModelExport:
     """A model to be written in an outside format."""
 
     tensors: Weights
-    """Under their keys on disk."""
+    """The weights, under their keys on disk."""
     config: Mapping[str, Any]
     generation_config: Mapping[str, Any]
     dtype: torch.dtype

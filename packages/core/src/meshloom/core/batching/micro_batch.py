@@ -29,7 +29,7 @@ def count_labels(example: Example) -> int:
 
 
 def padded_length(tokens: int, meshes: Meshes) -> int:
-    """The only padding: enough for tensor and context ranks to get equal, non-empty slices."""
+    """Return the length at which tensor and context ranks get equal, non-empty slices."""
     multiple = meshes.layout.tp * meshes.layout.cp
     return max(-(-tokens // multiple), 1) * multiple
 
@@ -160,7 +160,7 @@ class MicroBatcher:
     fuse: bool
 
     def units(self, examples: Sequence[Example]) -> Sequence[Example]:
-        """What a micro-batch is made of: whole examples, or their documents."""
+        """Return what micro-batches are packed from: whole examples, or single documents."""
         return examples if self.packs else packing.documents_of(examples)
 
     def split(self, examples: Sequence[Example], *, training: bool) -> list[PackedBatch]:

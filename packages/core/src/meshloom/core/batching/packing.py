@@ -27,12 +27,12 @@ _KEPT_WIDTHS = 10
 
 
 def document_lengths(example: Example) -> Sequence[int]:
-    """The lengths of the runs of tokens that attend to each other."""
+    """The length of each of an example's documents."""
     return example.documents if len(example.documents) else [len(example.input_ids)]
 
 
 def documents_of(examples: Sequence[Example]) -> list[Example]:
-    """Each run of tokens that attend to each other, as an example of its own."""
+    """Each of an example's documents, as an example of its own."""
     return [
         replace(e, input_ids=e.input_ids[start:stop], labels=e.labels[start:stop], documents=())
         for e in examples
@@ -41,7 +41,7 @@ def documents_of(examples: Sequence[Example]) -> list[Example]:
 
 
 def sequences_of(examples: Sequence[Example]) -> list[Tokens]:
-    """The tokens of each run that attend to each other."""
+    """The tokens of each document of the examples."""
     return [document.input_ids for document in documents_of(examples)]
 
 
@@ -54,7 +54,7 @@ class SharedPrefix:
 
 
 def _sort_key(tokens: Tokens) -> bytes:
-    """Sorted by this, each sequence is next to the one with which it has most in common."""
+    """A key that sorts each sequence next to the one with which it shares the longest prefix."""
     return np.asarray(tokens, np.int32).tobytes()
 
 
@@ -112,7 +112,7 @@ class _Cost:
         return sum((n - shared) * (1 + (n + shared) / wide) for n, shared in self._parts(group))
 
     def memory(self, group: Sequence[Example]) -> float:
-        """In tokens. A shared one keeps a copy of its keys and values, or of its queries too."""
+        """The memory in tokens. A shared token still costs a copy of its keys and values."""
         keys = 2 * self.dims.kv_heads / self.dims.heads
         return sum(
             n - shared + shared * (keys + 2 * (2 * shared <= n)) / _KEPT_WIDTHS
@@ -160,7 +160,7 @@ def assign_micro_batches(
 def _divide(
     examples: Sequence[Example], bins: int, weigh: _Weigh, share: bool
 ) -> list[list[Example]]:
-    """Evenly or with like examples together, whichever leaves the heaviest bin lighter."""
+    """Split by `_spread` or by `_cut`, whichever leaves the heaviest bin lighter."""
     ways = [_spread(examples, bins, weigh)]
     if share and bins > 1 and examples:
         ways.append(_cut(examples, bins, weigh))

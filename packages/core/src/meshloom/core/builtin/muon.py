@@ -29,7 +29,7 @@ def orthogonalised(matrices: Tensor) -> Tensor:
 
 
 class MuonWithAdamW(torch.optim.AdamW):
-    """Every rank orthogonalises each of its matrices whole, so the layout changes no update."""
+    """The optimizer. Each rank orthogonalises whole matrices, so the layout changes no update."""
 
     def __init__(self, groups: list[dict[str, Any]], momentum: float, **adamw: Any) -> None:
         super().__init__(groups, fused=True, **adamw)

@@ -39,6 +39,8 @@ class TrainProgress(BaseModel):
 
 
 class RunState(BaseModel):
+    """What a checkpoint stores beside its tensors: the progress, the recipe and the config."""
+
     progress: TrainProgress
     recipe: dict[str, Any]
     """Resolved. It also fixes the learning rate and the random state of every step."""
@@ -54,6 +56,8 @@ class RunState(BaseModel):
 
 
 class StoredFile(BaseModel):
+    """The size and the checksum of one of a checkpoint's files."""
+
     bytes: NonNegativeInt
     xxh3: str
 
@@ -68,12 +72,16 @@ class Piece(BaseModel):
 
 
 class StoredTensor(BaseModel):
+    """A whole tensor, and the pieces in which it is stored."""
+
     shape: Annotated[list[NonNegativeInt], Field(min_length=1)]
     dtype: Literal["float64", "float32", "bfloat16", "float16", "int64", "uint8"]
     pieces: list[Piece]
 
 
 class CheckpointManifest(BaseModel):
+    """The content of checkpoint.json."""
+
     state: RunState
     files: dict[FileName, StoredFile]
     tensors: dict[str, StoredTensor]

@@ -18,7 +18,7 @@ _MARK = "written-by-meshloom"
 
 
 class ObjectStorage:
-    """Credentials and endpoints come from the provider's usual environment variables."""
+    """Storage in a bucket. Credentials come from the provider's usual environment variables."""
 
     def __init__(self, url: str) -> None:
         self._url = url.rstrip("/")

@@ -29,7 +29,7 @@ def checkpoint_name(step: int) -> str:
 
 @contextmanager
 def _reading(where: str, name: str) -> Iterator[None]:
-    """Only what is certainly wrong with the files is damage; an outage is not."""
+    """Report a missing or malformed file as damage, and an outage as a failure of the run."""
     try:
         yield
     except FileNotFoundError:
@@ -52,6 +52,8 @@ def stored_steps(storage: Storage) -> list[int]:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """One stored checkpoint. Its tensors are read lazily, a part at a time."""
+
     storage: Storage
     name: str
     manifest: manifest.CheckpointManifest
@@ -148,7 +150,7 @@ def newest_intact(
     parts: int = 1,
     gather: Callable[[str | None], list[str | None]] = lambda fault: [fault],
 ) -> Checkpoint | None:
-    """The newest checkpoint that is undamaged. Ranks share the checking through `gather`."""
+    """Return the newest undamaged checkpoint. Collective: ranks share the check by `gather`."""
     faults: list[str] = []
     for step in stored_steps(storage):
         try:

@@ -39,7 +39,7 @@ def check_place(recipe: Recipe, folder: RunFolder, stored: RunState | None) -> N
 
 
 def progress_of(recipe: Recipe, data: api.PreparedData, stored: RunState | None) -> TrainProgress:
-    """Where the run goes on from."""
+    """Return the step, the epoch and the position from which the run continues."""
     progress = stored.progress.model_copy() if stored else TrainProgress()
     has_new_data = stored and stored.data_fingerprint != data.train.fingerprint
     if has_new_data and is_allowed(recipe, "data.train"):

@@ -104,7 +104,7 @@ class RunFolder:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Be the only job that writes here. The lock goes with the process, however it ends."""
+        """Lock the folder against other jobs. The lock ends with the process, however that ends."""
         theirs = [name for name in _OUR_NAMES if (self.path / name).exists()]
         is_ours = self.facts() or any(self.path.glob(f"checkpoints/step-*/{manifest.NAME}"))
         if theirs and not is_ours:
@@ -151,6 +151,6 @@ class RunFolder:
         return read_lines(self.metrics)
 
     def sync_metrics(self) -> None:
-        """Make the lines durable, so that no checkpoint is ahead of them."""
+        """Flush metrics.jsonl to the disk, so that no checkpoint is ahead of it."""
         with writing(self.metrics), self.metrics.open("a") as file:
             os.fsync(file.fileno())

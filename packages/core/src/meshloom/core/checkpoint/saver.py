@@ -21,10 +21,11 @@ _PATIENCE = datetime.timedelta(hours=12)
 
 
 class Saver:
-    """One save at a time. All ranks create it together, and save the same steps.
+    """Writes checkpoints in a background thread, one at a time.
 
-    Weights and optimizer state change only in the update, so they are copied to host memory
-    while the next step computes, and training waits only if the update comes first.
+    Creating it and `save` are collective. Weights and optimizer state change only in the update, so
+    they are copied to host memory while the next step computes. Training waits only if the update
+    comes before the copy is done.
     """
 
     def __init__(
@@ -35,7 +36,7 @@ class Saver:
         world_size: int,
         on_saved: Callable[[int], None] = lambda step: None,
     ) -> None:
-        """On the first rank, `on_saved` hears of each step that has become durable."""
+        """On the main rank, `on_saved` is called with each step that has become durable."""
         self._storage, self._keep, self._is_main = storage, keep, rank == 0
         self._on_saved = on_saved
         # A group of its own: its collectives run beside those of training.

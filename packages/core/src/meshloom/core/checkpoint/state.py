@@ -13,7 +13,7 @@ from meshloom.core.model.local import LocalModel, LocalParam, fill, local_tensor
 def local_pieces(
     model: LocalModel, optimizer: torch.optim.Optimizer | None, *, with_frozen: bool
 ) -> list[LocalPiece]:
-    """Views of the live tensors, keyed so that no layout shows in them."""
+    """Return views of the live tensors, under keys that are the same on every layout."""
     pieces: list[LocalPiece] = []
     for shard in model.params if with_frozen else model.own:
         name = shard.info.name

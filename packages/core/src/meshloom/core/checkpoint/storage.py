@@ -1,4 +1,4 @@
-"""Where checkpoints live: a local folder here, object storage in `remote`."""
+"""Where checkpoints are stored: the interface, and its implementation for a local folder."""
 
 import os
 import shutil
@@ -60,6 +60,8 @@ def sync_folder(folder: Path) -> None:
 
 @dataclass(frozen=True)
 class LocalStorage:
+    """Storage in a folder. A checkpoint is committed by renaming its own folder."""
+
     root: Path
 
     def locate(self, checkpoint: str) -> str:
@@ -82,7 +84,7 @@ class LocalStorage:
     def commit(self, checkpoint: str, content: bytes, files: Iterable[str]) -> None:
         if absent := [name for name in files if not (self._partial(checkpoint) / name).exists()]:
             raise OSError(
-                f"the first rank cannot see {listing(absent)}; all hosts must share the run "
+                f"the main rank cannot see {listing(absent)}; all hosts must share the run "
                 "folder, or use object storage with checkpoint.url"
             )
         self.write(checkpoint, manifest.NAME, [content])

@@ -45,7 +45,7 @@ class LocalPiece:
 
 @dataclass(frozen=True)
 class CheckpointContents:
-    """What one rank gives to a checkpoint. Only the first rank's `state` and `files` count."""
+    """What one rank gives to a checkpoint. Only the main rank's `state` and `files` count."""
 
     pieces: list[LocalPiece]
     state: manifest.RunState
@@ -55,7 +55,7 @@ class CheckpointContents:
 def write_checkpoint(
     storage: Storage, name: str, contents: CheckpointContents, group: dist.ProcessGroup | None
 ) -> None:
-    """Called by all ranks of `group`, with contiguous CPU tensors. Commits, or raises on all."""
+    """Write contiguous CPU tensors. Collective over `group`: it commits, or raises on all ranks."""
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
     try:
         dcp.save(

@@ -51,7 +51,7 @@ class DistContext:
         return self.rank_info.rank == 0
 
     def all_max(self, *values: float) -> list[float]:
-        """For each value, the largest that any rank has."""
+        """Return the maximum of each value over all ranks."""
         found = torch.tensor(values, dtype=torch.float64)
         if self.world_size > 1:
             dist.all_reduce(found, dist.ReduceOp.MAX)
@@ -72,7 +72,7 @@ class DistContext:
             self.all_gather(None)
 
     def on_main(self, work: Callable[[], T]) -> T:
-        """Do something once for the job; the other ranks wait, and get the result."""
+        """Call a function on the main rank only, and return its result on every rank."""
         return cast(T, self.all_gather(work() if self.is_main else None)[0])
 
 

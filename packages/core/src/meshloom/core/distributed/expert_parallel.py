@@ -9,7 +9,7 @@ from meshloom.core.utils.torch_private import all_to_all, is_fake
 
 
 def distribute(experts: nn.Module, declared: Experts, mesh: DeviceMesh) -> None:
-    """Make a module that holds only this rank's experts answer for all of them."""
+    """Wrap a module with this rank's experts, so that it computes the output of all experts."""
     total = getattr(experts, declared.count)
     held = total // mesh.size()
     setattr(experts, declared.count, held)

@@ -58,9 +58,10 @@ def keeps_weights(meshes: Meshes) -> bool:
 
 
 def before_backward(stage: nn.Module, meshes: Meshes, *, last: bool, hold: bool) -> None:
-    """Put off what communication can wait for the step's last micro-batch.
+    """Defer the gradients' communication to the step's last micro-batch, where possible.
 
-    With `hold`, whole gradients pile up locally. Otherwise only replicas wait.
+    With `hold`, each rank accumulates whole gradients. Otherwise shards are reduced each time, and
+    only the sum over replicas is deferred.
     """
     if isinstance(stage, FSDPModule):
         # A backward that reduces counts as a last one, or its buffers would outlive it.

@@ -35,7 +35,7 @@ def run_ranks(
     *arguments: Any,
     on_signal: Callable[[int], None] = lambda number: None,
 ) -> list[T]:
-    """Call `function(seat, *arguments)` in `count` fresh processes, and return the results.
+    """Call `function(rank_info, *arguments)` in `count` fresh processes, and return the results.
 
     When one fails the others are killed, and its error is raised here. SIGTERM and Ctrl-C
     reach the ranks as SIGTERM, and `on_signal` hears which it was.

@@ -9,7 +9,7 @@ from meshloom.core.distributed.parallel_dims import ParallelDims
 
 
 class Meshes:
-    """One rank's groups. A dimension of size 1 has none. Every rank builds this at once."""
+    """One rank's process groups. A dimension of size 1 has none. Creating it is collective."""
 
     def __init__(self, layout: ParallelDims, rank: int, device_type: str) -> None:
         self.layout = layout
@@ -28,7 +28,8 @@ class Meshes:
             self._connect()
 
     def set_timeout(self, timeout: datetime.timedelta) -> None:
-        """New groups take torch's default, which may be shorter than `parallel.timeout`."""
+        """Set each group's timeout, since torch's default may be shorter than
+        `parallel.timeout`."""
         meshes = self.tp, self.cp, self.pp, self.ep, self.fsdp, self.expert_fsdp, self.tower_fsdp
         groups = [group for mesh in meshes if mesh for group in mesh.get_all_groups()]
         for group in [*groups, *filter(None, [self.pipeline_ends])]:

@@ -27,10 +27,10 @@ class Coordinates:
 
 @dataclass(frozen=True)
 class ParallelDims:
-    """Sizes that multiply to the number of ranks.
+    """A layout: the size of each kind of parallelism. The sizes multiply to the number of ranks.
 
-    Ranks are ordered pp, dp_replicate, dp_shard, cp, tp, so that the dimensions that talk most
-    are neighbours. Context-parallel ranks also share the weights, like those of dp_shard.
+    Ranks are ordered pp, dp_replicate, dp_shard, cp, tp, so that those which communicate most are
+    neighbours. Context-parallel ranks also shard the weights, like those of dp_shard.
     """
 
     pp: int = 1
@@ -71,12 +71,12 @@ class ParallelDims:
 
     @cached_property
     def dp(self) -> int:
-        """The groups of ranks that read different examples."""
+        """The number of groups of ranks that run different examples."""
         return self.dp_replicate * self.dp_shard
 
     @property
     def data_ranks(self) -> int:
-        """The ranks that run the same weights on different tokens."""
+        """The number of ranks that run the same weights on different tokens."""
         return self.dp * self.cp
 
     @property

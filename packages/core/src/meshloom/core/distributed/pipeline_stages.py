@@ -11,7 +11,7 @@ _SPLITTING = ("zero_bubble", "zbv", "dualpipev")
 
 @dataclass(frozen=True)
 class StagePlan:
-    """One stage. The first also has the embedding, and the last the final norm and the head."""
+    """The blocks of one stage. The first stage adds the embedding, and the last the head."""
 
     index: int
     first: bool

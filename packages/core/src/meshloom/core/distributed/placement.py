@@ -14,7 +14,7 @@ Ranges = tuple[range, ...]
 
 @dataclass(frozen=True)
 class ShardingRule:
-    """What decides how one parameter is cut."""
+    """The facts that decide how one parameter is cut among the ranks."""
 
     shape: tuple[int, ...]
     split: Split | None = None

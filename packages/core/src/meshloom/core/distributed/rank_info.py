@@ -16,6 +16,8 @@ def _print(error: Exception) -> None:
 
 @dataclass(frozen=True)
 class RankInfo:
+    """A process's rank in the job and on its host. The defaults describe a single process."""
+
     rank: int = 0
     world_size: int = 1
     local_rank: int = 0

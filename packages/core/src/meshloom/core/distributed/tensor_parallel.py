@@ -54,7 +54,7 @@ def split_block(block: nn.Module, anatomy: Anatomy, mesh: DeviceMesh) -> None:
 
 
 def split_embedding(embedding: nn.Module, held: range, mesh: DeviceMesh) -> None:
-    """Make an embedding that holds the rows `held` answer for the whole vocabulary."""
+    """Wrap an embedding with the rows `held`, so that it embeds the whole vocabulary."""
     lookup = embedding.forward
     if isinstance(padding := getattr(embedding, "padding_idx", None), int):
         embedding.padding_idx = padding - held.start if padding in held else None  # type: ignore[assignment]
@@ -68,7 +68,7 @@ def split_embedding(embedding: nn.Module, held: range, mesh: DeviceMesh) -> None
 
 
 def gather_after(norm: nn.Module, mesh: DeviceMesh) -> None:
-    """Give the head all tokens: it is split by vocabulary."""
+    """Gather the module's output over the tokens, for a head that is split by vocabulary."""
     norm.register_forward_hook(_on_output(partial(gather_tokens, mesh)))
 
 

@@ -26,7 +26,7 @@ _COLLECTIVES = tuple(str(_TORCH / name) for name in ("distributed", "autograd", 
 
 
 class Watchdog(threading.Thread):
-    """It talks through the store, which still answers when the collectives are stuck."""
+    """Watches the other ranks through torch's store, which answers when collectives are stuck."""
 
     def __init__(self, store: dist.Store, rank_info: RankInfo, timeout: float) -> None:
         super().__init__(name="meshloom-watchdog", daemon=True)

@@ -11,6 +11,8 @@ NextTokens = Callable[[Mapping[int, Sequence[int]]], Sequence[int]]
 
 @dataclass
 class Reply:
+    """The tokens that were generated for one prompt."""
+
     tokens: list[int] = field(default_factory=list)
     """Without the stop token."""
     stopped: bool = False

@@ -24,7 +24,7 @@ class InferenceModel:
         return self.model.dims
 
     def logits(self, ids: Tensor) -> Tensor:
-        """[1, tokens] to [1, tokens, vocabulary]."""
+        """Return the logits [1, tokens, vocabulary] of token ids [1, tokens]."""
         with torch.no_grad(), self.model.autocast():
             return self._head(self._hidden(ids))
 

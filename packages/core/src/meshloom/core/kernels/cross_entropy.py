@@ -95,7 +95,7 @@ class Head:
 
 @dataclass(frozen=True)
 class DistillationHead(Head):
-    """Its targets are a teacher's hidden states, and its loss the divergence from that teacher."""
+    """A head whose loss is the divergence from a teacher. Its targets are the teacher's states."""
 
     teacher: Callable[[Tensor], Tensor]
     temperature: float
@@ -117,7 +117,7 @@ class DistillationHead(Head):
 
 
 class LinearCrossEntropy(torch.autograd.Function):
-    """Forms the gradients in the forward pass, while each slice's logits are at hand."""
+    """The head and the loss together. It computes the gradients while each slice's logits exist."""
 
     @staticmethod
     def forward(
@@ -160,7 +160,7 @@ class LinearCrossEntropy(torch.autograd.Function):
 
 
 def _logits(rows: Tensor, matrix: Tensor) -> Tensor:
-    """A CPU is faster on pieces of the vocabulary, whose results stay in its cache."""
+    """Compute the logits in pieces of the vocabulary, so that a CPU keeps each in its cache."""
     if not rows.is_cpu or len(matrix) <= _CPU_COLUMNS:
         return rows @ matrix.T
     logits = rows.new_empty(len(rows), len(matrix))

@@ -36,7 +36,7 @@ def _normed(hidden: Tensor, inverse: Tensor, weight: Tensor) -> Tensor:
 
 
 class RmsNorm(torch.autograd.Function):
-    """Returns the result, and 1 / rms."""
+    """RMSNorm of [..., hidden]. Returns the result and 1 / rms."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
@@ -72,6 +72,8 @@ def _gated(gate: Tensor, up: Tensor) -> Tensor:
 
 
 class Gate(torch.autograd.Function):
+    """SwiGLU's activation, on two tensors of one shape."""
+
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up)
@@ -102,6 +104,8 @@ def _turned(states: Tensor, cos: Tensor, sines: tuple[Tensor, ...], sign: int) -
 
 
 class Rotation(torch.autograd.Function):
+    """Rotary positions. The backward pass is the inverse rotation."""
+
     @staticmethod
     def forward(ctx: Any, states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)

@@ -1,7 +1,7 @@
-"""Show a transform what its layers take in, before the model is built.
+"""Measure the inputs of a model's layers for a transform, before the model is sharded.
 
 The whole model runs once in fp32, holding one block's weights at a time. So the result does not
-depend on the layout, and a model that only fits sharded can be observed.
+depend on the layout, and a model that only fits sharded can be measured.
 """
 
 import copy

@@ -18,10 +18,12 @@ from meshloom.core.utils.tensors import derive_seed
 
 @dataclass(frozen=True)
 class InitialWeights:
+    """Every parameter's starting values, and the identity of the source that they came from."""
+
     weights: api.Weights
     """Every parameter, by name."""
     identity: str
-    """Of the pretrained weights; empty when there are none."""
+    """The digest of the pretrained weights, or empty when there are none."""
     complete: bool
     """Whether the source alone supplies the model that the transforms started from."""
 

@@ -72,7 +72,7 @@ class LocalModel:
 
     @property
     def own(self) -> list[LocalParam]:
-        """What every checkpoint holds: also the frozen parameters that transforms added."""
+        """The parameters that every checkpoint stores: trainable ones, and those of transforms."""
         return [shard for shard in self.params if shard.info.is_own]
 
     def load(self, weights: api.Weights, heartbeat: Callable[[], None] = lambda: None) -> None:
@@ -83,7 +83,8 @@ class LocalModel:
             heartbeat()
 
     def set_training(self, training: bool) -> None:
-        """Evaluation mode is what turns a model's own dropout off, whatever it is called."""
+        """Set training mode. Evaluation mode turns off the model's own dropout, whatever its
+        name."""
         for stage in self.stages:
             stage.train(training and self.own_dropout)
             for name, module in stage.model.named_modules():

@@ -24,6 +24,8 @@ DTYPES = {"fp32": torch.float32, "bf16-mixed": torch.bfloat16, "16-mixed": torch
 
 @dataclass(frozen=True)
 class BuildOptions:
+    """The settings that decide how a rank builds its stages."""
+
     device: torch.device
     compute_dtype: torch.dtype
     compile: bool = False
@@ -43,7 +45,7 @@ def assemble(
 def parallelize(
     spec: api.ModelSpec, plans: Sequence[StagePlan], meshes: Meshes, options: BuildOptions
 ) -> list[Stage]:
-    """Everything that happens on the meta device."""
+    """Cut the model into stages, then fuse, compile and shard them, all on the meta device."""
     weights = param_infos(spec)
     stages = []
     for index in meshes.layout.stages_of(meshes.coords.pp):

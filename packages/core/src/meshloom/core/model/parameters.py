@@ -1,4 +1,4 @@
-"""Look up the parts of a blueprint, and the facts about each of its parameters."""
+"""Look up a model's modules, and the facts about each of its parameters."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class ParamInfo:
 
     @property
     def held(self) -> ShardingRule:
-        """The rule for what the ranks hold: with a codec, its bytes."""
+        """The sharding rule of what the ranks store, which with a codec is the encoded bytes."""
         return replace(self.rule, shape=self.codec.encoded_shape) if self.codec else self.rule
 
     @property

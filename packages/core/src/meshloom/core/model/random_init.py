@@ -15,6 +15,8 @@ _VALUES_PER_DRAW = 1 << 18
 
 @dataclass
 class RandomTensor(LazyTensor):
+    """A lazy tensor of seeded random values. A value does not depend on the box that is read."""
+
     shape: tuple[int, ...]
     init: Init
     seed: int

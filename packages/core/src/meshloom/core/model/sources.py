@@ -13,7 +13,7 @@ _ANY_MODEL = "transformers"
 
 
 def open_model(source: str) -> api.StoredModel:
-    """Offer `source` to each installed format. Hugging Face's explains what nobody claims."""
+    """Open `source` with the format that claims it, or else with Hugging Face's for its error."""
     return registry.FORMATS.load(_format_of(source))().build(source)
 
 

@@ -1,6 +1,5 @@
 """Parse YAML, JSON and TOML into plain data, within limits."""
 
-import codecs
 import json
 import re
 import tomllib
@@ -121,9 +120,8 @@ def read_file(path: Path) -> Any:
             f"The recipe {path} is larger than the limit of {MAX_BYTES // 1024} KiB. "
             "If it is data, give it as data.train=PATH."
         )
-    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = raw.decode("utf-16" if is_utf16 else "utf-8-sig")
+        text = raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise UserError(

@@ -13,6 +13,8 @@ from meshloom.core.utils.console import format_bytes
 
 @dataclass(frozen=True)
 class Counts:
+    """The numbers of parameters in one module."""
+
     total: int
     trainable: int
     per_device: list[int]
@@ -21,6 +23,8 @@ class Counts:
 
 @dataclass(frozen=True)
 class Summary(Counts):
+    """A model's parameters and their memory, in all and on each device."""
+
     layout: str
     modules: dict[str, Counts]
     """A tied parameter counts under its first name."""

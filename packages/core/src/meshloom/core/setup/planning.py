@@ -71,7 +71,7 @@ def with_layout(recipe: Recipe, spec: api.ModelSpec, world_size: int) -> Recipe:
 
 
 def least_recompute(setup: RunSetup, hardware: Hardware, longest: int) -> Recompute | None:
-    """The least recompute with which the planner expects a design to fit, if it can tell."""
+    """The least recompute with which the planner expects a run to fit, if it can tell."""
     kinds: tuple[Recompute, ...] = ("none", "selective")
     workload = _at_length(setup.recipe, setup.spec.config, longest)
     for kind in kinds:
@@ -85,7 +85,7 @@ def least_recompute(setup: RunSetup, hardware: Hardware, longest: int) -> Recomp
 
 
 def forecast(setup: RunSetup, data: api.PreparedData, hardware: Hardware) -> dict[str, Any] | None:
-    """Predict a resolved design's memory and step time, and warn if it will not fit."""
+    """Predict the memory and step time of a run without `auto`, and warn if it will not fit."""
     workload = _at_length(setup.recipe, setup.spec.config, data.longest)
     workload = _with_data(workload, data, setup.image_tokens)
     if not (found := _predict(workload, setup, hardware, log.info)):
@@ -126,7 +126,7 @@ def compare(folder: RunFolder) -> None:
 def _predict(
     workload: api.Workload, setup: RunSetup, hardware: Hardware, report: Callable[..., None]
 ) -> api.Forecast | None:
-    """A run needs no prediction: without a planner, or one that can price it, there is none."""
+    """The forecast, or None if no planner is installed or it cannot price the run."""
     if _PLANNER not in registry.PLANNERS.names() or setup.spec.family.anatomy.generic:
         return None
     accelerator = hardware.accelerator

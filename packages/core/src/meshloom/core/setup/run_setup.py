@@ -38,7 +38,7 @@ class RunSetup:
         return self.spec.family.dimensions(self.spec.config)
 
     def frozen(self) -> Self:
-        """With nothing to train, and so with no weight held in fp32."""
+        """Return a copy with nothing to train, and so with no weight held in fp32."""
         module = copy.deepcopy(self.spec.module).requires_grad_(False)
         return replace(self, spec=replace(self.spec, module=module))
 

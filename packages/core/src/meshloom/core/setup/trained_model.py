@@ -40,7 +40,7 @@ def find_checkpoint(location: str, *, verify: bool = True) -> Checkpoint:
 
 @dataclass(frozen=True)
 class TrainedModel:
-    """Also an `api.StoredModel`, with any adapter merged in."""
+    """A checkpoint's model. It is also an `api.StoredModel`, with any adapter merged in."""
 
     checkpoint: Checkpoint
     home: RunFolder | None
@@ -66,7 +66,7 @@ class TrainedModel:
         return recipe
 
     def _model_section(self) -> dict[str, Any]:
-        """What has moved is where the run's recipe.yaml says: a checkpoint is never rewritten."""
+        """The `model` section. A source that has moved is found through the run's recipe.yaml."""
         model, home = dict(self.checkpoint.state.recipe["model"]), self.home
         if home and is_gone(model["tokenizer"] or model["source"]):
             model["tokenizer"] = str(home.tokenizer)

@@ -8,7 +8,8 @@ _SMALLEST = 1.0
 
 @dataclass
 class LossScale:
-    """Follows the global gradient norm, so all ranks skip and rescale together."""
+    """The factor of the loss under fp16. It follows the global gradient norm, so all ranks
+    agree."""
 
     value: float
     good_steps: int = 0

@@ -25,6 +25,8 @@ StepOutcome = Literal["updated", "overflow", "non-finite"]
 
 @dataclass(frozen=True)
 class StepResult:
+    """The outcome of one training step, which is the same on every rank."""
+
     stats: StepStats
     label_tokens: int
     grad_norm: float

@@ -73,7 +73,7 @@ def _layer(inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
 
 
 def _remembered(question: str, answers: list[int], measure: Callable[[], int]) -> int:
-    """Timings vary, and two runs of one recipe on one machine should round alike."""
+    """Cache a timed choice on disk, so that two runs of one recipe on one machine round alike."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "meshloom"
     folder = Path(os.environ.get("MESHLOOM_CACHE") or home).expanduser() / "micro-batches"
     file = folder / xxhash.xxh3_64_hexdigest(question.encode())

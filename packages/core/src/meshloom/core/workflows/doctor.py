@@ -23,6 +23,8 @@ _VALUES = 1 << 22
 
 @dataclass(frozen=True)
 class Finding:
+    """One line of the diagnosis."""
+
     subject: str
     detail: str
     ok: bool = True

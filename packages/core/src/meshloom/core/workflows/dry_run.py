@@ -30,6 +30,8 @@ _MIB = 2**20
 
 @dataclass(frozen=True)
 class DryRun:
+    """The result of a dry run: one rank's settings and its peak memory."""
+
     rank: int
     world_size: int
     layout: str

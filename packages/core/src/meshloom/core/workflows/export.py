@@ -133,7 +133,7 @@ def exact_keys(setup: RunSetup) -> frozenset[str]:
 
 
 def _loads_as_trained(source: str, config: api.Config) -> bool:
-    """Not so where the model that was trained is one part of the source's."""
+    """Whether the source loads as the trained model, and not as a larger one that contains it."""
     if not sources.is_hugging_face(source):
         return False
     return sources.open_model(source).config.get("model_type") == config.get("model_type")

@@ -22,13 +22,15 @@ from meshloom.core.workflows.export import export_run
 
 @dataclass(frozen=True)
 class TrainResult:
+    """Where a run is, and how far it has come."""
+
     folder: Path | None
     """The run folder. None after `train.fast_dev_run`, which stores nothing."""
     step: int
     signal: int
     """The signal that stopped the run before its end, or 0."""
     rank: int = 0
-    """Under torchrun every rank returns, and the first does so after the export."""
+    """This process's rank. Under torchrun every rank returns, the main one after the export."""
 
 
 def train(recipe: Recipe, nproc: int = 1) -> TrainResult:

@@ -110,7 +110,7 @@ def _train_each(rank_info: RankInfo, recipes: Sequence[Recipe], finished: str) -
         training._train(
             dataclasses.replace(rank_info, store_file=f"{rank_info.store_file}-{index}"), recipe
         )
-        # The first rank exports alone. The others wait, or their next failure would be this one's.
+        # The main rank exports alone. The others wait, or their next failure would be this one's.
         if rank_info.rank == 0:
             store.add("count", 1)
             store.set(str(index), "")

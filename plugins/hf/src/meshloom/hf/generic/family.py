@@ -1,4 +1,4 @@
-"""The family of last resort: transformers' own forward, on one document at a time."""
+"""The generic model: transformers' own forward, on one document at a time."""
 
 import functools
 import json
@@ -24,7 +24,7 @@ _INPUT_PROJECTIONS = re.compile(
 
 
 class AnyCausalModel(TransformersFamily):
-    """Its anatomy and keys are found for each config, by `specialised`."""
+    """The family of any causal model that has none. `specialised` finds its anatomy and keys."""
 
     anatomy: ClassVar[api.Anatomy] = api.Anatomy("", "", "", "", "", "", generic=True)
     tiny: ClassVar[api.Config] = {
@@ -45,9 +45,9 @@ class AnyCausalModel(TransformersFamily):
         config = configs.combine(model_class, stored, overrides, tokenizer, config_class)
         self.specialised(config)  # a refusal comes before the notice
         logging.getLogger("meshloom").warning(
-            "No model family describes %r, so it takes the safe path: transformers' own forward "
-            "on one example at a time, with data parallelism and LoRA, and no loss but the "
-            "objective's.",
+            "No model family describes %r, so it runs as a generic model: transformers' own "
+            "forward on one example at a time, with data parallelism and LoRA, and no loss but "
+            "the objective's.",
             name,
         )
         return config
@@ -105,7 +105,7 @@ class AnyCausalModel(TransformersFamily):
         return nn.Identity()
 
     def decoder(self, model: nn.Module) -> None:  # type: ignore[override]
-        """Each kind of model keeps its cache in its own way."""
+        """Decode with the model's own cache, whatever its kind."""
 
     def reference_logits(self, folder: Path, input_ids: Tensor) -> Tensor:
         config = json.loads((folder / "config.json").read_text("utf-8"))
@@ -115,8 +115,10 @@ class AnyCausalModel(TransformersFamily):
 
 
 class UncalledLinear(nn.Linear):
-    """The model never calls it, though it may read its weight. Transforms leave subclasses of
-    `Linear` alone, and an adapter on this one would have no effect."""
+    """A linear layer that the model never calls, though it may read the weight.
+
+    An adapter on such a layer would have no effect, and transforms skip subclasses of `Linear`.
+    """
 
 
 def _without_views(block: nn.Module, inputs: Any, output: Any) -> Any:

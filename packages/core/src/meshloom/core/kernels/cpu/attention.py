@@ -37,7 +37,7 @@ def attend(
 
 
 class CpuAttention(torch.autograd.Function):
-    """Takes states as [tokens, heads, size]."""
+    """Causal attention on packed sequences. Queries, keys and values are [tokens, heads, size]."""
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, args: VarlenArgs) -> Tensor:

@@ -18,7 +18,7 @@ _COLOURS = 8
 
 
 class _Point(NamedTuple):
-    """Of one step, or of neighbouring ones."""
+    """One step's value, or the mean and the range of neighbouring steps."""
 
     step: float
     mean: float

@@ -19,6 +19,8 @@ Series = dict[int, float]
 
 @dataclass
 class Run:
+    """The recipe, the metrics and the facts of one run folder."""
+
     name: str
     path: Path
     facts: Mapping[str, Any]
