@@ -57,7 +57,7 @@ def stacks(tmp_path_factory):
 def test_a_lora_step_crosses_few_files(stacks):
     files = sorted({file for stack in stacks for file in stack})
     assert {"core/training/train_module.py", "core/kernels/projections.py"} <= set(files)
-    assert len(files) <= MAX_FILES_IN_A_STEP, files
+    assert len(files) <= MAX_FILES_IN_A_STEP, "\n".join(files)
 
 
 def test_a_step_returns_to_no_folder_that_it_has_left(stacks):

@@ -2,8 +2,10 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, ClassVar, Self
+from weakref import WeakKeyDictionary
 
 import torch
 import transformers
@@ -13,6 +15,9 @@ from meshloom.core import api
 from meshloom.hf import configs, kernels, rotary, shortcuts
 
 __all__ = ["TransformersFamily"]
+
+_ROTARY_BY_LENGTH: WeakKeyDictionary[nn.Module, list[nn.Module]] = WeakKeyDictionary()
+"""`rotary.by_length` of each model. Finding them walks every module, and most models have none."""
 
 
 class TransformersFamily(api.ModelFamily):
@@ -88,7 +93,9 @@ class TransformersFamily(api.ModelFamily):
 
     def forward(self, model: nn.Module, batch: api.MicroBatch) -> Tensor:
         body = self.body(model)
-        with rotary.by_example(body, batch):
+        if (modules := _ROTARY_BY_LENGTH.get(body)) is None:
+            modules = _ROTARY_BY_LENGTH[body] = rotary.by_length(body)
+        with rotary.by_example(modules, batch) if modules else nullcontext():
             output = body(
                 input_ids=batch.input_ids,
                 position_ids=batch.position_ids,

@@ -99,7 +99,6 @@ class GriddedImages(TransformersVision):
             padded = np.concatenate([*shifts, np.zeros((3, batch.held.stop), np.int64)], axis=1)
             positions = positions + torch.from_numpy(padded[:, None, batch.held]).to(positions)
         body = self.body(model)
-        hidden: Tensor = body(batch.input_ids, None, positions, use_cache=False, micro_batch=batch)[
-            0
-        ]
+        output = body(batch.input_ids, None, positions, use_cache=False, micro_batch=batch)
+        hidden: Tensor = output[0]
         return hidden

@@ -21,6 +21,7 @@ def _kinds(module: nn.Module) -> list[str]:
 
 
 def by_length(model: nn.Module) -> list[nn.Module]:
+    """The rotary modules whose frequencies depend on the length."""
     return [
         module
         for module in model.modules()
@@ -37,10 +38,10 @@ def forget_lengths(model: nn.Module) -> None:
 
 
 @contextmanager
-def by_example(body: nn.Module, batch: api.MicroBatch) -> Iterator[None]:
-    """Within this, each example gets the frequencies that it would get alone."""
+def by_example(modules: list[nn.Module], batch: api.MicroBatch) -> Iterator[None]:
+    """Within this, `modules` give each example the frequencies that it would get alone."""
     with ExitStack() as hooks:
-        for module in by_length(body):
+        for module in modules:
             hook = partial(_each_alone, batch)
             hooks.enter_context(module.register_forward_hook(hook, with_kwargs=True))
         yield
