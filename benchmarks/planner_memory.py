@@ -23,8 +23,8 @@ TOLERANCE = 0.05
 PRELOAD = [
     "meshloom.core.workflows.dry_run",
     "meshloom.data.plugin.adapters",
-    "meshloom.hf.gpt2",
-    "meshloom.hf.qwen3",
+    "meshloom.hf.families.gpt2",
+    "meshloom.hf.families.qwen3",
 ]
 SMALL = "hidden_size: 128, num_hidden_layers: 4, num_attention_heads: 4, vocab_size: 2003"
 MODELS = {

@@ -56,7 +56,7 @@ def train(rank_info, recipe):
 def train_with_a_fault(rank_info, recipe, fault):
     import torch
 
-    from meshloom.core.model import gradients
+    from meshloom.core.model.local import LocalModel
 
     def with_a_stray_tensor(model, factor):
         model.trainable[-1].parameter.grad.mul_(torch.full((1,), factor))
@@ -64,7 +64,7 @@ def train_with_a_fault(rank_info, recipe, fault):
     def with_a_cuda_call(model, factor):
         torch.cuda.empty_cache()
 
-    gradients.scale = {"tensor": with_a_stray_tensor, "cuda": with_a_cuda_call}[fault]
+    LocalModel.scale_gradients = {"tensor": with_a_stray_tensor, "cuda": with_a_cuda_call}[fault]
     return train(rank_info, recipe)
 
 

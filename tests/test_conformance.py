@@ -12,7 +12,7 @@ import stand_in
 import support
 from meshloom.conformance import check_plugin, checks_for, torch_private, undeclared_functions
 from meshloom.conformance.autograd import torch_db
-from meshloom.conformance.autograd.examiner import examine
+from meshloom.conformance.autograd.function_checker import examine
 from meshloom.core.distributed import launcher
 from meshloom.core.recipe import registry
 

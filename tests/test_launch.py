@@ -163,7 +163,7 @@ def test_only_the_recipes_own_plugins_are_imported_for_the_ranks(tmp_path, monke
     source = oracles.save_tiny(tmp_path / "model", "gpt2")
     with pytest.raises(api.UserError, match="tp"):
         train(oracles.from_source(tmp_path, source, "parallel.tp=3"), nproc=2)
-    assert [name for name in modules if ".core." not in name] == ["meshloom.hf.gpt2"]
+    assert [name for name in modules if ".core." not in name] == ["meshloom.hf.families.gpt2"]
 
 
 def _torchrun(recipe, *options):

@@ -11,8 +11,8 @@ from torch.nn.functional import linear
 from meshloom.core import api
 from meshloom.example.family import Family
 from meshloom.example.model import Mlp, causal_attention
-from meshloom.hf.idefics3 import Idefics3
-from meshloom.hf.qwen3 import Qwen3Moe
+from meshloom.hf.families.idefics3 import Idefics3
+from meshloom.hf.families.qwen3 import Qwen3Moe
 
 
 class Sound(Family):

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from meshloom.conformance import runs
 from meshloom.conformance.autograd import in_model, torch_db
-from meshloom.conformance.autograd.examiner import examine
+from meshloom.conformance.autograd.function_checker import examine
 from meshloom.conformance.checks import CheckRequest, NotApplicable, require
 from meshloom.conformance.compare import assert_close, within
 from meshloom.conformance.ranks import run_on_ranks

@@ -6,7 +6,7 @@ from functools import cache, partial
 import torch
 
 from meshloom.conformance.autograd import in_model
-from meshloom.conformance.autograd.examiner import FunctionChecker, examine
+from meshloom.conformance.autograd.function_checker import FunctionChecker, examine
 from meshloom.conformance.checks import CheckRequest, NotApplicable, replay
 from meshloom.conformance.ranks import run_on_ranks
 from meshloom.conformance.trials import Trials, require_devices, standard_model

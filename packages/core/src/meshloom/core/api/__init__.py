@@ -69,6 +69,7 @@ from meshloom.core.api.services import (
     count_rows as count_rows,
     data_context as data_context,
     load_recipe as load_recipe,
+    load_tokenizer,
     open_model as open_model,
 )
 from meshloom.core.api.shortcuts import Factored as Factored, Factors as Factors, Kernels, Shortcuts
@@ -161,6 +162,7 @@ __all__ = [
     "columns",
     "did_you_mean",
     "listing",
+    "load_tokenizer",
     "refuse_double_backward",
     "rows",
 ]

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from importlib import metadata
 from typing import TYPE_CHECKING, Any, cast
 
-from meshloom.core.api.data import DataContext
+from meshloom.core.api.data import DataContext, Tokenizer
 from meshloom.core.api.weights import StoredModel, StoredWeights
 
 if TYPE_CHECKING:
@@ -35,6 +35,11 @@ def load_recipe(arguments: Sequence[str], *, needs_data: bool = True) -> Recipe:
 def data_context(recipe: Recipe) -> DataContext:
     """What the data plugin is told about a run, with the image tokens of a vision model."""
     return cast(DataContext, service("data_context")(recipe))
+
+
+def load_tokenizer(context: DataContext) -> Tokenizer:
+    """Load the run's tokenizer as the built-in data source, `files`, does."""
+    return cast(Tokenizer, service("load_tokenizer")(context))
 
 
 def open_model(source: str) -> StoredModel:

@@ -6,16 +6,10 @@ from typing import Annotated
 import typer
 import yaml
 
+from meshloom import core
 from meshloom.core import api
-from meshloom.core.commands.common import app_of
+from meshloom.core.commands.common import command
 from meshloom.core.utils.console import log
-
-
-class Calibrate(api.Command):
-    """Measure this machine, and write a cluster file for the planner."""
-
-    def build(self) -> typer.Typer:
-        return app_of(_calibrate)
 
 
 def _calibrate(
@@ -27,9 +21,7 @@ def _calibrate(
     seconds: Annotated[float, typer.Option(min=0, max=60, help="For each measurement.")] = 0.5,
 ) -> None:
     """Print a cluster file for this machine. Under torchrun, for all the nodes of the job."""
-    from meshloom.core.workflows.calibrate import measure_cluster
-
-    if (cluster := measure_cluster(nproc, accelerator, seconds)) is None:
+    if (cluster := core.measure_cluster(nproc, accelerator, seconds)) is None:
         return
     text = yaml.safe_dump(cluster, sort_keys=False)
     print(text, end="")
@@ -40,3 +32,6 @@ def _calibrate(
         except OSError as error:
             raise api.UserError(f"Cannot write {output}: {error.strerror}.") from None
         log.info("Use it with `meshloom plan --cluster %s`, or as train.cluster.", output)
+
+
+CALIBRATE = command("Measure this machine, and write a cluster file for the planner.", _calibrate)

@@ -5,23 +5,15 @@ from typing import Annotated
 
 import typer
 
+from meshloom import core
 from meshloom.core import api
-from meshloom.core.commands.common import AsJson, DtypeOption, RunArgument, ShardSize, app_of
+from meshloom.core.commands.common import AsJson, DtypeOption, RunArgument, ShardSize, command
 from meshloom.core.utils.console import printable
-
-
-class Checkpoints(api.Command):
-    """Inspect, verify and convert checkpoints."""
-
-    def build(self) -> typer.Typer:
-        return app_of(_inspect, _verify, _convert, help=self.__doc__)
 
 
 def _inspect(path: RunArgument, as_json: AsJson = False) -> None:
     """Describe a checkpoint, or a run's newest. --json also lists the tensors."""
-    from meshloom.core.workflows.checkpoints import inspect_checkpoint
-
-    facts = inspect_checkpoint(path)
+    facts = core.inspect_checkpoint(path)
     if as_json:
         print(json.dumps(facts))
         return
@@ -31,9 +23,7 @@ def _inspect(path: RunArgument, as_json: AsJson = False) -> None:
 
 def _verify(path: RunArgument) -> None:
     """Check a checkpoint, or every one of a run, against its checksums."""
-    from meshloom.core.workflows.checkpoints import verify_checkpoints
-
-    faults = verify_checkpoints(path)
+    faults = core.verify_checkpoints(path)
     for location in (location for location, fault in faults.items() if fault is None):
         print(printable(f"{location}: ok"))
     if damaged := [fault for fault in faults.values() if fault]:
@@ -47,6 +37,8 @@ def _convert(
     shard_size: ShardSize = api.DEFAULT_SHARD_SIZE,
 ) -> None:
     """Write a model as a Hugging Face folder with safetensors. An adapter is merged."""
-    from meshloom.core.workflows.checkpoints import convert_checkpoint
+    folder = core.convert_checkpoint(source, output, dtype=dtype, shard_size=shard_size)
+    print(printable(str(folder)))
 
-    print(printable(str(convert_checkpoint(source, output, dtype=dtype, shard_size=shard_size))))
+
+CHECKPOINT = command("Inspect, verify and convert checkpoints.", _inspect, _verify, _convert)

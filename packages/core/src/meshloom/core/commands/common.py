@@ -21,11 +21,21 @@ DtypeOption = Annotated[
 ShardSize = Annotated[str, typer.Option(help="The largest weights file.")]
 
 
-def app_of(*functions: Callable[..., Any], help: str | None = None) -> typer.Typer:
-    """One function makes a command; several make a group, each under its own name."""
-    app = typer.Typer(
-        help=help, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
-    )
-    for function in functions:
-        app.command(function.__name__.strip("_"))(function)
-    return app
+def command(summary: str, *functions: Callable[..., Any]) -> type[api.Command]:
+    """Return the plugin for one function, or for a group with a subcommand for each function."""
+
+    class BuiltinCommand(api.Command):
+        __doc__ = summary
+
+        def build(self) -> typer.Typer:
+            app = typer.Typer(
+                help=summary if len(functions) > 1 else None,
+                add_completion=False,
+                pretty_exceptions_enable=False,
+                rich_markup_mode=None,
+            )
+            for function in functions:
+                app.command(function.__name__.strip("_"))(function)
+            return app
+
+    return BuiltinCommand

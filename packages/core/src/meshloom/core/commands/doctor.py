@@ -4,16 +4,9 @@ from typing import Annotated
 
 import typer
 
-from meshloom.core import api
-from meshloom.core.commands.common import app_of
+from meshloom import core
+from meshloom.core.commands.common import command
 from meshloom.core.utils.console import printable
-
-
-class Doctor(api.Command):
-    """Check versions, plugins, devices and communication."""
-
-    def build(self) -> typer.Typer:
-        return app_of(_doctor)
 
 
 def _doctor(
@@ -23,10 +16,11 @@ def _doctor(
     ] = None,
 ) -> None:
     """Check this installation. Under torchrun, it tests communication between its ranks."""
-    from meshloom.core.workflows.doctor import diagnose
-
-    findings = diagnose(nproc)
+    findings = core.diagnose(nproc)
     for finding in findings:
         print(printable(f"{'ok' if finding.ok else 'FAIL':<5}{finding.subject}: {finding.detail}"))
     if not all(finding.ok for finding in findings):
         raise typer.Exit(1)
+
+
+DOCTOR = command("Check versions, plugins, devices and communication.", _doctor)

@@ -8,16 +8,11 @@ from typing import Annotated
 
 import typer
 
+from meshloom import core
 from meshloom.core import api
-from meshloom.core.commands.common import DtypeOption, Nproc, RunArgument, ShardSize, app_of
+from meshloom.core.commands.common import DtypeOption, Nproc, RunArgument, ShardSize, command
+from meshloom.core.distributed.rank_info import RankInfo
 from meshloom.core.utils.console import printable
-
-
-class Eval(api.Command):
-    """Print a run's evaluation loss."""
-
-    def build(self) -> typer.Typer:
-        return app_of(_eval)
 
 
 def _eval(
@@ -28,19 +23,9 @@ def _eval(
     nproc: Nproc = 1,
 ) -> None:
     """Print the step and the evaluation loss of a run's newest checkpoint, as JSON."""
-    from meshloom.core.distributed.rank_info import RankInfo
-    from meshloom.core.workflows.evaluate import evaluate
-
-    result = evaluate(run, overrides or [], nproc)
+    result = core.evaluate(run, overrides or [], nproc)
     if RankInfo.from_environment().rank == 0:
         print(json.dumps(result))
-
-
-class Generate(api.Command):
-    """Answer a prompt with a trained model."""
-
-    def build(self) -> typer.Typer:
-        return app_of(_generate)
 
 
 def _generate(
@@ -66,10 +51,8 @@ def _generate(
     ] = False,
 ) -> None:
     """Answer a prompt with a run's newest checkpoint, or chat with it."""
-    from meshloom.core.workflows.generate import Conversation
-
     start = partial(
-        Conversation,
+        core.Conversation,
         run,
         max_new_tokens=max_new_tokens,
         temperature=temperature,
@@ -95,13 +78,6 @@ def _questions() -> Iterator[str]:
             yield line.removesuffix("\n")
 
 
-class Export(api.Command):
-    """Write a run's model as a Hugging Face folder or a PEFT adapter."""
-
-    def build(self) -> typer.Typer:
-        return app_of(_export)
-
-
 def _export(
     run: RunArgument,
     output: Annotated[
@@ -116,7 +92,12 @@ def _export(
     ] = False,
 ) -> None:
     """Export a run's newest checkpoint, and print the folder."""
-    from meshloom.core.workflows.export import export
-
-    folder = export(run, output, dtype=dtype, shard_size=shard_size, merge=merge, verify=verify)
+    folder = core.export(
+        run, output, dtype=dtype, shard_size=shard_size, merge=merge, verify=verify
+    )
     print(printable(str(folder)))
+
+
+EVAL = command("Print a run's evaluation loss.", _eval)
+GENERATE = command("Answer a prompt with a trained model.", _generate)
+EXPORT = command("Write a run's model as a Hugging Face folder or a PEFT adapter.", _export)

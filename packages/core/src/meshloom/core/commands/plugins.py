@@ -11,25 +11,18 @@ from typing import Annotated
 
 import typer
 
+from meshloom import core
 from meshloom.core import api
-from meshloom.core.commands.common import AsJson, app_of
+from meshloom.core.commands.common import AsJson, command
 from meshloom.core.recipe import registry
 from meshloom.core.recipe.loading import with_overrides
 from meshloom.core.utils.console import log, printable
-from meshloom.core.workflows.scaffold import new_plugin
-
-
-class Plugins(api.Command):
-    """List, start and check plugins."""
-
-    def build(self) -> typer.Typer:
-        return app_of(_list, _new, _check, help=self.__doc__)
 
 
 def _list(as_json: AsJson = False) -> None:
     """List each plugin with its kind and distribution. None is imported."""
     fields = ("kind", "name", "distribution", "version")
-    rows = [[getattr(plugin, field) for field in fields] for plugin in registry.installed_plugins()]
+    rows = [[getattr(plugin, field) for field in fields] for plugin in core.installed_plugins()]
     if as_json:
         print(json.dumps([dict(zip(fields, row, strict=True)) for row in rows]))
     else:
@@ -43,7 +36,7 @@ def _new(
     ] = None,
 ) -> None:
     """Write an installable package with a small model family and its test."""
-    written = new_plugin(name, folder)
+    written = core.new_plugin(name, folder)
     print(printable(str(written)))
     log.info(
         "Next: pip install -e %s && meshloom plugins check %s", shlex.quote(str(written)), name
@@ -97,3 +90,6 @@ def _print_table(rows: Sequence[Sequence[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print(printable("  ".join(map(str.ljust, row, widths)).rstrip()))
+
+
+PLUGINS = command("List, start and check plugins.", _list, _new, _check)

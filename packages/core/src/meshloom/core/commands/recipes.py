@@ -7,19 +7,11 @@ from typing import Annotated
 
 import typer
 
+from meshloom import core
 from meshloom.core import api
-from meshloom.core.commands.common import app_of
-from meshloom.core.recipe.json_schema import recipe_schema
+from meshloom.core.commands.common import command
 from meshloom.core.recipe.schema import Recipe
-from meshloom.core.recipe.starter import init_recipe
 from meshloom.core.utils.console import log, printable
-
-
-class Init(api.Command):
-    """Write a commented starter recipe for a model and a data file."""
-
-    def build(self) -> typer.Typer:
-        return app_of(_init)
 
 
 def _init(
@@ -41,7 +33,7 @@ def _init(
     if len(names) == 1 or not words:
         raise api.UserError("Name a model and a data file: meshloom init MODEL DATA.")
     model, data = names or (None, None)
-    path = init_recipe(model, data, overrides, output)
+    path = core.init_recipe(model, data, overrides, output)
     print(printable(str(path)))
     log.info(
         "Next: meshloom data inspect %s, then meshloom train %s", *[shlex.quote(str(path))] * 2
@@ -54,13 +46,10 @@ def _sets_a_key(word: str) -> bool:
     return bool(equals) and "/" not in key and key.partition(".")[0] in Recipe.model_fields
 
 
-class Schema(api.Command):
-    """Print the recipe's JSON Schema, for editors."""
-
-    def build(self) -> typer.Typer:
-        return app_of(_schema)
-
-
 def _schema() -> None:
     """Print the recipe's JSON Schema, with the sections of the installed plugins."""
-    print(json.dumps(recipe_schema(), indent=2))
+    print(json.dumps(core.recipe_schema(), indent=2))
+
+
+INIT = command("Write a commented starter recipe for a model and a data file.", _init)
+SCHEMA = command("Print the recipe's JSON Schema, for editors.", _schema)

@@ -4,16 +4,9 @@ from typing import Annotated
 
 import typer
 
-from meshloom.core import api
-from meshloom.core.commands.common import app_of
+from meshloom import core
+from meshloom.core.commands.common import command
 from meshloom.core.utils.console import printable
-
-
-class Report(api.Command):
-    """Write one HTML page on a run, or on several side by side."""
-
-    def build(self) -> typer.Typer:
-        return app_of(_report)
 
 
 def _report(
@@ -24,6 +17,7 @@ def _report(
     ] = None,
 ) -> None:
     """Write a page that needs no network, and print its path. A run may still be training."""
-    from meshloom.core.workflows.report import report
+    print(printable(str(core.report(*runs, output=output))))
 
-    print(printable(str(report(*runs, output=output))))
+
+REPORT = command("Write one HTML page on a run, or on several side by side.", _report)

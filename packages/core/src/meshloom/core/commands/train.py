@@ -6,16 +6,10 @@ from typing import Annotated
 
 import typer
 
+from meshloom import core
 from meshloom.core import api
-from meshloom.core.commands.common import AsJson, Nproc, RecipeArguments, app_of
+from meshloom.core.commands.common import AsJson, Nproc, RecipeArguments, command
 from meshloom.core.utils.console import printable
-
-
-class Train(api.Command):
-    """Train a model. The same command again resumes."""
-
-    def build(self) -> typer.Typer:
-        return app_of(_train)
 
 
 def _train(
@@ -29,31 +23,21 @@ def _train(
     as_json: AsJson = False,
 ) -> None:
     """Train a model, and print its run folder. The same command again resumes."""
-    recipe = api.load_recipe(arguments or [], needs_data=not dry_run)
+    recipe = core.load_recipe(arguments or [], needs_data=not dry_run)
     if dry_run:
-        from meshloom.core.workflows.dry_run import dry_run as rehearse
-
-        report = rehearse(recipe, world_size or nproc, rank)
+        report = core.dry_run(recipe, world_size or nproc, rank)
         print(json.dumps(dataclasses.asdict(report)) if as_json else report.describe())
         return
     if world_size or rank or as_json:
         raise api.UserError(
             "--world-size, --rank and --json go with --dry-run. To train, use --nproc."
         )
-    from meshloom.core.workflows.train import train
 
-    result = train(recipe, nproc)
+    result = core.train(recipe, nproc)
     if result.signal:
         raise typer.Exit(128 + result.signal)
     if result.folder and result.rank == 0:
         print(printable(str(result.folder)))
-
-
-class Summary(api.Command):
-    """Count a model's parameters and their memory, in all and on each device."""
-
-    def build(self) -> typer.Typer:
-        return app_of(_summary)
 
 
 def _summary(
@@ -63,8 +47,13 @@ def _summary(
     as_json: AsJson = False,
 ) -> None:
     """Count a model's parameters. Only its config is read, and no rank is started."""
-    recipe = api.load_recipe(arguments or [], needs_data=False)
-    from meshloom.core.workflows.summary import summary
+    recipe = core.load_recipe(arguments or [], needs_data=False)
 
-    found = summary(recipe, nproc, depth)
+    found = core.summary(recipe, nproc, depth)
     print(json.dumps(dataclasses.asdict(found)) if as_json else found.table())
+
+
+TRAIN = command("Train a model. The same command again resumes.", _train)
+SUMMARY = command(
+    "Count a model's parameters and their memory, in all and on each device.", _summary
+)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from meshloom.core import api
 from meshloom.core.recipe import registry
+from meshloom.core.recipe.loading import NO_DATA
 from meshloom.core.recipe.schema import Recipe
 from meshloom.core.recipe.sections import ModelSection
 
@@ -66,6 +67,11 @@ def data_context(recipe: Recipe) -> api.DataContext:
         return context
     config = family.configure(own, model.overrides, None if own else recipe.data.tokenizer(context))
     return dataclasses.replace(context, images=family.image_tokens(config))
+
+
+def load_tokenizer(context: api.DataContext) -> api.Tokenizer:
+    """Implements `api.load_tokenizer`."""
+    return registry.DATA.load("files").model_validate({"train": NO_DATA}).tokenizer(context)
 
 
 def anchored(source: str | None) -> str | None:

@@ -9,7 +9,7 @@ from transformers import Gemma3ForCausalLM, PreTrainedModel
 
 from meshloom.core.api import Config, Init, Tokenizer, UserError
 from meshloom.hf import configs
-from meshloom.hf.llama import Llama
+from meshloom.hf.families.llama import Llama
 
 
 class Gemma3Text(Llama):

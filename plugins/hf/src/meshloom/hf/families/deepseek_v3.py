@@ -6,7 +6,7 @@ from typing import ClassVar
 from transformers import DeepseekV3ForCausalLM, PreTrainedModel
 
 from meshloom.core.api import Anatomy, Config, Dimensions, KeyMap, ModelFamily, columns, rows
-from meshloom.hf.qwen3 import Qwen3Moe
+from meshloom.hf.families.qwen3 import Qwen3Moe
 
 
 class DeepseekV3(Qwen3Moe):

@@ -6,7 +6,7 @@ from typing import ClassVar
 from transformers import Idefics3ForConditionalGeneration, PreTrainedModel
 
 from meshloom.core.api import Anatomy, Config, Tower
-from meshloom.hf.llama import Llama
+from meshloom.hf.families.llama import Llama
 from meshloom.hf.tiled_images import TiledImages
 
 _TINY_TOWER = {"hidden_size": 16, "intermediate_size": 21, "num_hidden_layers": 2}

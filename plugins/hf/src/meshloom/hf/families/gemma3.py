@@ -10,7 +10,7 @@ from transformers import AutoModel, Gemma3ForConditionalGeneration, PreTrainedMo
 
 from meshloom.core.api import Anatomy, Config, KeyMap, Weights
 from meshloom.hf import configs, native_init
-from meshloom.hf.gemma3_text import Gemma3Text
+from meshloom.hf.families.gemma3_text import Gemma3Text
 
 _TOWER = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "image_size": 32}
 

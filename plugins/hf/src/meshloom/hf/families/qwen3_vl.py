@@ -6,8 +6,8 @@ from typing import ClassVar
 from transformers import PreTrainedModel, Qwen3VLForConditionalGeneration
 
 from meshloom.core.api import Anatomy, Config, Tower
+from meshloom.hf.families.llama import Llama
 from meshloom.hf.gridded_images import GriddedImages
-from meshloom.hf.llama import Llama
 
 _TINY_TOWER = {"hidden_size": 16, "intermediate_size": 21, "depth": 3, "num_heads": 2}
 _TINY_TOWER |= {"patch_size": 4, "out_hidden_size": 32, "num_position_embeddings": 25}

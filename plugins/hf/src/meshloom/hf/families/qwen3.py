@@ -6,7 +6,7 @@ from typing import ClassVar
 from transformers import PreTrainedModel, Qwen3ForCausalLM, Qwen3MoeForCausalLM
 
 from meshloom.core.api import Anatomy, Config, Experts, KeyMap, Split
-from meshloom.hf.llama import Llama
+from meshloom.hf.families.llama import Llama
 
 
 class Qwen3(Llama):

@@ -8,7 +8,7 @@ from torch import nn
 from transformers import Phi3ForCausalLM, PreTrainedModel
 
 from meshloom.core.api import Anatomy, Config, ModelFamily, columns, rows
-from meshloom.hf.llama import Llama
+from meshloom.hf.families.llama import Llama
 
 
 class Phi3(Llama):

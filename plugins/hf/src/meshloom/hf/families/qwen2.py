@@ -5,7 +5,7 @@ from typing import ClassVar
 from transformers import PreTrainedModel, Qwen2ForCausalLM
 
 from meshloom.core.api import Config
-from meshloom.hf.llama import Llama
+from meshloom.hf.families.llama import Llama
 
 
 class Qwen2(Llama):

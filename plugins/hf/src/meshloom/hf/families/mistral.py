@@ -6,8 +6,8 @@ from typing import ClassVar
 from transformers import MistralForCausalLM, MixtralForCausalLM, PreTrainedModel
 
 from meshloom.core.api import Anatomy, Config, KeyMap
-from meshloom.hf.llama import Llama
-from meshloom.hf.qwen3 import Qwen3Moe
+from meshloom.hf.families.llama import Llama
+from meshloom.hf.families.qwen3 import Qwen3Moe
 
 
 class Mistral(Llama):
