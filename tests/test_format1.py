@@ -1,20 +1,29 @@
-"""Run folders of format 1 open in this release. Never write them again.
+"""What release 1 wrote works in this release. Never write these files again.
 
 `run` is a whole model, written by two ranks. `dpo-run` is an adapter on its export, with the
-reference's scores and the state of each callback.
+reference's scores and the state of each callback. `loader.json` holds a loader's state over
+`shards`, and the batches that release 1 went on to read. `plan.json` is from `meshloom plan`, and
+`plugin` from `meshloom plugins new old_model`.
 """
 
 import json
 import logging
+import os
+import re
 import shutil
+import subprocess
+import sys
+import tomllib
 from pathlib import Path
 
 import pytest
+import yaml
 from safetensors.torch import load_file, save_file
 
 import support
 from meshloom.core import api, evaluate, export, generate, load_recipe, report, verify_checkpoints
 from meshloom.core.utils.files import read_lines
+from meshloom.data import ShardReader, StreamingDataLoader, StreamingDataset, verify
 
 
 @pytest.fixture(autouse=True)
@@ -92,3 +101,52 @@ def test_newer_scores_are_refused_and_kept():
     with pytest.raises(api.UserError, match=r"format version 2.*Upgrade"):
         support.train(load_recipe(["dpo.yaml"]))
     assert file.read_bytes() == before
+
+
+def test_shards_hold_their_samples():
+    assert verify("shards").ok
+    found = [(row["id"], row["text"], row["tokens"].tolist()) for row in ShardReader("shards")]
+    assert found == [(i, "é" * (i % 3), [*range(i % 4)]) for i in range(24)]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_loader_resumes_at_the_same_samples(workers):
+    stored = json.loads(Path("loader.json").read_text())
+    dataset = StreamingDataset("shards", shuffle=True)
+    loader = StreamingDataLoader(dataset, batch_size=2, num_workers=workers, collate_fn=list)
+    loader.load_state_dict(stored["state"])
+    for epoch in ("rest_of_epoch", "next_epoch"):
+        assert [[sample["id"] for sample in batch] for batch in loader] == stored[epoch]
+
+
+@pytest.mark.distributed
+def test_a_plan_sets_the_layout_of_a_run():
+    keys = ["recipe.yaml", "model.config.num_hidden_layers=3"]
+    planned = support.train(load_recipe([*keys, "parallel.plan=plan.json", "output=planned"]), 2)
+    layout = yaml.safe_load((planned / "recipe.yaml").read_text())["parallel"]
+    assert json.loads(Path("plan.json").read_text())["parallel"].items() <= layout.items()
+    alone = support.train(load_recipe([*keys, "output=alone"]))
+    assert support.values_of(planned) == pytest.approx(support.values_of(alone), rel=1e-4)
+
+
+@pytest.mark.distributed
+def test_a_scaffolded_plugin_passes_its_own_tests():
+    source = Path("plugin/src").resolve()
+    project = tomllib.loads(Path("plugin/pyproject.toml").read_text())["project"]
+    # What an installer would write, without touching the environment.
+    (info := source / "meshloom_family_old_model-0.1.0.dist-info").mkdir()
+    (info / "METADATA").write_text(
+        f"Metadata-Version: 2.1\nName: {project['name']}\nVersion: {project['version']}\n"
+    )
+    target = project["entry-points"]["meshloom.models"]["old_model"]
+    (info / "entry_points.txt").write_text(f"[meshloom.models]\nold_model = {target}\n")
+    path = os.pathsep.join(filter(None, [str(source), os.environ.get("PYTHONPATH")]))
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "--verbose", "-rs"],
+        cwd="plugin",
+        env=os.environ | {"PYTHONPATH": path},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert re.findall(r"test_conformance\[(.+)\] PASSED", done.stdout) == []

@@ -1,0 +1,1 @@
+"""The model family `old_model` for meshloom."""
