@@ -187,7 +187,8 @@ def test_what_was_assumed_is_said(write, load):
         "£5 or €6",
         "Ã© is how é looks when it is misread",
         "\x1b[31mred\x1b[0m café",
-        "zero\0byte é",
+        "zero\0byte é in a line that is too long to pass for UTF-16 without its mark",
+        "zero\0byte " + "a" * 2**22 + "é",
         "+AGE- ~{<:Ky~}",
         '<meta charset="windows-1251">',
         '<meta charset="windows-1252"> café',
@@ -206,17 +207,16 @@ def test_the_first_accent_may_come_late(write, texts):
     assert texts(write("late.csv", content))[-3:] == CLEAN
 
 
-def test_a_stray_byte_costs_only_its_row(write, texts):
-    content = LINES.encode() + b'{"question": "caf\xe9", "answer": "b"}\n'
+@pytest.mark.parametrize("is_first", [True, False])
+@pytest.mark.parametrize("beside", ["", "é"])
+def test_a_stray_byte_costs_only_its_row(is_first, beside, write, texts):
+    row = b'{"question": "caf\xe9", "answer": "b%s"}\n' % beside.encode()
+    content = row + LINES.encode() if is_first else LINES.encode() + row
     assert texts(write("stray.jsonl", content), malformed="skip") == CLEAN
 
 
 def test_utf16_that_starts_with_another_script(write, texts):
     assert texts(write("a.txt", "😀上\n下".encode("utf-16"))) == ["⟦😀上\n下§⟧"]
-
-
-def test_a_byte_order_mark_outranks_the_option(write, texts):
-    assert texts(write("bom.csv", SAME["bom.csv"]), encoding="cp1251") == CLEAN
 
 
 def test_options_settle_what_a_file_leaves_open(write, texts, load):

@@ -2,7 +2,6 @@
 
 import gzip
 import io
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,9 +16,7 @@ from meshloom.data.text.options import TextOptions
 
 _CHUNK = 2**20
 _GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
-_SAMPLE_BYTES = 4096
-_MARKED = ("utf-8-sig", "utf-16", "utf-32")
-_READ = (*_MARKED, "utf-8", "utf-16-le", "utf-16-be", "cp1252")
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 # Offered to the detector only so that it does not take other scripts for Windows-1252.
 _REFUSED = ("cp1251", "cp1253", "cp1255", "cp1256", "cp874", "cp932", "cp949", "gb18030")
 
@@ -86,7 +83,7 @@ class FileStream:
 
     def text(self) -> TextIO:
         """Return the text from the start, with "\\n" for every kind of line end."""
-        self._encoding = self._encoding or self._detect_encoding()
+        self._encoding = self._encoding or self.options.encoding or self._detect_encoding()
         # A bad byte survives as a surrogate, so that the row which holds it can be named.
         return io.TextIOWrapper(self.binary(), self._encoding, "surrogateescape")
 
@@ -96,11 +93,18 @@ class FileStream:
             self._file.close()
 
     def _detect_encoding(self) -> str:
+        stream = self.binary()
+        blocks = iter(lambda: stream.read(4096), b"")
+        # Plain ASCII tells nothing, so the sample starts where that ends.
+        sample = next((b for b in blocks if 0 in b or not b.isascii()), b"") + stream.read(2**21)
+        # At one stray byte chardet rules out UTF-8, and a code page would garble all other rows.
+        may_be_utf8 = sample.isascii() or not sample.decode(errors="ignore").isascii()
         found = chardet.detect(
-            _sample(self.binary()), include_encodings=_READ + _REFUSED, compat_names=False
+            sample,
+            include_encodings=_UNICODE if may_be_utf8 else (*_UNICODE, "cp1252", *_REFUSED),
+            no_match_encoding="utf-8",
+            compat_names=False,
         )["encoding"]
-        if self.options.encoding and found not in _MARKED:
-            return self.options.encoding
         if found in _REFUSED:
             raise DataError(
                 f"{self.name} is not UTF-8 or UTF-16, and its encoding is in doubt. Save it as "
@@ -110,21 +114,7 @@ class FileStream:
             self.notes.append(
                 "is not UTF-8 and was read as Windows-1252; if that is wrong, set data.encoding"
             )
-        return found or "utf-8"  # chardet names no encoding for text with many control codes.
-
-
-def _sample(stream: IO[bytes]) -> bytes:
-    """Return the first line that is not ASCII, with some of the text before it.
-
-    Later lines are left out: one stray byte there must cost its row, not change the encoding.
-    """
-    block = stream.read(_SAMPLE_BYTES)
-    if {0, 0xFE, 0xFF} & set(block[:4]):  # UTF-16 and UTF-32 cannot be cut at a newline's byte.
-        return block
-    while block and block.isascii():
-        block = stream.read(_SAMPLE_BYTES)
-    block = (block + stream.read(_SAMPLE_BYTES)).replace(b"\0", b"")
-    return re.sub(rb"(?s)([\x80-\xff].*?\n).*", rb"\1", block)
+        return found or "utf-8"  # chardet names none for text with many control codes.
 
 
 def lines(stream: TextIO) -> Iterator[str | None]:
