@@ -142,11 +142,12 @@ def test_a_scaffolded_plugin_passes_its_own_tests():
     (info / "entry_points.txt").write_text(f"[meshloom.models]\nold_model = {target}\n")
     path = os.pathsep.join(filter(None, [str(source), os.environ.get("PYTHONPATH")]))
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", "--verbose", "-rs"],
+        [sys.executable, "-m", "pytest", "--verbose"],
         cwd="plugin",
         env=os.environ | {"PYTHONPATH": path},
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert re.findall(r"test_conformance\[(.+)\] PASSED", done.stdout) == []
+    passed = set(re.findall(r"old_model-(\w+)\] PASSED", done.stdout))
+    assert passed >= {"first_step", "resume", "export", "lora", "dp", "tp", "pp", "cp", "lora_tp"}
