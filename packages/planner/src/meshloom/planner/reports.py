@@ -1,5 +1,6 @@
 """Results as plain text."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 from meshloom.planner.balancing.solver import ScoredAssignment
@@ -7,10 +8,12 @@ from meshloom.planner.cost.cluster import GIB
 from meshloom.planner.cost.estimate import Estimate
 from meshloom.planner.searching.ranking import Ranking, why_slower
 
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
 
 def printable(text: str) -> str:
     """Keep control characters in a user's text from reaching the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def ranking_report(ranking: Ranking) -> str:

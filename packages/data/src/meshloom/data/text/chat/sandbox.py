@@ -27,7 +27,7 @@ _MAX_INTEGER_BITS = 4096
 
 
 class _Generation(Extension):
-    """Accepts `{% generation %}`. Labels never depend on it: twins must train alike."""
+    """Accepts `{% generation %}`. A template gives the same labels with or without the tag."""
 
     tags = {"generation"}  # noqa: RUF012 (Jinja declares it so)
 
