@@ -19,8 +19,8 @@ from meshloom.core.setup import inference
 from meshloom.core.setup.param_counts import summarise
 from meshloom.core.setup.run_setup import set_up_run
 from meshloom.core.setup.trained_model import TrainedModel
-from meshloom.lora.product import quantized_linear
-from meshloom.lora.quantized import Quantized
+from meshloom.lora.codec import Quantized
+from meshloom.lora.matmul import quantized_linear
 from meshloom.lora.update import lazy
 from support import SGD
 

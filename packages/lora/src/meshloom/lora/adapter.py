@@ -13,8 +13,8 @@ from torch.nn.functional import pad
 
 from meshloom.core import api
 from meshloom.lora import experts, tokens
-from meshloom.lora.quantized import Quantized
-from meshloom.lora.quantizing import Record
+from meshloom.lora.codec import Quantized
+from meshloom.lora.quantization import Record
 from meshloom.lora.section import Lora
 from meshloom.lora.update import Update
 

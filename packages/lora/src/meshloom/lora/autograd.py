@@ -23,12 +23,12 @@ class QuantizedProduct(api.AutogradFunction):
     }
 
     def build(self) -> type[torch.autograd.Function]:
-        from meshloom.lora import product
+        from meshloom.lora import matmul
 
-        return product.QuantizedProduct
+        return matmul.QuantizedProduct
 
     def samples(self, draw: api.Draw) -> Iterator[tuple[Any, ...]]:
-        from meshloom.lora.quantized import Quantized
+        from meshloom.lora.codec import Quantized
         from meshloom.lora.update import lazy
 
         for kind, transposed in zip(get_args(Quantization), (False, True), strict=True):
@@ -38,7 +38,7 @@ class QuantizedProduct(api.AutogradFunction):
             yield draw.floats(draw.rows, _INPUTS), data.to(draw.device), codec
 
     def call(self, *arguments: Any) -> Any:
-        from meshloom.lora.product import quantized_linear
+        from meshloom.lora.matmul import quantized_linear
 
         return quantized_linear(*arguments)
 

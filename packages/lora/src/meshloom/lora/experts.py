@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from meshloom.lora.product import compute_dtype
-from meshloom.lora.quantized import Quantized
+from meshloom.lora.codec import Quantized
+from meshloom.lora.matmul import compute_dtype
 
 FUSED = ("gate_up_proj", "down_proj")
 """transformers' fused parameters, in their order."""

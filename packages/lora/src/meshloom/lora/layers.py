@@ -6,8 +6,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from meshloom.core import api
-from meshloom.lora.product import quantized_linear
-from meshloom.lora.quantized import Quantized
+from meshloom.lora.codec import Quantized
+from meshloom.lora.matmul import quantized_linear
 
 SMALLEST_NORM = 1e-12
 """A pruned row of a weight is all zero, and DoRA divides by its length."""

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from meshloom.core import api
 from meshloom.lora.adapter import LoraAdapter, Target
-from meshloom.lora.starts import Factors, as_parameters, balanced
+from meshloom.lora.initializers import Factors, as_parameters, balanced
 
 _TINY = 1e-30
 

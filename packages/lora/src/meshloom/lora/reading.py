@@ -17,7 +17,7 @@ from torch import Tensor
 from meshloom.core import api
 from meshloom.lora import experts
 from meshloom.lora.adapter import CONFIG_FILE, PEFT_PREFIX, PEFT_ROWS, WEIGHTS_FILE
-from meshloom.lora.quantizing import RECORD_FILE, Record, read_record
+from meshloom.lora.quantization import RECORD_FILE, Record, read_record
 from meshloom.lora.update import Update
 
 _OLD_WEIGHTS_FILE = "adapter_model.bin"

@@ -7,11 +7,19 @@ from functools import partial
 from torch import nn
 
 from meshloom.core import api
-from meshloom.lora import calibrated, experts, loftq, pretrained, quantizing, starts, tokens
+from meshloom.lora import (
+    calibration,
+    experts,
+    initializers,
+    loftq,
+    pretrained,
+    quantization,
+    tokens,
+)
 from meshloom.lora.adapter import LoraAdapter, Target
+from meshloom.lora.disable import switched_off
 from meshloom.lora.layers import ExtendedLinear, LoraEmbedding, LoraLinear, is_transposed
 from meshloom.lora.section import Lora
-from meshloom.lora.switch import switched_off
 from meshloom.lora.targets import by_pattern, find_experts, find_saved, find_targets
 
 
@@ -27,13 +35,13 @@ def add_adapters(settings: Lora, spec: api.ModelSpec) -> None:
         find_experts(settings, spec, saved),
     )
     targets = _describe(settings, model, layers, fused, ties)
-    codecs = quantizing.choose_codecs(settings, spec, layers, saved)
+    codecs = quantization.choose_codecs(settings, spec, layers, saved)
     model.requires_grad_(False)
     for name in saved:
         model.get_parameter(name).requires_grad_()
     for target in targets:
         (_adapt_experts if target.is_fused else _adapt)(settings, spec, target)
-    quantizing.hold_as_bytes(spec, codecs)
+    quantization.hold_as_bytes(spec, codecs)
     ends = {}
     if ids := settings.trainable_token_indices:
         ends = tokens.add_rows(ids, spec, [*saved, *(t.weight for t in targets)], ties)
@@ -52,14 +60,14 @@ def _starters(
 ) -> list[Callable[[LoraAdapter, api.InitContext], api.Weights]]:
     if location := settings.pretrained_lora_path:
         return [partial(pretrained.start_from, location, source)]
-    lengths = [starts.magnitudes] if settings.use_dora else []
+    lengths = [initializers.magnitudes] if settings.use_dora else []
     if settings.method == "loftq":
         return [loftq.loftq, *lengths]
     if not settings.method:
         return [*lengths]
     # No other method changes a length, and calibration runs the model, which needs them.
-    from_inputs = {"eva": calibrated.eva, "corda": calibrated.corda}
-    return [*lengths, from_inputs.get(settings.method, starts.from_weights)]
+    from_inputs = {"eva": calibration.eva, "corda": calibration.corda}
+    return [*lengths, from_inputs.get(settings.method, initializers.from_weights)]
 
 
 def _ties(model: nn.Module) -> dict[str, str]:
@@ -89,7 +97,7 @@ def _describe(
         transposed = is_embedding or is_transposed(layer)
         if settings.method == "eva" and not is_embedding:
             inputs = model.get_parameter(key).shape[0 if transposed else 1]
-            rank = calibrated.room(settings, asked, inputs)
+            rank = calibration.room(settings, asked, inputs)
         stored = ties.get(key, key)
         targets.append(Target(name, rank, asked, scale, transposed, is_embedding, stored))
     return targets
@@ -103,8 +111,8 @@ def _layer(settings: Lora, base: nn.Module, target: Target, cut_by_input: bool) 
                 "Move it from target_modules to modules_to_save."
             )
         return LoraEmbedding(base, target.rank, target.scale)
-    starts.check_rank(settings, target, base.get_parameter("weight").shape)
-    offset, dora = settings.method in starts.WITH_OFFSET, bool(settings.use_dora)
+    initializers.check_rank(settings, target, base.get_parameter("weight").shape)
+    offset, dora = settings.method in initializers.WITH_OFFSET, bool(settings.use_dora)
     if not (offset or dora):
         return LoraLinear(base, target.rank, target.scale, settings.dropout)
     layer = ExtendedLinear(base, target.rank, target.scale, settings.dropout)
@@ -119,7 +127,7 @@ def _adapt(settings: Lora, spec: api.ModelSpec, target: Target) -> None:
     spec.module.set_submodule(target.name, layer)
     if settings.dropout:
         spec.with_dropout.add(target.name)
-    a, b = starts.drawn(settings, target, inputs=layer.get_parameter("lora_A").shape[1])
+    a, b = initializers.drawn(settings, target, inputs=layer.get_parameter("lora_A").shape[1])
     for own, _ in layer.named_parameters():
         if not own.startswith("lora_"):
             continue
@@ -137,7 +145,7 @@ def _adapt_experts(settings: Lora, spec: api.ModelSpec, target: Target) -> None:
     experts.adapt(module, parameter, target.rank, target.scale)
     a, b = f"{target.prefix}A", f"{target.prefix}B"
     inputs = module.get_parameter(parameter).shape[2]
-    spec.added |= zip((a, b), starts.drawn(settings, target, inputs), strict=True)
+    spec.added |= zip((a, b), initializers.drawn(settings, target, inputs), strict=True)
     if split := spec.splits.get(target.name):
         spec.splits[a if split.dim == 2 else b] = split
     if settings.loraplus_lr_ratio:

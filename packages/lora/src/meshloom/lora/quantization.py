@@ -10,8 +10,8 @@ from pydantic import BaseModel, Field, StrictBool, ValidationError
 
 from meshloom.core import api
 from meshloom.lora import experts
+from meshloom.lora.codec import Quantized, kernels
 from meshloom.lora.layers import FrozenLinear, is_linear, is_transposed
-from meshloom.lora.quantized import Quantized, kernels
 from meshloom.lora.section import Lora, Quantization
 
 RECORD_FILE = "quantization.json"

@@ -6,7 +6,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from meshloom.lora.quantized import Quantized
+from meshloom.lora.codec import Quantized
 from meshloom.lora.section import Quantization
 
 

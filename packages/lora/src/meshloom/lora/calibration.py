@@ -9,8 +9,8 @@ from torch import Tensor
 
 from meshloom.core import api
 from meshloom.lora.adapter import LoraAdapter, Target
+from meshloom.lora.initializers import Factors, as_parameters, balanced, signs
 from meshloom.lora.section import Lora
-from meshloom.lora.starts import Factors, as_parameters, balanced, signs
 from meshloom.lora.update import lazy
 
 _TOKENS = 16_384
