@@ -21,7 +21,7 @@ from meshloom.core.recipe.changes import check_changes
 from meshloom.core.setup import inference
 from meshloom.core.setup.run_setup import set_up_run
 from meshloom.core.setup.trained_model import TrainedModel
-from meshloom.lora.section import Lora
+from meshloom.lora.section import LoraSettings
 from support import SGD
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -372,7 +372,7 @@ def test_what_is_frozen_already_gets_no_adapter(tmp_path, sources):
     def adapted(**lora):
         spec = set_up_run(oracles.from_source(tmp_path, sources["llama"]), 1).spec
         spec.module.model.layers[0].requires_grad_(False)
-        Lora(**lora).build(spec)
+        LoraSettings(**lora).build(spec)
         return spec
 
     spec = adapted(target_modules="all-linear", modules_to_save="input_layernorm")

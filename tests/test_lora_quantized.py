@@ -19,7 +19,7 @@ from meshloom.core.setup import inference
 from meshloom.core.setup.param_counts import summarise
 from meshloom.core.setup.run_setup import set_up_run
 from meshloom.core.setup.trained_model import TrainedModel
-from meshloom.lora.codec import Quantized
+from meshloom.lora.codec import BlockCodec
 from meshloom.lora.matmul import quantized_linear
 from meshloom.lora.update import lazy
 from support import SGD
@@ -100,7 +100,7 @@ def test_any_part_of_a_weight_has_the_values_of_the_whole(kind, shape):
     expected = torch.stack([_rounded(m, kind) for m in weight.view(-1, *shape[-2:])]).view(shape)
     cases = [(weight, expected, False), *[(weight.mT, expected.mT, True)] * (len(shape) == 2)]
     for stored, values, transposed in cases:
-        rounded = Quantized(kind, tuple(stored.shape), transposed).rounded(lazy(stored))
+        rounded = BlockCodec(kind, tuple(stored.shape), transposed).rounded(lazy(stored))
         box = tuple(slice(size // 3, size - 1) for size in stored.shape)
         assert support.relative_error(rounded.whole(), values) < 1e-6
         assert rounded.read(box).equal(rounded.whole()[box])
@@ -113,13 +113,13 @@ def test_a_weight_is_read_in_parts_while_it_is_quantised():
         sizes.append(math.prod(side.stop - side.start for side in box))
         return torch.ones(()).expand([side.stop - side.start for side in box])
 
-    Quantized("int8", (5000, 1024)).encoded(api.Computed((5000, 1024), read)).whole()
+    BlockCodec("int8", (5000, 1024)).encoded(api.Computed((5000, 1024), read)).whole()
     assert sum(sizes) == 5000 * 1024 > max(sizes)
 
 
 @pytest.mark.parametrize("backend", [None, "aot_eager", slow("inductor")])
 def test_the_backward_pass_keeps_only_the_bytes(backend):
-    codec, kept = Quantized("nf4", (48, 64)), []
+    codec, kept = BlockCodec("nf4", (48, 64)), []
     data = codec.encoded(lazy(torch.randn(48, 64))).whole()
     rows = torch.randn(3, 64, requires_grad=True)
     layer = quantized_linear

@@ -13,10 +13,10 @@ from torch.nn.functional import pad
 
 from meshloom.core import api
 from meshloom.lora import experts, tokens
-from meshloom.lora.codec import Quantized
-from meshloom.lora.quantization import Record
-from meshloom.lora.section import Lora
-from meshloom.lora.update import Update
+from meshloom.lora.codec import BlockCodec
+from meshloom.lora.quantization import QuantizationInfo
+from meshloom.lora.section import LoraSettings
+from meshloom.lora.update import LoraUpdate
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 PEFT_PREFIX = "base_model.model."
@@ -25,13 +25,13 @@ UNTIED = {"tie_word_embeddings": False}
 
 
 @dataclass(frozen=True)
-class Target:
+class LoraTarget:
     """An adapted layer, or an adapted parameter of fused experts."""
 
     name: str
     rank: int
-    asked_rank: int
-    """The recipe's. EVA gives the factors room for more."""
+    recipe_rank: int
+    """The rank that the recipe asks for. With EVA, `rank` is larger."""
     scale: float
     transposed: bool
     """Whether its weight is [inputs, outputs], as an embedding's is."""
@@ -45,16 +45,16 @@ class Target:
 
     @property
     def prefix(self) -> str:
-        """What the names of its added parameters start with."""
+        """The start of the names of the parameters that LoRA adds to this target."""
         return f"{self.name}_lora_" if self.is_fused else f"{self.name}.lora_"
 
     def matrix(self, weights: api.Weights) -> Tensor:
-        """Its frozen weight, as [outputs, inputs] in fp32."""
+        """Return the frozen weight, as [outputs, inputs] in fp32."""
         weight = weights[self.weight].whole().float()
         return weight.T if self.transposed else weight
 
-    def update(self, weights: api.Weights) -> Update:
-        """What it adds to the original weight. With an offset, that has twice the rank."""
+    def update(self, weights: api.Weights) -> LoraUpdate:
+        """Return what is added to the stored weight. With an offset, its rank is doubled."""
 
         def part(ending: str) -> Tensor | None:
             found = weights.get(self.prefix + ending)
@@ -63,20 +63,26 @@ class Target:
         a, b = (weights[self.prefix + factor].whole() for factor in "AB")
         if (a0 := part("A0")) is not None and (b0 := part("B0")) is not None:
             a, b = torch.cat([a, a0]), torch.cat([b, -b0], dim=1)
-        return Update(a, b, self.scale, part("magnitude"))
+        return LoraUpdate(a, b, self.scale, part("magnitude"))
 
 
 @dataclass(frozen=True)
 class LoraAdapter:
-    settings: Lora
-    targets: Sequence[Target]
+    """The description of a model's LoRA adapter, which saves or merges it.
+
+    It holds no tensors: `save` and `merge` are given the model's trained weights.
+    """
+
+    settings: LoraSettings
+    targets: Sequence[LoraTarget]
     saved: Sequence[str]
     """The parameters that are trained whole, under all of their names."""
     ties: Mapping[str, str]
     """From each further name of a tied parameter to the one under which it is stored."""
-    codecs: Mapping[str, Quantized]
-    ends: Mapping[str, str]
-    """With trainable tokens: from the embedding and the head to the stored name of their weight."""
+    codecs: Mapping[str, BlockCodec]
+    """The codec of each quantised weight, by parameter name."""
+    token_layers: Mapping[str, str]
+    """With trainable tokens: from the embedding and the head to their weight's stored name."""
 
     @property
     def merged_config(self) -> api.Config:
@@ -84,15 +90,18 @@ class LoraAdapter:
         return UNTIED if is_tied else {}
 
     def save(self, weights: api.Weights, folder: Path, base: str) -> None:
-        """Write one rank and one scale for all layers: not every reader knows PEFT's others."""
+        """Write a PEFT folder for the model `base`.
+
+        All layers get one rank and one scale, since not every reader knows PEFT's patterns.
+        """
         updates = [target.update(weights) for target in self.targets]
         rank, alpha = max(update.rank for update in updates), self.settings.alpha
         tensors = {name: weights[self.ties.get(name, name)].whole() for name in self.saved}
         for target, update in zip(self.targets, updates, strict=True):
             tensors |= _peft_tensors(self._peft_name(target), target, update, rank, alpha / rank)
         # PEFT ties the rows where the model ties the weights, and stores them once.
-        ends = [name for name, weight in self.ends.items() if weight == f"{name}.weight"]
-        tensors |= {f"{end}.{PEFT_ROWS}": weights[f"{end}.{tokens.ROWS}"].whole() for end in ends}
+        own_rows = [name for name, key in self.token_layers.items() if key == f"{name}.weight"]
+        tensors |= {f"{n}.{PEFT_ROWS}": weights[f"{n}.{tokens.ROWS}"].whole() for n in own_rows}
         prefixed = {PEFT_PREFIX + key: tensor.contiguous() for key, tensor in tensors.items()}
         (folder / WEIGHTS_FILE).write_bytes(save(prefixed, metadata={"format": "pt"}))
         config = {
@@ -111,30 +120,30 @@ class LoraAdapter:
         }
         if fused := [target.name for target in self.targets if target.is_fused]:
             config["target_parameters"] = fused  # older releases of PEFT do not know the key
-        if ends:
+        if own_rows:
             ids = self.settings.trainable_token_indices
-            config["trainable_token_indices"] = dict.fromkeys(ends, ids)
+            config["trainable_token_indices"] = dict.fromkeys(own_rows, ids)
         (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n", "utf-8")
-        self._record_quantization(folder, base)
+        self._write_quantization(folder, base)
 
-    def _record_quantization(self, folder: Path, base: str) -> None:
+    def _write_quantization(self, folder: Path, base: str) -> None:
         if not (kind := self.settings.quantization) or (folder / "base").is_dir():
             return  # a shipped base is rounded already
         weights = {name: codec.transposed for name, codec in self.codecs.items()}
-        Record(quantize=kind, weights=weights).write(folder)
+        QuantizationInfo(quantize=kind, weights=weights).write(folder)
         logging.getLogger("meshloom").info(
             "The adapter was trained on %s in %s, and gives other logits on the unquantised "
             "model. `meshloom export --merge` writes the model as it was trained.",
             *(base, kind),
         )
 
-    def _peft_name(self, target: Target) -> str:
+    def _peft_name(self, target: LoraTarget) -> str:
         """PEFT wraps a module once for each adapted parameter, the first innermost."""
         if not target.is_fused:
             return target.name
         module = target.name.rpartition(".")[0]
-        fellows = [other for other in self.targets if other.name.startswith(f"{module}.")]
-        return module + ".base_layer" * fellows[::-1].index(target)
+        siblings = [other for other in self.targets if other.name.startswith(f"{module}.")]
+        return module + ".base_layer" * siblings[::-1].index(target)
 
     def _target_names(self, weights: api.Weights) -> list[str]:
         """Last names such as `q_proj`, as servers expect, where they mean exactly the targets."""
@@ -147,7 +156,8 @@ class LoraAdapter:
         return endings if {key.removesuffix(".weight") for key in keys} == set(names) else names
 
     def merge(self, weights: api.Weights) -> api.Weights:
-        rows = {weight: tokens.stored_name(weight) for weight in self.ends.values()}
+        """Return the weights of a plain model that computes the same as the adapted one."""
+        rows = {weight: tokens.stored_name(weight) for weight in self.token_layers.values()}
         added = (*(target.prefix for target in self.targets), *rows.values())
         plain = {name: tensor for name, tensor in weights.items() if not name.startswith(added)}
         for weight, name in rows.items():
@@ -162,9 +172,9 @@ class LoraAdapter:
 
 
 def _peft_tensors(
-    name: str, target: Target, update: Update, rank: int, scale: float
+    name: str, target: LoraTarget, update: LoraUpdate, rank: int, scale: float
 ) -> dict[str, Tensor]:
-    """The same update, at another rank and scale."""
+    """Return an update's tensors under PEFT's names, padded to `rank` and rescaled to `scale`."""
     spare = rank - update.rank
     a, b = pad(update.a, (0, 0, 0, spare)), pad(update.b * (update.scale / scale), (0, spare))
     if target.is_fused:

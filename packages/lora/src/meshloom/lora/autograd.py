@@ -25,15 +25,15 @@ class QuantizedProduct(api.AutogradFunction):
     def build(self) -> type[torch.autograd.Function]:
         from meshloom.lora import matmul
 
-        return matmul.QuantizedProduct
+        return matmul.QuantizedMatmul
 
     def samples(self, draw: api.Draw) -> Iterator[tuple[Any, ...]]:
-        from meshloom.lora.codec import Quantized
+        from meshloom.lora.codec import BlockCodec
         from meshloom.lora.update import lazy
 
         for kind, transposed in zip(get_args(Quantization), (False, True), strict=True):
             shape = (_INPUTS, _OUTPUTS) if transposed else (_OUTPUTS, _INPUTS)
-            codec = Quantized(kind, shape, transposed)
+            codec = BlockCodec(kind, shape, transposed)
             data = codec.encoded(lazy(draw.floats(*shape, grad=False).cpu())).whole()
             yield draw.floats(draw.rows, _INPUTS), data.to(draw.device), codec
 

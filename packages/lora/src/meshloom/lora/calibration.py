@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from meshloom.core import api
-from meshloom.lora.adapter import LoraAdapter, Target
-from meshloom.lora.initializers import Factors, as_parameters, balanced, signs
-from meshloom.lora.section import Lora
+from meshloom.lora.adapter import LoraAdapter, LoraTarget
+from meshloom.lora.initializers import FactorPair, as_parameters, balanced_factors, signs
+from meshloom.lora.section import LoraSettings
 from meshloom.lora.update import lazy
 
 _TOKENS = 16_384
@@ -19,33 +19,34 @@ _DAMPING = 0.01
 _TINY = 1e-20
 
 
-def room(settings: Lora, rank: int, inputs: int) -> int:
-    """The rank that a layer's factors are given: the most that EVA may hand to it."""
+def max_eva_rank(settings: LoraSettings, rank: int, inputs: int) -> int:
+    """Return the most components that EVA may give a layer. Its factors are made that large."""
     return min(round(rank * (settings.eva_rho or _RHO)), inputs)
 
 
 def eva(adapter: LoraAdapter, context: api.InitContext) -> api.Weights:
-    """A holds principal components of the inputs: over all layers, those that explain most.
+    """Set each A to principal components of its layer's inputs. Collective.
 
-    A layer's other rows are zero. So is B, and neither ever gets a gradient from the other.
+    The components that explain most, over all layers, are chosen. A layer's other rows of A are
+    zero. So is B, and those rows never get a gradient.
     """
     targets = [target for target in adapter.targets if not target.is_embedding]
     functions = {target.name: partial(_components, target) for target in targets}
     found = context.observe(functions, adapter.settings.calibration_tokens or _TOKENS)
-    offers = [(share, t.name) for t in targets for share in found[t.name][1].tolist()]
-    offers.sort(key=lambda offer: -offer[0])  # stable, so a tie goes to the earlier layer
-    budget = sum(target.asked_rank for target in targets)
-    ranks = collections.Counter(name for _, name in offers[:budget])
+    candidates = [(share, t.name) for t in targets for share in found[t.name][1].tolist()]
+    candidates.sort(key=lambda pair: -pair[0])  # stable, so a tie goes to the earlier layer
+    budget = sum(target.recipe_rank for target in targets)
+    ranks = collections.Counter(name for _, name in candidates[:budget])
     for name, (components, _) in found.items():
         components[ranks[name] :] = 0
     return {f"{name}.lora_A": lazy(components) for name, (components, _) in found.items()}
 
 
 def corda(adapter: LoraAdapter, context: api.InitContext) -> api.Weights:
-    """PiSSA, on the weight times the covariance of its inputs."""
+    """Return PiSSA's factors of each weight times the covariance of its inputs. Collective."""
     settings = adapter.settings
     targets = [target for target in adapter.targets if not target.is_embedding]
-    functions = {t.name: partial(_oriented, settings, t, context.weights) for t in targets}
+    functions = {t.name: partial(_corda_factors, settings, t, context.weights) for t in targets}
     found = context.observe(functions, settings.calibration_tokens or _TOKENS)
     values: dict[str, api.LazyTensor] = {}
     for target in targets:
@@ -53,7 +54,7 @@ def corda(adapter: LoraAdapter, context: api.InitContext) -> api.Weights:
     return values
 
 
-def _covariance(target: Target, rows: Tensor) -> Tensor:
+def _covariance(target: LoraTarget, rows: Tensor) -> Tensor:
     covariance = rows.T @ rows
     if not covariance.isfinite().all():
         raise api.UserError(
@@ -63,7 +64,7 @@ def _covariance(target: Target, rows: Tensor) -> Tensor:
     return covariance
 
 
-def _components(target: Target, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+def _components(target: LoraTarget, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """The first principal components, and the share of the variance that each explains."""
     rows = torch.cat(list(inputs))
     variances, vectors = torch.linalg.eigh(_covariance(target, rows - rows.mean(0)))
@@ -72,9 +73,9 @@ def _components(target: Target, inputs: Sequence[Tensor]) -> tuple[Tensor, Tenso
     return (components * signs(components)).cpu(), shares.cpu()
 
 
-def _oriented(
-    settings: Lora, target: Target, weights: api.Weights, inputs: Sequence[Tensor]
-) -> Factors:
+def _corda_factors(
+    settings: LoraSettings, target: LoraTarget, weights: api.Weights, inputs: Sequence[Tensor]
+) -> FactorPair:
     rows = torch.cat([each / each.max().abs().clamp_min(_TINY) for each in inputs])
     covariance = _covariance(target, rows) / len(inputs)
     covariance.diagonal().add_(_DAMPING * covariance.diagonal().mean())
@@ -83,5 +84,5 @@ def _oriented(
     kept = slice(-target.rank, None) if settings.corda_method == "kpm" else slice(target.rank)
     u, s = u[:, kept], s[kept].clamp_min(_TINY)
     # From W C = U S Vh follows Vh / C = U' W / S, which needs no inverse.
-    a, b = balanced(u, s, u.T @ weight / s.unsqueeze(1), target.scale)
+    a, b = balanced_factors(u, s, u.T @ weight / s.unsqueeze(1), target.scale)
     return a.cpu(), b.cpu()

@@ -18,6 +18,7 @@ _SCALE_BYTES = 4
 
 
 def kernels() -> ModuleType:
+    """Import and return bitsandbytes' functions."""
     try:
         from bitsandbytes import functional
     except ImportError as error:
@@ -28,12 +29,15 @@ def kernels() -> ModuleType:
 
 
 @dataclass(frozen=True)
-class Quantized(api.Codec):
-    """Each block's codes are followed by its scale, so no cut can part them."""
+class BlockCodec(api.Codec):
+    """The codec of one nf4 or int8 weight, in blocks of `BLOCK` values.
+
+    Each block's codes are followed by its scale, so sharding cannot part them.
+    """
 
     kind: Quantization
     shape: tuple[int, ...]
-    """Of a matrix, or of one for each expert."""
+    """The weight's shape: [outputs, inputs], or [experts, outputs, inputs]."""
     transposed: bool = False
     """Whether the matrix is stored as [inputs, outputs]."""
 
@@ -62,7 +66,7 @@ class Quantized(api.Codec):
         return torch.cat(parts, dim=1).view(*tiles, -1)
 
     def decode(self, data: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-        """The same on any device. It leaves out what lies past the end of the weight."""
+        """Return the weight in `data`, without its padding. Every device gives the same values."""
         sizes = [count * side for count, side in zip(data.shape, self.tile, strict=False)]
         if self.transposed:
             values = self._blocks(data.transpose(0, 1), dtype).view(sizes[::-1]).T

@@ -10,8 +10,8 @@ from meshloom.lora.layers import LoraEmbedding, LoraLinear
 
 
 @contextmanager
-def switched_off(model: nn.Module) -> Iterator[None]:
-    """Set every scale to zero. That also drops the offset of PiSSA and its kin."""
+def adapter_disabled(model: nn.Module) -> Iterator[None]:
+    """Set every scale to zero within the block. That also drops an offset, such as PiSSA's."""
     scales: list[tuple[dict[str, Any], str]] = []
     for module in model.modules():
         if isinstance(module, LoraLinear | LoraEmbedding):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from meshloom.lora.codec import Quantized
+from meshloom.lora.codec import BlockCodec
 from meshloom.lora.matmul import compute_dtype
 
 FUSED = ("gate_up_proj", "down_proj")
@@ -15,27 +15,28 @@ FUSED = ("gate_up_proj", "down_proj")
 
 
 def adapt(experts: nn.Module, parameter: str, rank: int, scale: float) -> None:
-    """Give each expert a pair of factors of its own."""
+    """Add A [experts, rank, inputs] and B [experts, outputs, rank] to a fused parameter."""
     count, outputs, inputs = experts.get_parameter(parameter).shape
     for factor, shape in {"A": (count, rank, inputs), "B": (count, outputs, rank)}.items():
         experts.register_parameter(f"{parameter}_lora_{factor}", nn.Parameter(torch.empty(shape)))
-    _take_over(experts)
+    _swap_class(experts)
     vars(experts)["lora_scales"][parameter] = scale
 
 
-def quantize(experts: nn.Module, parameter: str, codec: Quantized) -> None:
-    _take_over(experts)
+def quantize(experts: nn.Module, parameter: str, codec: BlockCodec) -> None:
+    """Make the experts decode `parameter` with `codec` in each pass."""
+    _swap_class(experts)
     vars(experts)["codecs"][parameter] = codec
 
 
 def with_attributes(module: nn.Module, base: Any, **others: Any) -> Any:
-    """A stand-in for `module`, of the class `base`, that has other values for some attributes."""
+    """Return a shallow copy of `module`, of the class `base`, with some attributes replaced."""
     view = object.__new__(base)
     vars(view).update(vars(module), **others)
     return view
 
 
-def _take_over(experts: nn.Module) -> None:
+def _swap_class(experts: nn.Module) -> None:
     if "lora_scales" not in vars(experts):
         base: Any = type(experts)
         experts.__class__ = _adapted(base)

@@ -9,10 +9,10 @@ import xxhash
 from torch import Tensor
 
 from meshloom.core import api
-from meshloom.lora.adapter import LoraAdapter, Target
-from meshloom.lora.section import Lora
+from meshloom.lora.adapter import LoraAdapter, LoraTarget
+from meshloom.lora.section import LoraSettings
 
-Factors = tuple[Tensor, Tensor]
+FactorPair = tuple[Tensor, Tensor]
 
 WITH_OFFSET = ("olora", "pissa", "corda")
 """The methods whose first update is not zero, and is subtracted."""
@@ -20,8 +20,10 @@ WITH_OFFSET = ("olora", "pissa", "corda")
 _OVERSAMPLING = 8
 
 
-def drawn(settings: Lora, target: Target, inputs: int) -> tuple[api.Init, api.Init]:
-    """A and B, unless they are computed. Within 1 / sqrt(inputs) is torch's default."""
+def random_inits(
+    settings: LoraSettings, target: LoraTarget, inputs: int
+) -> tuple[api.Init, api.Init]:
+    """Return the distributions of A and B. Uniform within 1 / sqrt(inputs) is torch's default."""
     zero, init = api.Init("constant", 0.0), settings.init_lora_weights
     if target.is_embedding:
         normal = api.Init("normal", 1.0)
@@ -31,7 +33,7 @@ def drawn(settings: Lora, target: Target, inputs: int) -> tuple[api.Init, api.In
     return a, api.Init("uniform", 1 / math.sqrt(target.rank)) if init is False else zero
 
 
-def check_rank(settings: Lora, target: Target, shape: tuple[int, ...]) -> None:
+def check_rank(settings: LoraSettings, target: LoraTarget, shape: tuple[int, ...]) -> None:
     method, rank = settings.method, target.rank
     if method == "orthogonal" and rank % 2:
         raise api.UserError(
@@ -45,7 +47,7 @@ def check_rank(settings: Lora, target: Target, shape: tuple[int, ...]) -> None:
 
 
 def from_weights(adapter: LoraAdapter, context: api.InitContext) -> api.Weights:
-    """Lazily, so that a rank decomposes only the layers of its stages."""
+    """Return PiSSA's, OLoRA's or orthogonal factors, lazily: a rank computes only its layers."""
     values: dict[str, api.LazyTensor] = {}
     for target in adapter.targets:
         if not target.is_embedding:
@@ -55,9 +57,9 @@ def from_weights(adapter: LoraAdapter, context: api.InitContext) -> api.Weights:
 
 
 def as_parameters(
-    target: Target, factors: Callable[[], Factors], weights: api.Weights
+    target: LoraTarget, factors: Callable[[], FactorPair], weights: api.Weights
 ) -> dict[str, api.LazyTensor]:
-    """A and B, and their frozen copies if the layer has any."""
+    """Return A and B by parameter name, with their frozen copies if the layer has an offset."""
 
     def read(index: int, box: api.Box) -> Tensor:
         return factors()[index][box]
@@ -70,11 +72,11 @@ def as_parameters(
 
 
 def magnitudes(adapter: LoraAdapter, context: api.InitContext) -> api.Weights:
-    """DoRA starts from the lengths that the rows have, so that it changes nothing."""
+    """Return DoRA's initial magnitudes: the rows' own lengths, so that nothing changes."""
     rounded = {name: codec.rounded(context.weights[name]) for name, codec in adapter.codecs.items()}
     weights = {**context.weights, **rounded}
 
-    def read(target: Target, box: api.Box) -> Tensor:
+    def read(target: LoraTarget, box: api.Box) -> Tensor:
         update = target.update(weights)
         rows = target.matrix(weights)[box].addmm(update.b[box], update.a, alpha=update.scale)
         return rows.square_().sum(1).sqrt()
@@ -83,7 +85,7 @@ def magnitudes(adapter: LoraAdapter, context: api.InitContext) -> api.Weights:
     return {n: api.Computed(weights[n].shape, functools.partial(read, t)) for n, t in names.items()}
 
 
-def _factors(settings: Lora, target: Target, context: api.InitContext) -> Factors:
+def _factors(settings: LoraSettings, target: LoraTarget, context: api.InitContext) -> FactorPair:
     seed = xxhash.xxh3_64_intdigest(f"{context.seed}/{target.name}".encode()) >> 1
     generator, rank = torch.Generator().manual_seed(seed), target.rank
     if settings.method == "orthogonal":
@@ -97,7 +99,7 @@ def _factors(settings: Lora, target: Target, context: api.InitContext) -> Factor
         u, s, vh = _randomised_svd(weight, rank, int(iterations), generator)
     else:
         u, s, vh = torch.linalg.svd(weight, full_matrices=False)
-    return balanced(u[:, :rank], s[:rank], vh[:rank], target.scale)
+    return balanced_factors(u[:, :rank], s[:rank], vh[:rank], target.scale)
 
 
 def signs(vectors: Tensor) -> Tensor:
@@ -105,13 +107,13 @@ def signs(vectors: Tensor) -> Tensor:
     return vectors.gather(1, vectors.abs().argmax(1, keepdim=True)).sign()
 
 
-def balanced(u: Tensor, s: Tensor, vh: Tensor, scale: float) -> Factors:
-    """A and B with `scale * B A = U S Vh`."""
+def balanced_factors(u: Tensor, s: Tensor, vh: Tensor, scale: float) -> FactorPair:
+    """Return A [rank, inputs] and B [outputs, rank] with `scale * B A = U S Vh`."""
     root = (s / scale).sqrt().unsqueeze(1) * signs(vh)
     return root * vh, u * root.T
 
 
-def _orthogonal(shape: tuple[int, ...], rank: int, generator: torch.Generator) -> Factors:
+def _orthogonal(shape: tuple[int, ...], rank: int, generator: torch.Generator) -> FactorPair:
     """A and B use two halves of a random basis, so their product is zero."""
     basis = torch.linalg.qr(torch.randn(rank, rank, generator=generator)).Q
     b, a = (

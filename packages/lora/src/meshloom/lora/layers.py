@@ -1,12 +1,14 @@
 """The adapted layers."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional
 
 from meshloom.core import api
-from meshloom.lora.codec import Quantized
+from meshloom.lora.codec import BlockCodec
 from meshloom.lora.matmul import quantized_linear
 
 SMALLEST_NORM = 1e-12
@@ -27,11 +29,15 @@ def is_transposed(module: nn.Module) -> bool:
 
 
 class FrozenLinear(nn.Module):
-    """A linear layer whose weight may be held as bytes. Its parameters keep their names."""
+    """A frozen linear layer, whose weight is quantised once `codec` is set.
+
+    Args:
+        base: The `nn.Linear` or Conv1D to replace. Its parameters are kept, under the same names.
+    """
 
     weight: nn.Parameter
     bias: nn.Parameter | None
-    codec: Quantized | None = None
+    codec: BlockCodec | None = None
 
     def __init__(self, base: nn.Module) -> None:
         super().__init__()
@@ -61,7 +67,16 @@ class FrozenLinear(nn.Module):
 
 
 class LoraLinear(FrozenLinear):
-    """`base(x) + scale * B A x`."""
+    """A linear layer with a trained low-rank update: `base(x) + scale * B A x`.
+
+    It maps [..., inputs] to [..., outputs]. A is [rank, inputs], and B is [outputs, rank].
+
+    Args:
+        base: The layer to replace.
+        rank: The inner size of the update.
+        scale: The update's multiplier, usually alpha / rank.
+        dropout: The probability of dropping an input of the update, in training.
+    """
 
     def __init__(self, base: nn.Module, rank: int, scale: float, dropout: float) -> None:
         super().__init__(base)
@@ -89,28 +104,34 @@ class LoraLinear(FrozenLinear):
         return result
 
 
-class ExtendedLinear(LoraLinear):
-    """LoRA with an offset, with DoRA's magnitudes, or with both.
+class ExtendedLoraLinear(LoraLinear):
+    """A `LoraLinear` with an offset, with DoRA's magnitudes, or with both.
 
-    PiSSA and its kin take the first update `B0 A0` out of the weight. Subtracting it from the
-    output computes the same, and the weight stays as its source stores it, unrounded.
+    Args:
+        args: Those of `LoraLinear`.
+        offset: Subtract the initial update `B0 A0`, which PiSSA, OLoRA and CorDA take out of the
+            weight. That computes the same, and the weight stays as its source stores it.
+        dora: Train the length of each row of the adapted weight, as a parameter [outputs].
+        split_by_input: Whether tensor parallelism splits the weight's inputs. With `dora`,
+            `forward` is then collective over the tensor-parallel group.
     """
 
     lora_A0: nn.Parameter | None
     lora_B0: nn.Parameter | None
     lora_magnitude: nn.Parameter | None
 
-    def extend(self, *, offset: bool, dora: bool, cut_by_input: bool) -> None:
+    def __init__(self, *args: Any, offset: bool, dora: bool, split_by_input: bool) -> None:
+        super().__init__(*args)
         for name, like in {"lora_A0": self.lora_A, "lora_B0": self.lora_B}.items():
             frozen = nn.Parameter(torch.empty_like(like), requires_grad=False)
             self.register_parameter(name, frozen if offset else None)
         magnitude = nn.Parameter(torch.empty(len(self.lora_B)))
         self.register_parameter("lora_magnitude", magnitude if dora else None)
-        self._cut_by_input = cut_by_input
-        self._rest_of_rows: dist.ProcessGroup | None = None
+        self._split_by_input = split_by_input
+        self._tp_group: dist.ProcessGroup | None = None
 
     def set_tp_group(self, group: dist.ProcessGroup) -> None:
-        self._rest_of_rows = group if self._cut_by_input else None
+        self._tp_group = group if self._split_by_input else None
 
     def forward(self, hidden: Tensor) -> Tensor:
         drops = self.training and self.dropout > 0
@@ -135,19 +156,22 @@ class ExtendedLinear(LoraLinear):
         return output - self._low_rank(hidden, self.lora_A0, self.lora_B0)
 
     def _row_norms(self) -> Tensor:
-        """Of the adapted weight. DoRA treats them as constants."""
+        """Return the adapted weight's row norms [outputs]. DoRA treats them as constants."""
         with torch.no_grad(), torch.autocast(self.weight.device.type, enabled=False):
             a, b = self.lora_A.float(), self.lora_B.float()
             if self.lora_A0 is not None and self.lora_B0 is not None:
                 a, b = torch.cat([a, self.lora_A0]), torch.cat([b, -self.lora_B0], dim=1)
             squares = self._matrix().float().addmm(b, a, alpha=self.scale).square_().sum(1)
-            if self._rest_of_rows is not None:
-                dist.all_reduce(squares, group=self._rest_of_rows)
+            if self._tp_group is not None:
+                dist.all_reduce(squares, group=self._tp_group)
             return squares.sqrt().clamp_min(SMALLEST_NORM)
 
 
 class LoraEmbedding(nn.Module):
-    """The same update, for a weight [tokens, hidden] whose input is one-hot."""
+    """An embedding with a trained low-rank update. It maps ids [...] to [..., hidden].
+
+    A is [rank, vocabulary], and B is [hidden, rank]. The arguments are as in `LoraLinear`.
+    """
 
     def __init__(self, base: nn.Embedding, rank: int, scale: float) -> None:
         super().__init__()

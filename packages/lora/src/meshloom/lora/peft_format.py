@@ -21,7 +21,7 @@ _EMBEDDINGS |= {"w", "word_embeddings", "wte"}
 
 
 class PeftFolder(api.CheckpointFormat):
-    """LoRA, rsLoRA and DoRA adapters."""
+    """The format of PEFT's adapter folders: LoRA, rsLoRA and DoRA."""
 
     def claims(self, source: str) -> bool:
         return (Path(source).expanduser() / CONFIG_FILE).is_file()
@@ -36,11 +36,13 @@ class PeftFolder(api.CheckpointFormat):
             raise api.UserError(f"{folder / CONFIG_FILE} has no usable base_model_name_or_path.")
         if self.claims(base) and Path(base).resolve() == folder.resolve():
             raise api.UserError(f"{folder / CONFIG_FILE} names its own folder as its base model.")
-        return _Merged(folder, adapter, api.open_model(base))
+        return _MergedModel(folder, adapter, api.open_model(base))
 
 
 @dataclass(frozen=True)
-class _Merged:
+class _MergedModel:
+    """A stored base model, with a stored adapter merged into each weight as it is read."""
+
     folder: Path
     adapter: StoredAdapter
     base: api.StoredModel
@@ -64,8 +66,8 @@ class _Merged:
         base = api.by_parameter(self.base)
         tensors, unfit = dict(base.tensors), list[str]()
         is_tied = _HEAD not in tensors
-        if record := self.adapter.quantization:
-            rounded, unfit = record.rounded(tensors)
+        if quantization := self.adapter.quantization:
+            rounded, unfit = quantization.rounded(tensors)
             tensors |= rounded
         if self._unties and (tied := list(filter(_is_embedding, tensors))):
             tensors.setdefault(_HEAD, tensors[tied[0]])
@@ -95,7 +97,7 @@ class _Merged:
 
     def _rows(self, has_tied_copy: bool) -> dict[str, tuple[list[int], Tensor]]:
         """A tied head that has no trained rows of its own follows the embedding."""
-        rows = {f"{end}.weight": found for end, found in self.adapter.tokens.items()}
+        rows = {f"{layer}.weight": found for layer, found in self.adapter.tokens.items()}
         if has_tied_copy and rows:
             rows.setdefault(_HEAD, next(iter(rows.values())))
         return rows

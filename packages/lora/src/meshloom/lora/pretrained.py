@@ -9,15 +9,15 @@ from torch import Tensor
 
 from meshloom.core import api
 from meshloom.lora import tokens
-from meshloom.lora.adapter import LoraAdapter, Target
+from meshloom.lora.adapter import LoraAdapter, LoraTarget
 from meshloom.lora.reading import StoredAdapter, read_adapter
-from meshloom.lora.update import Update, lazy
+from meshloom.lora.update import LoraUpdate, lazy
 
 
-def start_from(
+def from_pretrained(
     location: str, source: str | None, adapter: LoraAdapter, context: api.InitContext
 ) -> api.Weights:
-    """The values with which the model computes what the stored adapter does."""
+    """Return initial values with which the model computes what the adapter at `location` does."""
     stored = read_adapter(location)
     faults = [*_layer_faults(stored, adapter, context), *_whole_faults(stored, adapter, context)]
     faults += _token_faults(stored, adapter, context)
@@ -27,7 +27,7 @@ def start_from(
             f"{api.listing(faults, 4)}. Give the lora section the adapter's own settings."
         )
     values = {adapter.ties.get(name, name): stored.whole[name] for name in adapter.saved}
-    values |= {f"{end}.{tokens.ROWS}": rows for end, (_, rows) in stored.tokens.items()}
+    values |= {f"{layer}.{tokens.ROWS}": rows for layer, (_, rows) in stored.tokens.items()}
     _warn_of_another_base(location, source, stored, adapter)
     ratios = {
         target.name: stored.updates[target.name].scale / target.scale if stored.settings else 1.0
@@ -57,7 +57,7 @@ def _warn_of_another_base(
         )
 
 
-def _factors(target: Target, update: Update, ratio: float) -> dict[str, Tensor]:
+def _factors(target: LoraTarget, update: LoraUpdate, ratio: float) -> dict[str, Tensor]:
     a, b = update.a[..., : target.rank, :], update.b[..., : target.rank] * ratio
     found = {"A": a, "B": b, "magnitude": update.magnitude}
     return {target.prefix + k: value for k, value in found.items() if value is not None}
@@ -87,12 +87,12 @@ def _token_faults(
     wanted = adapter.settings.trainable_token_indices
     if wanted and not stored.tokens:
         yield "it has no trainable_token_indices"
-    for end, (ids, rows) in stored.tokens.items():
-        ours = context.weights.get(f"{end}.{tokens.ROWS}")
+    for layer, (ids, rows) in stored.tokens.items():
+        ours = context.weights.get(f"{layer}.{tokens.ROWS}")
         if ids != wanted:
-            yield f"{end} has the trainable_token_indices {api.listing(map(str, ids))}"
+            yield f"{layer} has the trainable_token_indices {api.listing(map(str, ids))}"
         elif ours is None or ours.shape != rows.shape:
-            yield f"the trained rows of {end} {list(rows.shape)} fit no parameter"
+            yield f"the trained rows of {layer} {list(rows.shape)} fit no parameter"
 
 
 def _whole_faults(

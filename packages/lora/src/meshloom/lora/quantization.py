@@ -1,4 +1,4 @@
-"""Quantise a blueprint's frozen weights, and tell the readers of an export which they were."""
+"""Choose the frozen weights to quantise, and list them in an export's quantization.json."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,24 +10,24 @@ from pydantic import BaseModel, Field, StrictBool, ValidationError
 
 from meshloom.core import api
 from meshloom.lora import experts
-from meshloom.lora.codec import Quantized, kernels
+from meshloom.lora.codec import BlockCodec, kernels
 from meshloom.lora.layers import FrozenLinear, is_linear, is_transposed
-from meshloom.lora.section import Lora, Quantization
+from meshloom.lora.section import LoraSettings, Quantization
 
-RECORD_FILE = "quantization.json"
+QUANTIZATION_FILE = "quantization.json"
 
 
 def choose_codecs(
-    settings: Lora, spec: api.ModelSpec, targets: Sequence[str], saved: Sequence[str]
-) -> dict[str, Quantized]:
-    """By parameter name. `loftq` without `quantize` takes only the layers that it adapts."""
+    settings: LoraSettings, spec: api.ModelSpec, targets: Sequence[str], saved: Sequence[str]
+) -> dict[str, BlockCodec]:
+    """Return a codec by parameter name. `loftq` without `quantize` takes only adapted layers."""
     if not (kind := settings.quantization):
         return {}
     with torch.device("cpu"):  # or tables that it makes on import would be on the meta device
         kernels()
     adapted = {f"{name}.weight" for name in targets}
     codecs = {
-        name: Quantized(kind, tuple(spec.module.get_parameter(name).shape), transposed)
+        name: BlockCodec(kind, tuple(spec.module.get_parameter(name).shape), transposed)
         for name, transposed in _matrices(spec)
         if name not in saved and (settings.quantize or name in adapted)
     }
@@ -41,7 +41,10 @@ def choose_codecs(
 
 
 def _matrices(spec: api.ModelSpec) -> Iterator[tuple[str, bool]]:
-    """Those of the blocks. A router's rounding would send tokens to other experts."""
+    """Yield the name of each matrix in the blocks, and whether it is [inputs, outputs].
+
+    Routers are left out: their rounding would send tokens to other experts.
+    """
     anatomy = spec.family.anatomy
     blocks = spec.module.get_submodule(anatomy.blocks)
     for name, module in blocks.named_modules(prefix=anatomy.blocks):
@@ -53,8 +56,8 @@ def _matrices(spec: api.ModelSpec) -> Iterator[tuple[str, bool]]:
                 yield f"{name}.{own}", False
 
 
-def hold_as_bytes(spec: api.ModelSpec, codecs: Mapping[str, Quantized]) -> None:
-    """Call this once the adapters are in place."""
+def attach_codecs(spec: api.ModelSpec, codecs: Mapping[str, BlockCodec]) -> None:
+    """Give each quantised layer its codec. Call this once the adapters are in place."""
     for name, codec in codecs.items():
         owner, _, parameter = name.rpartition(".")
         layer = spec.module.get_submodule(owner)
@@ -67,8 +70,8 @@ def hold_as_bytes(spec: api.ModelSpec, codecs: Mapping[str, Quantized]) -> None:
     spec.codecs |= codecs
 
 
-class Record(BaseModel):
-    """The content of quantization.json. PEFT's own files have no place for it."""
+class QuantizationInfo(BaseModel):
+    """The content of quantization.json: how an adapter's base was quantised in training."""
 
     format_version: Literal[1] = 1
     quantize: Quantization
@@ -76,25 +79,27 @@ class Record(BaseModel):
     """Each quantised parameter, and whether it is stored as [inputs, outputs]."""
 
     def write(self, folder: Path) -> None:
-        (folder / RECORD_FILE).write_text(json.dumps(self.model_dump(), indent=2) + "\n", "utf-8")
+        (folder / QUANTIZATION_FILE).write_text(
+            json.dumps(self.model_dump(), indent=2) + "\n", "utf-8"
+        )
 
     def rounded(self, tensors: api.Weights) -> tuple[api.Weights, list[str]]:
         """The stored tensors as they were in training, and the names that fit none of them."""
         rounded, unfit = {}, []
         for name, transposed in self.weights.items():
             if name in tensors and len(tensors[name].shape) in (2, 3 - transposed):
-                codec = Quantized(self.quantize, tensors[name].shape, transposed)
+                codec = BlockCodec(self.quantize, tensors[name].shape, transposed)
                 rounded[name] = codec.rounded(tensors[name])
             else:
                 unfit.append(name)
         return rounded, unfit
 
 
-def read_record(folder: Path) -> Record | None:
-    if not (path := folder / RECORD_FILE).exists():
+def read_quantization(folder: Path) -> QuantizationInfo | None:
+    if not (path := folder / QUANTIZATION_FILE).exists():
         return None
     try:
-        return Record.model_validate_json(path.read_bytes())
+        return QuantizationInfo.model_validate_json(path.read_bytes())
     except OSError as error:
         raise api.UserError(f"Cannot read {path}: {error.strerror}.") from None
     except ValidationError as error:

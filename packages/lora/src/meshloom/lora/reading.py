@@ -17,8 +17,8 @@ from torch import Tensor
 from meshloom.core import api
 from meshloom.lora import experts
 from meshloom.lora.adapter import CONFIG_FILE, PEFT_PREFIX, PEFT_ROWS, WEIGHTS_FILE
-from meshloom.lora.quantization import RECORD_FILE, Record, read_record
-from meshloom.lora.update import Update
+from meshloom.lora.quantization import QUANTIZATION_FILE, QuantizationInfo, read_quantization
+from meshloom.lora.update import LoraUpdate
 
 _OLD_WEIGHTS_FILE = "adapter_model.bin"
 # With any of these, PEFT computes something that the tensors alone do not tell.
@@ -30,7 +30,9 @@ _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?(A|B|magnitude_vector)(?:\.defaul
 
 @dataclass(frozen=True)
 class StoredAdapter:
-    updates: dict[str, Update]
+    """An adapter as read from its files, with every tensor in fp32."""
+
+    updates: dict[str, LoraUpdate]
     """By layer or fused parameter. Without `settings`, their scale is unknown and given as 1."""
     embeddings: set[str]
     whole: dict[str, Tensor]
@@ -40,7 +42,7 @@ class StoredAdapter:
     identity: str
     tokens: dict[str, tuple[list[int], Tensor]]
     """By embedding or head: the trained tokens and their rows."""
-    quantization: Record | None
+    quantization: QuantizationInfo | None
     """How the base was quantised in training, if the export tells."""
 
 
@@ -63,7 +65,7 @@ def _download(repository: str) -> Path:
     try:
         revision = Path(hf_hub_download(repository, CONFIG_FILE)).parent.name
         with contextlib.suppress(errors.EntryNotFoundError):
-            hf_hub_download(repository, RECORD_FILE, revision=revision)
+            hf_hub_download(repository, QUANTIZATION_FILE, revision=revision)
         try:
             return Path(hf_hub_download(repository, WEIGHTS_FILE, revision=revision)).parent
         except errors.EntryNotFoundError:
@@ -120,8 +122,8 @@ def _tensors(path: Path) -> tuple[dict[str, Tensor], str]:
     ):
         raise api.UserError(f"{path} holds something other than named floating-point tensors.")
     found = {key.removeprefix(PEFT_PREFIX): t.detach().float() for key, t in tensors.items()}
-    if spoilt := [key for key, tensor in found.items() if not tensor.isfinite().all()]:
-        raise api.UserError(f"{path} has values that are not finite in {api.listing(spoilt)}.")
+    if not_finite := [key for key, tensor in found.items() if not tensor.isfinite().all()]:
+        raise api.UserError(f"{path} has values that are not finite in {api.listing(not_finite)}.")
     return found, xxhash.xxh3_128_hexdigest(raw)
 
 
@@ -133,8 +135,8 @@ def _parse(path: Path, settings: dict[str, Any]) -> StoredAdapter:
         if match := _FACTOR.fullmatch(key):
             layers[match[1]][match[3]] = tensor
             embeddings |= {match[1]} if match[2] else set()
-        elif (end := key.removesuffix(f".{PEFT_ROWS}")) != key:
-            tokens[end] = _token_ids(path, end, tensor, settings), tensor
+        elif (layer := key.removesuffix(f".{PEFT_ROWS}")) != key:
+            tokens[layer] = _token_ids(path, layer, tensor, settings), tensor
         else:
             whole[_WRAPPER.sub("", key)] = tensor
     if not layers:
@@ -145,19 +147,19 @@ def _parse(path: Path, settings: dict[str, Any]) -> StoredAdapter:
         updates[fused or layer] = _update(path, fused or layer, parts, settings, bool(fused))
     if any(updates[name].magnitude is not None for name in embeddings):
         raise api.UserError(f"{path} has DoRA on an embedding. Merge it with PEFT.")
-    record = read_record(path.parent) if settings else None
-    return StoredAdapter(updates, embeddings, whole, settings, identity, tokens, record)
+    quantization = read_quantization(path.parent) if settings else None
+    return StoredAdapter(updates, embeddings, whole, settings, identity, tokens, quantization)
 
 
-def _token_ids(path: Path, end: str, rows: Tensor, settings: dict[str, Any]) -> list[int]:
+def _token_ids(path: Path, layer: str, rows: Tensor, settings: dict[str, Any]) -> list[int]:
     """PEFT lists the embedding's, or each module's under the end of its name."""
     ids = settings.get("trainable_token_indices")
     if isinstance(ids, dict):
-        ids = next((value for name, value in ids.items() if end.endswith(name)), None)
+        ids = next((value for name, value in ids.items() if layer.endswith(name)), None)
     is_list = isinstance(ids, list) and all(type(id_) is int and id_ >= 0 for id_ in ids)
     if not (is_list and ids and rows.dim() == 2 and len(set(ids)) == len(ids) == len(rows)):
         raise api.UserError(
-            f"{path} has trained rows of {end}, and no {CONFIG_FILE} with their "
+            f"{path} has trained rows of {layer}, and no {CONFIG_FILE} with their "
             "trainable_token_indices."
         )
     return list(ids)
@@ -176,21 +178,21 @@ def _fused_parameter(layer: str, settings: dict[str, Any]) -> str | None:
 
 def _update(
     path: Path, name: str, parts: dict[str, Tensor], settings: dict[str, Any], is_fused: bool
-) -> Update:
+) -> LoraUpdate:
     a, b, magnitude = (parts.get(key) for key in ("A", "B", "magnitude_vector"))
     if a is None or b is None or a.dim() != 2 or b.shape[1:] != a.shape[:1]:
         raise api.UserError(f"{path}: lora_A and lora_B of {name} are not a pair of factors.")
     if magnitude is not None and magnitude.shape != b.shape[:1]:
         raise api.UserError(f"{path}: the magnitudes of {name} do not fit its lora_B.")
     if not settings:
-        return Update(a, b, 1.0, magnitude)
+        return LoraUpdate(a, b, 1.0, magnitude)
     rank = _for_layer(path, name, settings["rank_pattern"], settings["r"])
     if is_fused and isinstance(rank, int) and len(a) % rank == 0 and magnitude is None:
         a, b = experts.from_peft(a, b, rank)
     if rank != a.shape[-2] or bool(settings.get("use_dora")) != (magnitude is not None):
         raise api.UserError(f"{path}: {name} does not have the r or use_dora of {CONFIG_FILE}.")
     alpha = _for_layer(path, name, settings["alpha_pattern"], settings["lora_alpha"])
-    return Update(
+    return LoraUpdate(
         a, b, alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank), magnitude
     )
 

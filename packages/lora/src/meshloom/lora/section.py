@@ -44,7 +44,7 @@ Names = Annotated[list[Name], BeforeValidator(_as_list, json_schema_input_type=l
 Switch = Annotated[bool | None, AfterValidator(lambda on: on or None)]
 
 
-class Lora(api.Transform):
+class LoraSettings(api.Transform):
     """Freezes the model, and trains a low-rank update of the chosen layers."""
 
     rank: api.Count = 8
@@ -103,7 +103,7 @@ class Lora(api.Transform):
         return self.quantize or ("nf4" if self.method == "loftq" else None)
 
     @model_validator(mode="after")
-    def _one_start(self) -> Self:
+    def _one_initializer(self) -> Self:
         if self.pretrained_lora_path and self.method:
             raise ValueError(
                 f"pretrained_lora_path would replace what init_lora_weights={self.method} "

@@ -10,14 +10,14 @@ from torch import nn
 from meshloom.core import api
 from meshloom.lora.experts import FUSED
 from meshloom.lora.layers import can_adapt, is_linear
-from meshloom.lora.section import Lora
+from meshloom.lora.section import LoraSettings
 
 ALL_LINEAR = "all-linear"
 
 _Value = TypeVar("_Value")
 
 
-def find_saved(settings: Lora, spec: api.ModelSpec) -> list[str]:
+def find_saved(settings: LoraSettings, spec: api.ModelSpec) -> list[str]:
     """The parameters of `modules_to_save`, each under all of its names."""
     model = spec.module
     names = [
@@ -38,7 +38,7 @@ def find_saved(settings: Lora, spec: api.ModelSpec) -> list[str]:
     return [name for name, p in model.named_parameters(remove_duplicate=False) if p in chosen]
 
 
-def find_targets(settings: Lora, spec: api.ModelSpec, saved: Sequence[str]) -> list[str]:
+def find_targets(settings: LoraSettings, spec: api.ModelSpec, saved: Sequence[str]) -> list[str]:
     """The names of the layers to adapt, in the model's order. Each pattern must yield one."""
     modules = dict(spec.module.named_modules())
     layers = [name for name, module in modules.items() if can_adapt(module)]
@@ -65,7 +65,7 @@ def find_targets(settings: Lora, spec: api.ModelSpec, saved: Sequence[str]) -> l
     return targets
 
 
-def find_experts(settings: Lora, spec: api.ModelSpec, saved: Sequence[str]) -> list[str]:
+def find_experts(settings: LoraSettings, spec: api.ModelSpec, saved: Sequence[str]) -> list[str]:
     """The parameters of `target_parameters`, in the model's order."""
     model, excluded = spec.module, _excluded(settings, spec)
     names = [
@@ -88,7 +88,7 @@ def find_experts(settings: Lora, spec: api.ModelSpec, saved: Sequence[str]) -> l
 
 
 def _unfrozen(key: str, pattern: str, names: Sequence[str], model: nn.Module) -> list[str]:
-    """What was frozen before LoRA came, such as a vision tower, stays as it is."""
+    """Drop the modules that were frozen before LoRA was applied, such as a vision tower."""
     kept = [n for n in names if any(p.requires_grad for p in model.get_submodule(n).parameters())]
     if names and not kept:
         raise api.UserError(
@@ -98,7 +98,7 @@ def _unfrozen(key: str, pattern: str, names: Sequence[str], model: nn.Module) ->
     return kept
 
 
-def _excluded(settings: Lora, spec: api.ModelSpec) -> tuple[str, ...]:
+def _excluded(settings: LoraSettings, spec: api.ModelSpec) -> tuple[str, ...]:
     modules = dict(spec.module.named_modules())
     return tuple(
         f"{name}."
@@ -132,7 +132,7 @@ def _require(key: str, pattern: str, names: Iterable[str], kind: str) -> list[st
     raise api.UserError(f"lora.{key}: {pattern!r} matches no {kind}.{hint} {known}")
 
 
-def _all_linear(settings: Lora, spec: api.ModelSpec) -> list[str]:
+def _all_linear(settings: LoraSettings, spec: api.ModelSpec) -> list[str]:
     anatomy = spec.family.anatomy
     if anatomy.experts and not settings.target_parameters:
         logging.getLogger("meshloom").warning(
@@ -144,7 +144,7 @@ def _all_linear(settings: Lora, spec: api.ModelSpec) -> list[str]:
     return [name for name, module in modules if is_linear(module) and name != anatomy.head]
 
 
-def _check_support(settings: Lora, types: Mapping[str, str]) -> None:
+def _check_support(settings: LoraSettings, types: Mapping[str, str]) -> None:
     if not (allowed := settings.lora_target_modules_support):
         return
     kinds = {entry.rpartition(".")[2].lower() for entry in allowed}  # as in torch.nn.Linear

@@ -18,38 +18,41 @@ ROWS = "lora_tokens"
 def add_rows(
     ids: Sequence[int], spec: api.ModelSpec, taken: Sequence[str], ties: Mapping[str, str]
 ) -> dict[str, str]:
-    """Return the name under which each end's weight is stored. `taken` are trained otherwise."""
+    """Give the embedding and the head trainable rows [len(ids), hidden].
+
+    Returns the stored name of each one's weight. `taken` names weights that are already trained.
+    """
     anatomy, model = spec.family.anatomy, spec.module
-    ends = {n: ties.get(f"{n}.weight", f"{n}.weight") for n in (anatomy.embedding, anatomy.head)}
-    vocabulary, hidden = model.get_parameter(ends[anatomy.embedding]).shape
+    layers = {n: ties.get(f"{n}.weight", f"{n}.weight") for n in (anatomy.embedding, anatomy.head)}
+    vocabulary, hidden = model.get_parameter(layers[anatomy.embedding]).shape
     if max(ids) >= vocabulary:
         raise api.UserError(
             f"lora.trainable_token_indices has {max(ids)}, and the model's vocabulary has "
             f"{vocabulary} entries. To add tokens, set model.config.vocab_size={max(ids) + 1}."
         )
-    if both := [name for name, weight in ends.items() if weight in taken]:
+    if both := [name for name, weight in layers.items() if weight in taken]:
         raise api.UserError(
             f"lora.trainable_token_indices trains rows of {both[0]}, whose weight is also in "
             "target_modules or modules_to_save. Keep one of them."
         )
-    rows = {weight: nn.Parameter(torch.empty(len(ids), hidden)) for weight in ends.values()}
-    for name, weight in ends.items():
+    rows = {weight: nn.Parameter(torch.empty(len(ids), hidden)) for weight in layers.values()}
+    for name, weight in layers.items():
         layer: Any = model.get_submodule(name)
         layer.__class__ = _with_rows(layer.__class__, name == anatomy.head)
         layer.token_slots, layer.vocabulary = {id_: at for at, id_ in enumerate(ids)}, vocabulary
         layer.register_parameter(ROWS, rows[weight])
         spec.added[f"{name}.{ROWS}"] = api.Init("constant", 0.0)
-    return ends
+    return layers
 
 
 def stored_name(weight: str) -> str:
     return f"{weight.rpartition('.')[0]}.{ROWS}"
 
 
-def first_rows(
-    ids: Sequence[int], ends: Mapping[str, str], context: api.InitContext
+def initial_rows(
+    ids: Sequence[int], layers: Mapping[str, str], context: api.InitContext
 ) -> api.Weights:
-    """They start as the rows that they stand in for."""
+    """Return the trainable rows' initial values: the stored rows of the same tokens."""
 
     def read(weight: str, box: api.Box) -> Tensor:
         stored = context.weights[weight]
@@ -59,7 +62,7 @@ def first_rows(
         stored_name(weight): api.Computed(
             context.weights[stored_name(weight)].shape, functools.partial(read, weight)
         )
-        for weight in ends.values()
+        for weight in layers.values()
     }
 
 

@@ -1,4 +1,4 @@
-"""Put adapters into a blueprint."""
+"""Add LoRA's layers and their initializers to a model that is not yet loaded."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -16,24 +16,22 @@ from meshloom.lora import (
     quantization,
     tokens,
 )
-from meshloom.lora.adapter import LoraAdapter, Target
-from meshloom.lora.disable import switched_off
-from meshloom.lora.layers import ExtendedLinear, LoraEmbedding, LoraLinear, is_transposed
-from meshloom.lora.section import Lora
+from meshloom.lora.adapter import LoraAdapter, LoraTarget
+from meshloom.lora.disable import adapter_disabled
+from meshloom.lora.layers import ExtendedLoraLinear, LoraEmbedding, LoraLinear, is_transposed
+from meshloom.lora.section import LoraSettings
 from meshloom.lora.targets import by_pattern, find_experts, find_saved, find_targets
 
 
-def add_adapters(settings: Lora, spec: api.ModelSpec) -> None:
+def add_adapters(settings: LoraSettings, spec: api.ModelSpec) -> None:
+    """Freeze `spec.module`, adapt its target layers, and declare the new parameters in `spec`."""
     if spec.adapter:
         raise api.UserError(
             "The recipe has two adapters. Keep `lora` or its entry in `transforms`."
         )
     model = spec.module
     saved, ties = find_saved(settings, spec), _ties(model)
-    layers, fused = (
-        find_targets(settings, spec, saved),
-        find_experts(settings, spec, saved),
-    )
+    layers, fused = find_targets(settings, spec, saved), find_experts(settings, spec, saved)
     targets = _describe(settings, model, layers, fused, ties)
     codecs = quantization.choose_codecs(settings, spec, layers, saved)
     model.requires_grad_(False)
@@ -41,33 +39,34 @@ def add_adapters(settings: Lora, spec: api.ModelSpec) -> None:
         model.get_parameter(name).requires_grad_()
     for target in targets:
         (_adapt_experts if target.is_fused else _adapt)(settings, spec, target)
-    quantization.hold_as_bytes(spec, codecs)
-    ends = {}
+    quantization.attach_codecs(spec, codecs)
+    token_layers = {}
     if ids := settings.trainable_token_indices:
-        ends = tokens.add_rows(ids, spec, [*saved, *(t.weight for t in targets)], ties)
-        spec.initializers.append(partial(tokens.first_rows, ids, ends))
-    spec.adapter = adapter = LoraAdapter(settings, targets, saved, ties, codecs, ends)
-    spec.initializers += [partial(starter, adapter) for starter in _starters(settings, spec.source)]
+        token_layers = tokens.add_rows(ids, spec, [*saved, *(t.weight for t in targets)], ties)
+        spec.initializers.append(partial(tokens.initial_rows, ids, token_layers))
+    spec.adapter = adapter = LoraAdapter(settings, targets, saved, ties, codecs, token_layers)
+    spec.initializers += [partial(init, adapter) for init in _initializers(settings, spec.source)]
     starts_as_base = settings.init_lora_weights is not False and settings.method != "loftq"
-    if starts_as_base and not (saved or ends or settings.use_dora or settings.pretrained_lora_path):
-        spec.disable_adapter = switched_off
+    trains_more = saved or token_layers or settings.use_dora
+    if starts_as_base and not (trains_more or settings.pretrained_lora_path):
+        spec.disable_adapter = adapter_disabled
     if settings.method == "loftq":
         spec.rewritten |= codecs.keys() & {target.weight for target in targets}
 
 
-def _starters(
-    settings: Lora, source: str | None
+def _initializers(
+    settings: LoraSettings, source: str | None
 ) -> list[Callable[[LoraAdapter, api.InitContext], api.Weights]]:
     if location := settings.pretrained_lora_path:
-        return [partial(pretrained.start_from, location, source)]
-    lengths = [initializers.magnitudes] if settings.use_dora else []
+        return [partial(pretrained.from_pretrained, location, source)]
+    magnitudes = [initializers.magnitudes] if settings.use_dora else []
     if settings.method == "loftq":
-        return [loftq.loftq, *lengths]
+        return [loftq.loftq, *magnitudes]
     if not settings.method:
-        return [*lengths]
+        return [*magnitudes]
     # No other method changes a length, and calibration runs the model, which needs them.
     from_inputs = {"eva": calibration.eva, "corda": calibration.corda}
-    return [*lengths, from_inputs.get(settings.method, initializers.from_weights)]
+    return [*magnitudes, from_inputs.get(settings.method, initializers.from_weights)]
 
 
 def _ties(model: nn.Module) -> dict[str, str]:
@@ -77,12 +76,12 @@ def _ties(model: nn.Module) -> dict[str, str]:
 
 
 def _describe(
-    settings: Lora,
+    settings: LoraSettings,
     model: nn.Module,
     layers: Sequence[str],
     fused: Sequence[str],
     ties: Mapping[str, str],
-) -> list[Target]:
+) -> list[LoraTarget]:
     names = [*layers, *fused]
     ranks = by_pattern("rank_pattern", settings.rank_pattern, names)
     alphas = by_pattern("alpha_pattern", settings.alpha_pattern, names)
@@ -97,13 +96,15 @@ def _describe(
         transposed = is_embedding or is_transposed(layer)
         if settings.method == "eva" and not is_embedding:
             inputs = model.get_parameter(key).shape[0 if transposed else 1]
-            rank = calibration.room(settings, asked, inputs)
+            rank = calibration.max_eva_rank(settings, asked, inputs)
         stored = ties.get(key, key)
-        targets.append(Target(name, rank, asked, scale, transposed, is_embedding, stored))
+        targets.append(LoraTarget(name, rank, asked, scale, transposed, is_embedding, stored))
     return targets
 
 
-def _layer(settings: Lora, base: nn.Module, target: Target, cut_by_input: bool) -> nn.Module:
+def _layer(
+    settings: LoraSettings, base: nn.Module, target: LoraTarget, split_by_input: bool
+) -> nn.Module:
     if isinstance(base, nn.Embedding):
         if settings.use_dora:
             raise api.UserError(
@@ -113,39 +114,40 @@ def _layer(settings: Lora, base: nn.Module, target: Target, cut_by_input: bool) 
         return LoraEmbedding(base, target.rank, target.scale)
     initializers.check_rank(settings, target, base.get_parameter("weight").shape)
     offset, dora = settings.method in initializers.WITH_OFFSET, bool(settings.use_dora)
+    arguments = base, target.rank, target.scale, settings.dropout
     if not (offset or dora):
-        return LoraLinear(base, target.rank, target.scale, settings.dropout)
-    layer = ExtendedLinear(base, target.rank, target.scale, settings.dropout)
-    layer.extend(offset=offset, dora=dora, cut_by_input=cut_by_input)
-    return layer
+        return LoraLinear(*arguments)
+    return ExtendedLoraLinear(*arguments, offset=offset, dora=dora, split_by_input=split_by_input)
 
 
-def _adapt(settings: Lora, spec: api.ModelSpec, target: Target) -> None:
+def _adapt(settings: LoraSettings, spec: api.ModelSpec, target: LoraTarget) -> None:
     split = spec.splits.get(f"{target.name}.weight")
-    cut_by_input = split is not None and split.dim != int(target.transposed)
-    layer = _layer(settings, spec.module.get_submodule(target.name), target, cut_by_input)
+    split_by_input = split is not None and split.dim != int(target.transposed)
+    layer = _layer(settings, spec.module.get_submodule(target.name), target, split_by_input)
     spec.module.set_submodule(target.name, layer)
     if settings.dropout:
         spec.with_dropout.add(target.name)
-    a, b = initializers.drawn(settings, target, inputs=layer.get_parameter("lora_A").shape[1])
+    a, b = initializers.random_inits(
+        settings, target, inputs=layer.get_parameter("lora_A").shape[1]
+    )
     for own, _ in layer.named_parameters():
         if not own.startswith("lora_"):
             continue
         name, by_input = f"{target.name}.{own}", own.startswith("lora_A")
         spec.added[name] = a if by_input else b
-        if split and by_input == cut_by_input:  # what lies on the side that is cut is cut with it
+        if split and by_input == split_by_input:  # A is split with the inputs, B the outputs
             spec.splits[name] = api.Split(int(by_input), split.fused)
         if settings.loraplus_lr_ratio and not (by_input or target.is_embedding):
             spec.lr_factors[name] = settings.loraplus_lr_ratio
 
 
-def _adapt_experts(settings: Lora, spec: api.ModelSpec, target: Target) -> None:
+def _adapt_experts(settings: LoraSettings, spec: api.ModelSpec, target: LoraTarget) -> None:
     owner, _, parameter = target.name.rpartition(".")
     module = spec.module.get_submodule(owner)
     experts.adapt(module, parameter, target.rank, target.scale)
     a, b = f"{target.prefix}A", f"{target.prefix}B"
     inputs = module.get_parameter(parameter).shape[2]
-    spec.added |= zip((a, b), initializers.drawn(settings, target, inputs), strict=True)
+    spec.added |= zip((a, b), initializers.random_inits(settings, target, inputs), strict=True)
     if split := spec.splits.get(target.name):
         spec.splits[a if split.dim == 2 else b] = split
     if settings.loraplus_lr_ratio:

@@ -14,10 +14,11 @@ def lazy(tensor: Tensor) -> api.LazyTensor:
 
 
 @dataclass(frozen=True)
-class Update:
-    """`scale * B A`. With DoRA, each row of the sum is then brought to its `magnitude`.
+class LoraUpdate:
+    """One layer's update `scale * B A`, with A [rank, inputs] and B [outputs, rank].
 
-    For fused experts, each factor has a first dimension more.
+    With DoRA, each row of the adapted weight is then scaled to its `magnitude` [outputs]. For
+    fused experts, A and B have a first dimension [experts].
     """
 
     a: Tensor
@@ -27,7 +28,7 @@ class Update:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Any experts, outputs and inputs."""
+        """[outputs, inputs], or [experts, outputs, inputs]."""
         return *self.b.shape[:-1], self.a.shape[-1]
 
     @property
