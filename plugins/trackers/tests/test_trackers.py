@@ -11,7 +11,7 @@ import pytest
 
 from meshloom.core import api
 from meshloom.trackers import callbacks, relay
-from meshloom.trackers.records import Order, Tail
+from meshloom.trackers.records import MetricsReader, TrackedRun
 
 SAMPLE = {"prompt": "<b>2+2</b>", "reply": "# 4"}
 RECIPE = {"train": {"steps": 6}, "data": {"train": ["s3://me:secret@b/a"]}, "callbacks": {"x": 1}}
@@ -61,7 +61,9 @@ def attempt(callback, folder, start, last, *, killed=False, settings=None):
 
     write_metrics(folder, last)
     options, status, news = callback.model_dump(), Future(), []
-    order = Order(callback.library, options, str(folder), "k3y", "run", start, settings or {"a": 1})
+    order = TrackedRun(
+        callback.library, options, str(folder), "k3y", "run", start, settings or {"a": 1}
+    )
     if killed:
         with pytest.raises(KilledError):
             relay.relay(order, status, tell)
@@ -165,7 +167,7 @@ def test_wandb_gets_only_the_steps_after_those_that_it_reports(tmp_path, wandb, 
 
 
 def test_a_line_that_is_being_written_waits(tmp_path):
-    path, tail = tmp_path / "metrics.jsonl", Tail(str(tmp_path))
+    path, tail = tmp_path / "metrics.jsonl", MetricsReader(str(tmp_path))
     path.write_text('{"step": 1, "loss": 1}\n{"step": 2, "lo')
     assert [record.step for record in tail] == [1]
     path.write_text(path.read_text() + 'ss": 2}\n')

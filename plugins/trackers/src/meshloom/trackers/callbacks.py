@@ -4,7 +4,7 @@ import importlib.util
 from typing import ClassVar, Literal
 
 from meshloom.core import api
-from meshloom.trackers.supervisor import Supervisor
+from meshloom.trackers.supervisor import RelaySupervisor
 
 
 class _Tracker(api.Callback):
@@ -23,7 +23,7 @@ class _Tracker(api.Callback):
                 f'Run: pip install "meshloom[{self.library}]"'
             )
         options = self.model_dump(exclude={"name", "timeout"})
-        return Supervisor(self.library, self.name, self.timeout, options)
+        return RelaySupervisor(self.library, self.name, self.timeout, options)
 
 
 class TensorBoard(_Tracker):

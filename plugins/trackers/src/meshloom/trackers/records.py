@@ -1,4 +1,4 @@
-"""What goes to a tracker, and what a tracker must do with it."""
+"""The data that goes to a tracker, and the contract of a sink that takes it."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,8 +8,8 @@ from typing import Any, Protocol
 
 
 @dataclass(frozen=True)
-class Order:
-    """The run to be tracked."""
+class TrackedRun:
+    """The description of a run that a sink needs to open it in its tracker."""
 
     tracker: str
     options: Mapping[str, Any]
@@ -24,7 +24,7 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Record:
+class MetricsRecord:
     """A line of metrics.jsonl."""
 
     step: int
@@ -36,25 +36,25 @@ class Record:
 
 
 class Sink(Protocol):
-    """A connection to one run in a tracker. It is made from an `Order`, and again after a fault."""
+    """A connection to one run in a tracker, built from a `TrackedRun` and again after a fault."""
 
-    held: dict[str, int]
+    last_steps: dict[str, int]
     """By kind of record, the last step that the tracker had when it was opened."""
 
-    def write(self, records: Sequence[Record]) -> None:
+    def write(self, records: Sequence[MetricsRecord]) -> None:
         """Store the records in order."""
 
     def close(self, status: str) -> None:
         """End with a value of `api.RunView.status`."""
 
 
-class Tail:
+class MetricsReader:
     """Reads metrics.jsonl from its start, as it grows."""
 
     def __init__(self, folder: str) -> None:
         self._path, self._offset = Path(folder, "metrics.jsonl"), 0
 
-    def __iter__(self) -> Iterator[Record]:
+    def __iter__(self) -> Iterator[MetricsRecord]:
         with self._path.open("rb") as file:
             file.seek(self._offset)
             for line in file:
@@ -64,11 +64,11 @@ class Tail:
                 yield _record(json.loads(line))
 
 
-def _record(line: dict[str, Any]) -> Record:
+def _record(line: dict[str, Any]) -> MetricsRecord:
     step, kind = line.pop("step"), "train" if "loss" in line else "eval"
     numbers = {
         f"{kind}/{key.removeprefix(f'{kind}_')}": float(value)
         for key, value in line.items()
         if isinstance(value, int | float)
     }
-    return Record(step, kind, numbers, line.get("samples", ()))
+    return MetricsRecord(step, kind, numbers, line.get("samples", ()))

@@ -1,16 +1,16 @@
-"""The process that copies metrics.jsonl to one tracker.
+"""The relay: a process that copies a run's metrics.jsonl to one tracker.
 
-The file is the only queue. Whenever a tracker is opened it says what it has and gets the rest, so
-a resume, a kill and an outage are all one case.
+The file is the only queue. A sink says which steps its tracker has and is sent the rest, so a
+resume, a kill and an outage are all one case.
 
-Standard input brings the order and, at the end, the run's status. Standard output takes news.
-Each is a line of JSON.
+Standard input brings the `TrackedRun` and, at the end, the run's status. Standard output takes
+reports for the `RelaySupervisor`. Each is a line of JSON.
 """
 
-import importlib
 import itertools
 import json
 import os
+import pkgutil
 import signal
 import sys
 import threading
@@ -19,51 +19,62 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any
 
-from meshloom.trackers.records import Order, Sink, Tail
+from meshloom.trackers.records import MetricsReader, Sink, TrackedRun
 
 _POLL_SECONDS = 1.0
 _LONGEST_PAUSE_SECONDS = 60.0
 _RECORDS_AT_ONCE = 500
+_SINKS = {
+    "mlflow": "meshloom.trackers.to_mlflow:MLflowSink",
+    "tensorboard": "meshloom.trackers.to_tensorboard:TensorBoardSink",
+    "wandb": "meshloom.trackers.to_wandb:WandbSink",
+}
 
-Tell = Callable[[dict[str, Any]], None]
+Report = Callable[[dict[str, Any]], None]
 
 
-def relay(order: Order, status: Future[str], tell: Tell) -> None:
-    """Try until all is sent, and a last time once the run has ended."""
+def relay(run: TrackedRun, status: Future[str], report: Report) -> None:
+    """Copy the run's metrics, retrying after faults, and a last time once the run has ended.
+
+    Args:
+        run: What to copy, and where to.
+        status: Resolves to the run's final status when the trainer ends.
+        report: Takes each message for the trainer: progress, an error or completion.
+    """
     pause = _POLL_SECONDS
     while True:
         is_last = status.done()
         try:
-            _copy(order, status, tell)
+            _copy(run, status, report)
         except Exception as error:
             traceback.print_exc()
-            tell({"error": " ".join(f"{type(error).__name__}: {error}".split())[:300]})
+            report({"error": " ".join(f"{type(error).__name__}: {error}".split())[:300]})
             if is_last:
                 return
             wait([status], pause := min(2 * pause, _LONGEST_PAUSE_SECONDS))
         else:
-            tell({"complete": True})
+            report({"complete": True})
             return
 
 
-def _copy(order: Order, status: Future[str], tell: Tell) -> None:
-    sink: Sink = importlib.import_module(f"meshloom.trackers.to_{order.tracker}").Sink(order)
-    tail = Tail(order.folder)
+def _copy(run: TrackedRun, status: Future[str], report: Report) -> None:
+    sink: Sink = pkgutil.resolve_name(_SINKS[run.tracker])(run)
+    reader = MetricsReader(run.folder)
     while True:
         has_ended = status.done()  # before reading, or the last lines could be missed
-        new = (record for record in tail if record.step > sink.held.get(record.kind, -1))
+        new = (record for record in reader if record.step > sink.last_steps.get(record.kind, -1))
         while records := list(itertools.islice(new, _RECORDS_AT_ONCE)):
             sink.write(records)
-            tell({"sent": True})
+            report({"sent": True})
         if has_ended:
             sink.close(status.result())
             return
-        tell({})
+        report({})
         wait([status], _POLL_SECONDS)
 
 
 def _await_end(status: Future[str]) -> None:
-    """When the trainer is killed this process goes too, before a new attempt can meet it."""
+    """Read the final status. Exit when the trainer is gone, before a new attempt can start."""
     for line in sys.stdin:
         status.set_result(json.loads(line))
     os._exit(1)
@@ -72,11 +83,11 @@ def _await_end(status: Future[str]) -> None:
 def _main() -> None:
     # A scheduler signals every process of a job. The trainer then saves, and ends this one.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    news = os.fdopen(os.dup(1), "w", buffering=1)
+    reports = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # what the libraries print goes to the log
-    order, status = Order(**json.loads(sys.stdin.readline())), Future[str]()
+    run, status = TrackedRun(**json.loads(sys.stdin.readline())), Future[str]()
     threading.Thread(target=_await_end, args=(status,), daemon=True).start()
-    relay(order, status, lambda message: print(json.dumps(message), file=news))
+    relay(run, status, lambda message: print(json.dumps(message), file=reports))
     sys.stdout.flush()
     os._exit(0)  # without waiting for a library's threads
 

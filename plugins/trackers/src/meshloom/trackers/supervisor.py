@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from meshloom.core import api
-from meshloom.trackers.records import Order
+from meshloom.trackers.records import TrackedRun
 
 log = logging.getLogger("meshloom")
 
@@ -24,8 +24,17 @@ _NO_TELEMETRY = {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "f
 _URL_SECRETS = re.compile(r"(?<=://)[^/\s]*@|\?\S*=\S*")
 
 
-class Supervisor(api.Listener):
-    """No step waits for the tracker, and nothing that its library does can reach the trainer."""
+class RelaySupervisor(api.Listener):
+    """The listener that starts a tracker's relay process and warns of its faults.
+
+    No step waits for the tracker, and nothing that its library does can reach the trainer.
+
+    Args:
+        tracker: "mlflow", "tensorboard" or "wandb".
+        name: The run's name in the tracker; by default, its folder's.
+        timeout: Seconds of silence before a warning, and the longest wait at the end.
+        options: The callback's other recipe keys, for the sink.
+    """
 
     def __init__(
         self, tracker: str, name: str | None, timeout: float, options: Mapping[str, Any]
@@ -47,7 +56,7 @@ class Supervisor(api.Listener):
             self._warn(f"could not be started ({error})")
             return
         self._reader.start()
-        self._tell(dataclasses.asdict(self._order(run)))
+        self._send(dataclasses.asdict(self._describe(run)))
 
     def _start(self) -> subprocess.Popen[bytes]:
         with self._log.open("ab") as output:
@@ -61,11 +70,13 @@ class Supervisor(api.Listener):
                 start_new_session=True,  # Ctrl-C is for the trainer, which still has lines to send
             )
 
-    def _order(self, run: api.RunView) -> Order:
+    def _describe(self, run: api.RunView) -> TrackedRun:
         key = hashlib.sha256(f"{self._run_id} {self._name}".encode()).hexdigest()[:16]
         recipe = {section: keys for section, keys in run.recipe.items() if section != "callbacks"}
         name, settings = self._name or run.folder.name, dict(_flattened(recipe))
-        return Order(self._tracker, self._options, str(run.folder), key, name, run.step, settings)
+        return TrackedRun(
+            self._tracker, self._options, str(run.folder), key, name, run.step, settings
+        )
 
     def on_step(self, run: api.RunView) -> None:
         if not self._relay or self._fault:
@@ -78,7 +89,7 @@ class Supervisor(api.Listener):
     def on_end(self, run: api.RunView) -> None:
         if not (relay := self._relay):
             return
-        self._tell(run.status)
+        self._send(run.status)
         with contextlib.suppress(OSError), relay:
             try:
                 with contextlib.suppress(subprocess.TimeoutExpired):
@@ -93,7 +104,7 @@ class Supervisor(api.Listener):
                 *(self._tracker, self._log, self._tracker, self._timeout),
             )
 
-    def _tell(self, message: object) -> None:
+    def _send(self, message: object) -> None:
         assert self._relay
         pipe: IO[bytes] | None = self._relay.stdin
         assert pipe
@@ -103,11 +114,11 @@ class Supervisor(api.Listener):
 
     def _listen(self) -> None:
         assert self._relay
-        for news in map(json.loads, self._relay.stdout or ()):
-            self._heard, self._is_complete = time.monotonic(), news.get("complete", False)
-            if "error" in news:
-                self._warn(f"failed ({news['error']})")
-            elif self._fault and news.get("sent"):
+        for report in map(json.loads, self._relay.stdout or ()):
+            self._heard, self._is_complete = time.monotonic(), report.get("complete", False)
+            if "error" in report:
+                self._warn(f"failed ({report['error']})")
+            elif self._fault and report.get("sent"):
                 log.info("The tracker %s works again.", self._tracker)
                 self._fault = ""
 
@@ -117,7 +128,7 @@ class Supervisor(api.Listener):
         self._fault = fault
 
     def state_dict(self) -> Mapping[str, Any]:
-        """A checkpoint in object storage may be all that is left of the run folder."""
+        """Return the run's id: a checkpoint in object storage may outlive the run folder."""
         return {"run_id": self._run_id}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

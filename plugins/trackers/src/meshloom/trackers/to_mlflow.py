@@ -8,7 +8,7 @@ from typing import Any
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag
 
-from meshloom.trackers.records import Order, Record
+from meshloom.trackers.records import MetricsRecord, TrackedRun
 
 _KEY_TAG = "meshloom.key"
 _IN_EVERY_STEP = "train/lr"
@@ -17,33 +17,35 @@ _STATUSES = {"finished": "FINISHED", "interrupted": "KILLED", "failed": "FAILED"
 _MOST_METRICS, _MOST_PARAMS, _MOST_CHARACTERS = 1000, 100, 6000
 
 
-class Sink:
-    """MLflow cannot forget a step, so one that is run again is not sent again."""
+class MLflowSink:
+    """The sink for MLflow, which cannot forget a step: a repeated one is not sent again."""
 
-    def __init__(self, order: Order) -> None:
-        self._client = MlflowClient(order.options["tracking_uri"])
-        run = self._find(order)
+    def __init__(self, tracked: TrackedRun) -> None:
+        self._client = MlflowClient(tracked.options["tracking_uri"])
+        run = self._find(tracked)
         self._id = run.info.run_id
         self._client.update_run(self._id, status="RUNNING")
-        self._describe(order, run.data.params)
-        self.held: dict[str, int] = {}
+        self._describe(tracked, run.data.params)
+        self.last_steps: dict[str, int] = {}
         for name in run.data.metrics:
             kind = name.partition("/")[0]
             if name == _IN_EVERY_STEP or kind == "eval":
                 steps = [point.step for point in self._client.get_metric_history(self._id, name)]
-                self.held[kind] = max(self.held.get(kind, -1), *steps)
+                self.last_steps[kind] = max(self.held.get(kind, -1), *steps)
 
-    def _find(self, order: Order) -> Any:
-        client, name = self._client, order.options["experiment"]
+    def _find(self, tracked: TrackedRun) -> Any:
+        client, name = self._client, tracked.options["experiment"]
         known = client.get_experiment_by_name(name)
         experiment = known.experiment_id if known else client.create_experiment(name)
-        if found := client.search_runs([experiment], f"tags.`{_KEY_TAG}` = '{order.key}'"):
+        if found := client.search_runs([experiment], f"tags.`{_KEY_TAG}` = '{tracked.key}'"):
             return found[0]
-        return client.create_run(experiment, tags={_KEY_TAG: order.key}, run_name=order.name)
+        return client.create_run(experiment, tags={_KEY_TAG: tracked.key}, run_name=tracked.name)
 
-    def _describe(self, order: Order, stored: dict[str, str]) -> None:
+    def _describe(self, tracked: TrackedRun, stored: dict[str, str]) -> None:
         """A parameter cannot change, so its value after a resume becomes a tag."""
-        settings = {_name(k): str(value)[:_MOST_CHARACTERS] for k, value in order.settings.items()}
+        settings = {
+            _name(k): str(value)[:_MOST_CHARACTERS] for k, value in tracked.settings.items()
+        }
         new = [Param(key, value) for key, value in settings.items() if key not in stored]
         for start in range(0, len(new), _MOST_PARAMS):
             self._client.log_batch(self._id, params=new[start : start + _MOST_PARAMS])
@@ -51,7 +53,7 @@ class Sink:
         if changed:
             self._client.log_batch(self._id, tags=changed)
 
-    def write(self, records: Sequence[Record]) -> None:
+    def write(self, records: Sequence[MetricsRecord]) -> None:
         now = time.time_ns() // 10**6
         batch: list[Metric] = []
         for record in records:

@@ -13,23 +13,26 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from meshloom.trackers.records import Order, Record
+from meshloom.trackers.records import MetricsRecord, TrackedRun
 
 _HEADER = struct.Struct("<QI")
 """A TFRecord's length and that number's checksum. The data and its own checksum follow."""
 _CHECKSUM_BYTES = 4
 
 
-class Sink:
-    """Each attempt writes a file, and cuts the steps that it repeats from the earlier ones."""
+class TensorBoardSink:
+    """The sink for TensorBoard.
 
-    def __init__(self, order: Order) -> None:
-        folder = Path(order.folder, "tensorboard")
-        if shared := order.options["dir"]:
-            folder = Path(shared).expanduser() / f"{order.name}-{order.key[:8]}"
+    Each attempt writes an event file, and cuts the steps that it repeats from the earlier files.
+    """
+
+    def __init__(self, run: TrackedRun) -> None:
+        folder = Path(run.folder, "tensorboard")
+        if shared := run.options["dir"]:
+            folder = Path(shared).expanduser() / f"{run.name}-{run.key[:8]}"
         folder.mkdir(parents=True, exist_ok=True)
-        self.held: dict[str, int] = {}
-        first = order.step + 1 if order.step else 0
+        self.last_steps: dict[str, int] = {}
+        first = run.step + 1 if run.step else 0
         for path in sorted(folder.glob("events.out.tfevents.*.meshloom")):
             self._cut(path, first)
         seconds, fraction = divmod(time.time_ns(), 10**9)
@@ -39,7 +42,7 @@ class Sink:
         self._add(0, file_version="brain.Event:2")
         # A TensorBoard that is running has read the repeated steps. This makes it forget them.
         self._add(first, session_log=SessionLog(status=SessionLog.START))
-        self._add(order.step, summary=text_pb("recipe", _verbatim(order.settings)))
+        self._add(run.step, summary=text_pb("recipe", _verbatim(run.settings)))
         self._writer.flush()
 
     def _cut(self, path: Path, first: int) -> None:
@@ -48,11 +51,11 @@ class Sink:
             if event.summary.value and event.step >= first:
                 break
             for value in event.summary.value[:1]:
-                self.held[value.tag.partition("/")[0]] = event.step
+                self.last_steps[value.tag.partition("/")[0]] = event.step
             kept = end
         os.truncate(path, kept)
 
-    def write(self, records: Sequence[Record]) -> None:
+    def write(self, records: Sequence[MetricsRecord]) -> None:
         for record in records:
             values = [Summary.Value(tag=tag, simple_value=n) for tag, n in record.numbers.items()]
             for index, sample in enumerate(record.samples, 1):

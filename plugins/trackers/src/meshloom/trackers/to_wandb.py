@@ -8,25 +8,28 @@ from typing import Any
 
 import wandb
 
-from meshloom.trackers.records import Order, Record
+from meshloom.trackers.records import MetricsRecord, TrackedRun
 
 _COLUMNS = ("row", "prompt", "expected", "reply")
 
 
-class Sink:
-    """Online, W&B says where the run left off. Offline it cannot, so the run is written anew."""
+class WandbSink:
+    """The sink for Weights & Biases.
 
-    def __init__(self, order: Order) -> None:
-        options, folder = order.options, Path(order.folder)
-        earlier = list(folder.glob(f"wandb/offline-run-*-{order.key}"))
+    Online, W&B says where the run left off. Offline it cannot, so the run is written anew.
+    """
+
+    def __init__(self, run: TrackedRun) -> None:
+        options, folder = run.options, Path(run.folder)
+        earlier = list(folder.glob(f"wandb/offline-run-*-{run.key}"))
         self._run = wandb.init(
             project=options["project"] or os.environ.get("WANDB_PROJECT", "meshloom"),
             entity=options["entity"],
             mode=options["mode"],
             dir=folder,
-            id=order.key,
-            name=order.name,
-            config=dict(order.settings),
+            id=run.key,
+            name=run.name,
+            config=dict(run.settings),
             allow_val_change=True,
             resume="allow",
             reinit="finish_previous",
@@ -36,11 +39,11 @@ class Sink:
         for path in earlier if self._run.offline else ():
             if path != Path(self._run.dir).parent:
                 shutil.rmtree(path)
-        self.held = dict.fromkeys(("train", "eval"), self._run.step - 1)
+        self.last_steps = dict.fromkeys(("train", "eval"), self._run.step - 1)
         self._step = 0
         self._row: dict[str, Any] = {}
 
-    def write(self, records: Sequence[Record]) -> None:
+    def write(self, records: Sequence[MetricsRecord]) -> None:
         for record in records:
             # W&B takes a step only once, and its evaluation may still come.
             if record.step != self._step:
