@@ -87,8 +87,8 @@ def _torch_file(path: Path) -> dict[str, api.LazyTensor]:
     }
 
 
-class _Version(NamedTuple):
-    """Writing to a file, or replacing it, changes this."""
+class _FileStamp(NamedTuple):
+    """A file's cache key. Writing to the file, or replacing it, changes the key."""
 
     path: Path
     size: int
@@ -98,11 +98,11 @@ class _Version(NamedTuple):
 
 def _identity(paths: Sequence[Path]) -> str:
     stats = {path.absolute(): path.stat() for path in paths}
-    return _hash(*(_Version(p, s.st_size, s.st_ino, s.st_ctime_ns) for p, s in stats.items()))
+    return _hash(*(_FileStamp(p, s.st_size, s.st_ino, s.st_ctime_ns) for p, s in stats.items()))
 
 
 @lru_cache(maxsize=16)  # a run opens its base again for the export
-def _hash(*files: _Version) -> str:
+def _hash(*files: _FileStamp) -> str:
     """Hash files of up to 1 GiB whole. Every rank does this, so larger ones are sampled."""
     digest = xxhash.xxh3_128()
     for path, size, *_ in files:

@@ -16,7 +16,10 @@ _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
 
 class HuggingFace(api.CheckpointFormat):
-    """The format that is tried last, and the one that exports are written in."""
+    """The Hugging Face format: a model's folder or Hub id.
+
+    It is tried after every other format, and exports are written in it.
+    """
 
     def claims(self, source: str) -> bool:
         return not Path(source).expanduser().is_file()
@@ -28,7 +31,7 @@ class HuggingFace(api.CheckpointFormat):
                 f"The model {source} is a file in no known format. Give its folder, or a "
                 ".safetensors, .bin, .pt or .ckpt file."
             )
-        model = _Model(source, path if path.is_dir() else None)
+        model = _RepositoryModel(source, path if path.is_dir() else None)
         if not model.folder and not model.config:
             raise api.UserError(f"The Hub's {source!r} has no config.json, so it is no model.")
         return model
@@ -38,7 +41,9 @@ class HuggingFace(api.CheckpointFormat):
 
 
 @dataclass(frozen=True)
-class _Model:
+class _RepositoryModel:
+    """A stored model in `folder` or, if that is None, in the Hub repository `source`."""
+
     source: str
     folder: Path | None
 
@@ -77,16 +82,16 @@ class _Model:
             return {}
         return files.read_json(path) if path else {}
 
-    def _probe(self, name: str) -> Path | None:
+    def _file_if_available(self, name: str) -> Path | None:
         with contextlib.suppress(api.UserError):
             return self._file(name)
         return None
 
     def weights(self) -> api.StoredWeights:
         for name in _WEIGHTS:
-            if single := self._probe(name):
+            if single := self._file_if_available(name):
                 return files.open_weights([single])
-            if index := self._probe(f"{name}.index.json"):
+            if index := self._file_if_available(f"{name}.index.json"):
                 return files.open_weights([self._shard(shard) for shard in _shard_names(index)])
         self._file(_WEIGHTS[0])  # if the Hub is the trouble, say that
         raise api.UserError(
@@ -106,10 +111,10 @@ def _warn_once(message: str) -> None:
 
 
 def _shard_names(index: Path) -> list[str]:
-    places = files.read_json(index).get("weight_map")
-    if not isinstance(places, dict):
+    weight_map = files.read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict):
         raise api.UserError(f"{index} has no weight_map.")
-    for name in places.values():
+    for name in weight_map.values():
         if not (isinstance(name, str) and re.fullmatch(r"\w[\w.-]*", name)):
             raise api.UserError(f"{index} names a shard outside its folder: {name!r}.")
-    return sorted(set(places.values()))
+    return sorted(set(weight_map.values()))

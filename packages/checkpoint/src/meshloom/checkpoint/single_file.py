@@ -12,18 +12,20 @@ _SUFFIXES = (".ckpt", ".bin", ".pt", ".pth", ".safetensors")
 
 
 class SingleFile(api.CheckpointFormat):
-    """The config.json and the tokenizer are those beside the file, if it has any."""
+    """The format of weights in one file. A config.json and a tokenizer may lie beside it."""
 
     def claims(self, source: str) -> bool:
         path = Path(source).expanduser()
         return path.suffix in _SUFFIXES and path.is_file()
 
     def build(self, source: str) -> api.StoredModel:
-        return _Model(Path(source).expanduser())
+        return _SingleFileModel(Path(source).expanduser())
 
 
 @dataclass(frozen=True)
-class _Model:
+class _SingleFileModel:
+    """A stored model whose weights are the file `path`."""
+
     path: Path
 
     @property

@@ -14,16 +14,17 @@ from meshloom.core import api
 
 
 def write_model(model: api.ModelExport, folder: Path) -> None:
+    """Write the weights as safetensors, with their index and the configs, into `folder`."""
     sizes = {k: math.prod(t.shape) * _dtype(model, k).itemsize for k, t in model.tensors.items()}
     shards = _shards(sizes, model.shard_bytes)
-    places: dict[str, str] = {}
+    weight_map: dict[str, str] = {}
     for number, keys in enumerate(shards, 1):
         part = f"-{number:05d}-of-{len(shards):05d}" if len(shards) > 1 else ""
         name = f"model{part}.safetensors"
         _write_shard(model, keys, folder / name)
-        places |= dict.fromkeys(keys, name)
+        weight_map |= dict.fromkeys(keys, name)
     if len(shards) > 1:
-        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
         _write_json(folder / "model.safetensors.index.json", index)
     config = {key: value for key, value in model.config.items() if key != "torch_dtype"}
     _write_json(folder / "config.json", config | {"dtype": str(model.dtype).removeprefix("torch.")})
@@ -36,7 +37,7 @@ def _dtype(model: api.ModelExport, key: str) -> torch.dtype:
 
 
 def _shards(sizes: Mapping[str, int], limit: int) -> list[list[str]]:
-    """Keep the order. A tensor above the limit is a shard of its own."""
+    """Group the names, in order, into shards of at most `limit` bytes, or of one larger tensor."""
     shards: list[list[str]] = []
     room = 0
     for key, size in sizes.items():
