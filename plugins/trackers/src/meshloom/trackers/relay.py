@@ -24,11 +24,6 @@ from meshloom.trackers.records import MetricsReader, Sink, TrackedRun
 _POLL_SECONDS = 1.0
 _LONGEST_PAUSE_SECONDS = 60.0
 _RECORDS_AT_ONCE = 500
-_SINKS = {
-    "mlflow": "meshloom.trackers.to_mlflow:MLflowSink",
-    "tensorboard": "meshloom.trackers.to_tensorboard:TensorBoardSink",
-    "wandb": "meshloom.trackers.to_wandb:WandbSink",
-}
 
 Report = Callable[[dict[str, Any]], None]
 
@@ -58,8 +53,8 @@ def relay(run: TrackedRun, status: Future[str], report: Report) -> None:
 
 
 def _copy(run: TrackedRun, status: Future[str], report: Report) -> None:
-    sink: Sink = pkgutil.resolve_name(_SINKS[run.tracker])(run)
-    reader = MetricsReader(run.folder)
+    name, reader = run.tracker, MetricsReader(run.folder)
+    sink: Sink = pkgutil.resolve_name(f"meshloom.trackers.to_{name}:{name.title()}Sink")(run)
     while True:
         has_ended = status.done()  # before reading, or the last lines could be missed
         new = (record for record in reader if record.step > sink.last_steps.get(record.kind, -1))

@@ -72,11 +72,9 @@ class RelaySupervisor(api.Listener):
 
     def _describe(self, run: api.RunView) -> TrackedRun:
         key = hashlib.sha256(f"{self._run_id} {self._name}".encode()).hexdigest()[:16]
-        recipe = {section: keys for section, keys in run.recipe.items() if section != "callbacks"}
-        name, settings = self._name or run.folder.name, dict(_flattened(recipe))
-        return TrackedRun(
-            self._tracker, self._options, str(run.folder), key, name, run.step, settings
-        )
+        settings = dict(_flattened({k: v for k, v in run.recipe.items() if k != "callbacks"}))
+        name, folder = self._name or run.folder.name, str(run.folder)
+        return TrackedRun(self._tracker, self._options, folder, key, name, run.step, settings)
 
     def on_step(self, run: api.RunView) -> None:
         if not self._relay or self._fault:

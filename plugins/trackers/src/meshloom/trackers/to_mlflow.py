@@ -17,7 +17,7 @@ _STATUSES = {"finished": "FINISHED", "interrupted": "KILLED", "failed": "FAILED"
 _MOST_METRICS, _MOST_PARAMS, _MOST_CHARACTERS = 1000, 100, 6000
 
 
-class MLflowSink:
+class MlflowSink:
     """The sink for MLflow, which cannot forget a step: a repeated one is not sent again."""
 
     def __init__(self, tracked: TrackedRun) -> None:
@@ -31,7 +31,7 @@ class MLflowSink:
             kind = name.partition("/")[0]
             if name == _IN_EVERY_STEP or kind == "eval":
                 steps = [point.step for point in self._client.get_metric_history(self._id, name)]
-                self.last_steps[kind] = max(self.held.get(kind, -1), *steps)
+                self.last_steps[kind] = max(self.last_steps.get(kind, -1), *steps)
 
     def _find(self, tracked: TrackedRun) -> Any:
         client, name = self._client, tracked.options["experiment"]
@@ -43,9 +43,7 @@ class MLflowSink:
 
     def _describe(self, tracked: TrackedRun, stored: dict[str, str]) -> None:
         """A parameter cannot change, so its value after a resume becomes a tag."""
-        settings = {
-            _name(k): str(value)[:_MOST_CHARACTERS] for k, value in tracked.settings.items()
-        }
+        settings = {_name(k): str(v)[:_MOST_CHARACTERS] for k, v in tracked.settings.items()}
         new = [Param(key, value) for key, value in settings.items() if key not in stored]
         for start in range(0, len(new), _MOST_PARAMS):
             self._client.log_batch(self._id, params=new[start : start + _MOST_PARAMS])

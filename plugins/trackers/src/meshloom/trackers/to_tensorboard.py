@@ -20,7 +20,7 @@ _HEADER = struct.Struct("<QI")
 _CHECKSUM_BYTES = 4
 
 
-class TensorBoardSink:
+class TensorboardSink:
     """The sink for TensorBoard.
 
     Each attempt writes an event file, and cuts the steps that it repeats from the earlier files.
