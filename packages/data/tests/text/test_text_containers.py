@@ -187,7 +187,7 @@ def test_what_was_assumed_is_said(write, load):
         "£5 or €6",
         "Ã© is how é looks when it is misread",
         "\x1b[31mred\x1b[0m café",
-        "zero\0byte é in a line that is too long to pass for UTF-16 without its mark",
+        "zero\0byte é",
         "zero\0byte " + "a" * 2**22 + "é",
         "+AGE- ~{<:Ky~}",
         '<meta charset="windows-1251">',

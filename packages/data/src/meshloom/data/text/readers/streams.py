@@ -16,7 +16,8 @@ from meshloom.data.text.options import TextOptions
 
 _CHUNK = 2**20
 _GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
-_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-32")
+_UNMARKED = ("utf-16-le", "utf-16-be")
 # Offered to the detector only so that it does not take other scripts for Windows-1252.
 _REFUSED = ("cp1251", "cp1253", "cp1255", "cp1256", "cp874", "cp932", "cp949", "gb18030")
 
@@ -97,13 +98,12 @@ class FileStream:
         blocks = iter(lambda: stream.read(4096), b"")
         # Plain ASCII tells nothing, so the sample starts where that ends.
         sample = next((b for b in blocks if 0 in b or not b.isascii()), b"") + stream.read(2**21)
-        # At one stray byte chardet rules out UTF-8, and a code page would garble all other rows.
-        may_be_utf8 = sample.isascii() or not sample.decode(errors="ignore").isascii()
+        # chardet gives up UTF-8 at one stray byte or NUL, which would garble every other row.
+        # So it may guess only at a sample without a UTF-8 character.
+        guesses = _UNMARKED if sample.isascii() else (*_UNMARKED, "cp1252", *_REFUSED)
+        allowed = _UNICODE + (guesses if sample.decode(errors="ignore").isascii() else ())
         found = chardet.detect(
-            sample,
-            include_encodings=_UNICODE if may_be_utf8 else (*_UNICODE, "cp1252", *_REFUSED),
-            no_match_encoding="utf-8",
-            compat_names=False,
+            sample, include_encodings=allowed, no_match_encoding="utf-8", compat_names=False
         )["encoding"]
         if found in _REFUSED:
             raise DataError(
