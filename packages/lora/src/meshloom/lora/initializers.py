@@ -20,9 +20,7 @@ WITH_OFFSET = ("olora", "pissa", "corda")
 _OVERSAMPLING = 8
 
 
-def random_inits(
-    settings: LoraSettings, target: LoraTarget, inputs: int
-) -> tuple[api.Init, api.Init]:
+def random_inits(settings: LoraSettings, target: LoraTarget, inputs: int) -> tuple[api.Init, ...]:
     """Return the distributions of A and B. Uniform within 1 / sqrt(inputs) is torch's default."""
     zero, init = api.Init("constant", 0.0), settings.init_lora_weights
     if target.is_embedding:

@@ -19,9 +19,8 @@ def from_pretrained(
 ) -> api.Weights:
     """Return initial values with which the model computes what the adapter at `location` does."""
     stored = read_adapter(location)
-    faults = [*_layer_faults(stored, adapter, context), *_whole_faults(stored, adapter, context)]
-    faults += _token_faults(stored, adapter, context)
-    if faults:
+    checks = _layer_faults, _whole_faults, _token_faults
+    if faults := [fault for check in checks for fault in check(stored, adapter, context.weights)]:
         raise api.UserError(
             f"lora.pretrained_lora_path: {location} does not fit the recipe: "
             f"{api.listing(faults, 4)}. Give the lora section the adapter's own settings."
@@ -63,13 +62,11 @@ def _factors(target: LoraTarget, update: LoraUpdate, ratio: float) -> dict[str, 
     return {target.prefix + k: value for k, value in found.items() if value is not None}
 
 
-def _layer_faults(
-    stored: StoredAdapter, adapter: LoraAdapter, context: api.InitContext
-) -> Iterator[str]:
+def _layer_faults(stored: StoredAdapter, adapter: LoraAdapter, model: api.Weights) -> Iterator[str]:
     for name in sorted(stored.updates.keys() - {target.name for target in adapter.targets}):
         yield f"{name} is not in target_modules"
     for target in adapter.targets:
-        shape = context.weights[target.weight].shape[:: -1 if target.transposed else 1]
+        shape = model[target.weight].shape[:: -1 if target.transposed else 1]
         if (update := stored.updates.get(target.name)) is None:
             yield f"{target.name} is missing"
         elif update.shape != shape:
@@ -80,28 +77,24 @@ def _layer_faults(
             yield f"{target.name} differs in use_dora"
 
 
-def _token_faults(
-    stored: StoredAdapter, adapter: LoraAdapter, context: api.InitContext
-) -> Iterator[str]:
+def _token_faults(stored: StoredAdapter, adapter: LoraAdapter, model: api.Weights) -> Iterator[str]:
     """An untied head may have no rows: by default PEFT trains only the embedding's."""
     wanted = adapter.settings.trainable_token_indices
     if wanted and not stored.tokens:
         yield "it has no trainable_token_indices"
     for layer, (ids, rows) in stored.tokens.items():
-        ours = context.weights.get(f"{layer}.{tokens.ROWS}")
+        ours = model.get(f"{layer}.{tokens.ROWS}")
         if ids != wanted:
             yield f"{layer} has the trainable_token_indices {api.listing(map(str, ids))}"
         elif ours is None or ours.shape != rows.shape:
             yield f"the trained rows of {layer} {list(rows.shape)} fit no parameter"
 
 
-def _whole_faults(
-    stored: StoredAdapter, adapter: LoraAdapter, context: api.InitContext
-) -> Iterator[str]:
+def _whole_faults(stored: StoredAdapter, adapter: LoraAdapter, model: api.Weights) -> Iterator[str]:
     yield from (f"{name} is missing" for name in adapter.saved if name not in stored.whole)
     for name, tensor in stored.whole.items():
         first = adapter.ties.get(name, name)
-        if (ours := context.weights.get(first)) is None or ours.shape != tensor.shape:
+        if (ours := model.get(first)) is None or ours.shape != tensor.shape:
             yield f"{name} {list(tensor.shape)} fits no parameter"
         elif name not in adapter.saved:
             # PEFT stores a copy of an adapted embedding.

@@ -1,6 +1,5 @@
 """Choose the frozen weights to quantise, and list them in an export's quantization.json."""
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Literal
@@ -79,9 +78,7 @@ class QuantizationInfo(BaseModel):
     """Each quantised parameter, and whether it is stored as [inputs, outputs]."""
 
     def write(self, folder: Path) -> None:
-        (folder / QUANTIZATION_FILE).write_text(
-            json.dumps(self.model_dump(), indent=2) + "\n", "utf-8"
-        )
+        (folder / QUANTIZATION_FILE).write_text(self.model_dump_json(indent=2) + "\n", "utf-8")
 
     def rounded(self, tensors: api.Weights) -> tuple[api.Weights, list[str]]:
         """The stored tensors as they were in training, and the names that fit none of them."""

@@ -66,10 +66,9 @@ def _download(repository: str) -> Path:
         revision = Path(hf_hub_download(repository, CONFIG_FILE)).parent.name
         with contextlib.suppress(errors.EntryNotFoundError):
             hf_hub_download(repository, QUANTIZATION_FILE, revision=revision)
-        try:
+        with contextlib.suppress(errors.EntryNotFoundError):
             return Path(hf_hub_download(repository, WEIGHTS_FILE, revision=revision)).parent
-        except errors.EntryNotFoundError:
-            return Path(hf_hub_download(repository, _OLD_WEIGHTS_FILE, revision=revision)).parent
+        return Path(hf_hub_download(repository, _OLD_WEIGHTS_FILE, revision=revision)).parent
     except Exception as error:  # the client lets its HTTP library's errors through
         raise api.UserError(
             f"The adapter {repository!r} is no path that exists, and the Hub did not give it "
@@ -192,9 +191,8 @@ def _update(
     if rank != a.shape[-2] or bool(settings.get("use_dora")) != (magnitude is not None):
         raise api.UserError(f"{path}: {name} does not have the r or use_dora of {CONFIG_FILE}.")
     alpha = _for_layer(path, name, settings["alpha_pattern"], settings["lora_alpha"])
-    return LoraUpdate(
-        a, b, alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank), magnitude
-    )
+    divisor = math.sqrt(rank) if settings.get("use_rslora") else rank
+    return LoraUpdate(a, b, alpha / divisor, magnitude)
 
 
 def _for_layer(path: Path, name: str, patterns: dict[str, float], default: float) -> float:

@@ -7,20 +7,15 @@ from functools import partial
 from torch import nn
 
 from meshloom.core import api
-from meshloom.lora import (
-    calibration,
-    experts,
-    initializers,
-    loftq,
-    pretrained,
-    quantization,
-    tokens,
-)
+from meshloom.lora import calibration, experts, initializers, loftq, pretrained, tokens
 from meshloom.lora.adapter import LoraAdapter, LoraTarget
 from meshloom.lora.disable import adapter_disabled
 from meshloom.lora.layers import ExtendedLoraLinear, LoraEmbedding, LoraLinear, is_transposed
+from meshloom.lora.quantization import attach_codecs, choose_codecs
 from meshloom.lora.section import LoraSettings
 from meshloom.lora.targets import by_pattern, find_experts, find_saved, find_targets
+
+_Initializer = Callable[[LoraAdapter, api.InitContext], api.Weights]
 
 
 def add_adapters(settings: LoraSettings, spec: api.ModelSpec) -> None:
@@ -33,13 +28,13 @@ def add_adapters(settings: LoraSettings, spec: api.ModelSpec) -> None:
     saved, ties = find_saved(settings, spec), _ties(model)
     layers, fused = find_targets(settings, spec, saved), find_experts(settings, spec, saved)
     targets = _describe(settings, model, layers, fused, ties)
-    codecs = quantization.choose_codecs(settings, spec, layers, saved)
+    codecs = choose_codecs(settings, spec, layers, saved)
     model.requires_grad_(False)
     for name in saved:
         model.get_parameter(name).requires_grad_()
     for target in targets:
         (_adapt_experts if target.is_fused else _adapt)(settings, spec, target)
-    quantization.attach_codecs(spec, codecs)
+    attach_codecs(spec, codecs)
     token_layers = {}
     if ids := settings.trainable_token_indices:
         token_layers = tokens.add_rows(ids, spec, [*saved, *(t.weight for t in targets)], ties)
@@ -54,9 +49,7 @@ def add_adapters(settings: LoraSettings, spec: api.ModelSpec) -> None:
         spec.rewritten |= codecs.keys() & {target.weight for target in targets}
 
 
-def _initializers(
-    settings: LoraSettings, source: str | None
-) -> list[Callable[[LoraAdapter, api.InitContext], api.Weights]]:
+def _initializers(settings: LoraSettings, source: str | None) -> list[_Initializer]:
     if location := settings.pretrained_lora_path:
         return [partial(pretrained.from_pretrained, location, source)]
     magnitudes = [initializers.magnitudes] if settings.use_dora else []
@@ -127,9 +120,7 @@ def _adapt(settings: LoraSettings, spec: api.ModelSpec, target: LoraTarget) -> N
     spec.module.set_submodule(target.name, layer)
     if settings.dropout:
         spec.with_dropout.add(target.name)
-    a, b = initializers.random_inits(
-        settings, target, inputs=layer.get_parameter("lora_A").shape[1]
-    )
+    a, b = initializers.random_inits(settings, target, layer.get_parameter("lora_A").shape[1])
     for own, _ in layer.named_parameters():
         if not own.startswith("lora_"):
             continue
