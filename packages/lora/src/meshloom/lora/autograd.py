@@ -1,15 +1,16 @@
 """This package's entry in the autograd database."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, ClassVar, get_args
+from typing import Any, ClassVar, get_args
+
+import torch
 
 from meshloom.core import api
+from meshloom.lora import matmul
+from meshloom.lora.codec import BlockCodec
+from meshloom.lora.matmul import quantized_linear
 from meshloom.lora.section import Quantization
-
-if TYPE_CHECKING:
-    import torch
+from meshloom.lora.update import lazy
 
 _INPUTS, _OUTPUTS = 16, 6
 
@@ -23,14 +24,9 @@ class QuantizedProduct(api.AutogradFunction):
     }
 
     def build(self) -> type[torch.autograd.Function]:
-        from meshloom.lora import matmul
-
         return matmul.QuantizedMatmul
 
     def samples(self, draw: api.Draw) -> Iterator[tuple[Any, ...]]:
-        from meshloom.lora.codec import BlockCodec
-        from meshloom.lora.update import lazy
-
         for kind, transposed in zip(get_args(Quantization), (False, True), strict=True):
             shape = (_INPUTS, _OUTPUTS) if transposed else (_OUTPUTS, _INPUTS)
             codec = BlockCodec(kind, shape, transposed)
@@ -38,8 +34,6 @@ class QuantizedProduct(api.AutogradFunction):
             yield draw.floats(draw.rows, _INPUTS), data.to(draw.device), codec
 
     def call(self, *arguments: Any) -> Any:
-        from meshloom.lora.matmul import quantized_linear
-
         return quantized_linear(*arguments)
 
     def reference(self, *arguments: Any) -> Any:

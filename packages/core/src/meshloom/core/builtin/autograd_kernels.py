@@ -1,14 +1,17 @@
 """The fused operations' entries in the autograd database."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
+
+import torch
+from torch.nn.functional import linear
 
 from meshloom.core import api
-
-if TYPE_CHECKING:
-    import torch
+from meshloom.core.kernels.cpu.attention import CpuAttention
+from meshloom.core.kernels.cpu.native import VarlenArgs
+from meshloom.core.kernels.pointwise import Gate, RmsNorm, Rotation
+from meshloom.core.kernels.projections import Projections, grouped
+from meshloom.core.utils.tensors import without_autocast
 
 _SCALES = (0.5, 1.0, 2.0)
 
@@ -22,8 +25,6 @@ class GroupedProjections(api.AutogradFunction):
     """A frozen layer with an update, a trained one with a bias, and a frozen one with both."""
 
     def build(self) -> type[torch.autograd.Function]:
-        from meshloom.core.kernels.projections import Projections
-
         return Projections
 
     def samples(self, draw: api.Draw) -> Iterator[tuple[Any, ...]]:
@@ -37,13 +38,9 @@ class GroupedProjections(api.AutogradFunction):
         yield draw.floats(draw.rows, 3), frozen(2, 3), None, None, None
 
     def call(self, *arguments: Any) -> Any:
-        from meshloom.core.kernels.projections import grouped
-
         return grouped(arguments[0], _factors(arguments))
 
     def reference(self, *arguments: Any) -> Any:
-        from torch.nn.functional import linear
-
         layers: list[Any] = _factors(arguments)
         return tuple(
             linear(arguments[0], weight if a is None else weight + scale * b @ a, bias)
@@ -62,8 +59,6 @@ class FusedNorm(api.AutogradFunction):
     non_differentiable: ClassVar[tuple[int, ...]] = (1,)
 
     def build(self) -> type[torch.autograd.Function]:
-        from meshloom.core.kernels.pointwise import RmsNorm
-
         return RmsNorm
 
     def samples(self, draw: api.Draw) -> Iterator[tuple[Any, ...]]:
@@ -80,8 +75,6 @@ class FusedGate(api.AutogradFunction):
     """SwiGLU's activation."""
 
     def build(self) -> type[torch.autograd.Function]:
-        from meshloom.core.kernels.pointwise import Gate
-
         return Gate
 
     def samples(self, draw: api.Draw) -> Iterator[tuple[Any, ...]]:
@@ -97,8 +90,6 @@ class FusedRotation(api.AutogradFunction):
     """Rotary positions."""
 
     def build(self) -> type[torch.autograd.Function]:
-        from meshloom.core.kernels.pointwise import Rotation
-
         return Rotation
 
     def samples(self, draw: api.Draw) -> Iterator[tuple[Any, ...]]:
@@ -106,8 +97,6 @@ class FusedRotation(api.AutogradFunction):
         yield draw.floats(draw.rows, 2, 4), *tables
 
     def reference(self, *arguments: Any) -> Any:
-        import torch
-
         states, cos, sin = arguments
         return states * cos + torch.cat([-states[..., 2:], states[..., :2]], dim=-1) * sin
 
@@ -119,8 +108,6 @@ class AttentionOnCpu(api.AutogradFunction):
     device_types: ClassVar[tuple[str, ...]] = ("cpu",)
 
     def build(self) -> type[torch.autograd.Function]:
-        from meshloom.core.kernels.cpu.attention import CpuAttention
-
         return CpuAttention
 
     def samples(self, draw: api.Draw) -> Iterator[tuple[Any, ...]]:
@@ -131,17 +118,12 @@ class AttentionOnCpu(api.AutogradFunction):
             yield draw.floats(sum(queries), 2, size), key, value, queries, keys, window
 
     def call(self, *arguments: Any) -> Any:
-        from meshloom.core.kernels.cpu.native import VarlenArgs
-        from meshloom.core.utils.tensors import without_autocast
-
         query, key, value, queries, keys, window = arguments
         args = VarlenArgs(queries, keys, 0.7, window)
         with without_autocast(query):
             return self.build().apply(query.to(key.dtype), key, value, args)
 
     def reference(self, *arguments: Any) -> Any:
-        import torch
-
         query, key, value, _, _, window = arguments
         visible = torch.zeros(len(query), len(key), dtype=torch.bool)
         for row, (first, own) in enumerate([(0, 0), (0, 1), (2, 4), (2, 5)][: len(query)]):

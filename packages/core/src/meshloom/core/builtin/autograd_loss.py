@@ -1,15 +1,15 @@
 """Core's entries in the autograd database."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
 
 from meshloom.core import api
-
-if TYPE_CHECKING:
-    import torch
-    from torch import Tensor
+from meshloom.core.distributed.placement import even_part
+from meshloom.core.kernels.cross_entropy import Head, LinearCrossEntropy
+from meshloom.core.utils.tensors import compute_dtype
 
 _HIDDEN, _VOCABULARY = 4, 7
 
@@ -20,33 +20,18 @@ class FusedLoss(api.AutogradFunction):
     dtypes: ClassVar[tuple[str, ...]] = ("float64", "float32", "bfloat16", "float16")
 
     def build(self) -> type[torch.autograd.Function]:
-        from meshloom.core.kernels.cross_entropy import LinearCrossEntropy
-
         return LinearCrossEntropy
 
     def samples(self, draw: api.Draw) -> Iterator[tuple[Any, ...]]:
-        from torch import nn
-
-        from meshloom.core.distributed.placement import even_part
-        from meshloom.core.kernels.cross_entropy import Head
-
         head = Head(nn.Identity(), api.Dimensions(_HIDDEN, 1, 1, _VOCABULARY), draw.mesh)
         held = len(even_part(_VOCABULARY, self.ranks, draw.rank))
         for slices, trains_head, each in ((3, True, False), (1, False, False), (2, False, True)):
             hidden = draw.floats(draw.rows, _HIDDEN, shared=True)
             weight = draw.floats(held, _HIDDEN, grad=trains_head)
-            yield (
-                hidden,
-                weight,
-                draw.integers(_VOCABULARY, draw.rows, shared=True),
-                head,
-                slices,
-                each,
-            )
+            targets = draw.integers(_VOCABULARY, draw.rows, shared=True)
+            yield hidden, weight, targets, head, slices, each
 
     def call(self, *arguments: Any) -> Any:
-        from meshloom.core.utils.tensors import compute_dtype
-
         return self.build().apply(*arguments, compute_dtype(arguments[0]))
 
     def reference(self, *arguments: Any) -> Any:
@@ -64,8 +49,6 @@ class SplitFusedLoss(FusedLoss):
 
 
 def _loss(*by_rank: tuple[Any, ...]) -> Tensor:
-    import torch
-
     logits = torch.cat([hidden @ weight.T for hidden, weight, *_ in by_rank], dim=1)
     reduction = "none" if by_rank[0][-1] else "sum"
     return torch.nn.functional.cross_entropy(logits, by_rank[0][2], reduction=reduction)

@@ -37,10 +37,8 @@ class InferenceModel:
         cached, seen, features = stage.family.decoder(stage.model), [], None
         if prompt and extras and stage.vision_inputs:
             with torch.no_grad(), self.model.autocast():
-                cached, features = (
-                    None,
-                    stage.vision_inputs.encode(stage.model, self._batch(prompt)),
-                )
+                features = stage.vision_inputs.encode(stage.model, self._batch(prompt))
+            cached = None
 
         def advance(ids: Tensor) -> Tensor:
             seen.append(ids)

@@ -142,13 +142,7 @@ def materialise(
             if names := [n for n in weight.names if on_stage(n, stage.family.anatomy, stage.plan)]:
                 shards.append(_shard(stage, weight, names, meshes))
     return LocalModel(
-        spec,
-        meshes,
-        stages,
-        shards,
-        options.device,
-        options.compute_dtype,
-        options.own_dropout,
+        spec, meshes, stages, shards, options.device, options.compute_dtype, options.own_dropout
     )
 
 

@@ -48,8 +48,9 @@ def load_trained(trained: TrainedModel, rounded_to: torch.dtype | None) -> Infer
     return _load(dataclasses.replace(setup, recipe=setup.recipe.with_values(_EXACT)), weights)
 
 
-def load_base(trained: TrainedModel) -> InferenceModel:
+def load_base(run: str) -> InferenceModel:
     """Load a run's model before any transform and any training."""
+    trained = TrainedModel.open(run)
     recipe = trained.setup.recipe
     plain: dict[str, Any] = {"transforms": [], "lora": None, "train.precision": "auto"}
     setup = set_up_run(recipe.with_values(plain), 1, trained.checkpoint.state.config)

@@ -5,6 +5,7 @@ and number of steps. What the file lacks is computed from the starting weights a
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -108,15 +109,12 @@ def complete(
 def _lacking(
     examples: Iterator[api.Example], scores: dict[int, float], ranks: DistContext
 ) -> Iterator[list[api.Example]]:
-    group: list[api.Example] = []
-    for example in examples:
+    def lacks_a_score(example: api.Example) -> bool:
         ranks.heartbeat()
-        if any(document_key(one) not in scores for one in documents_of([example])):
-            group.append(example)
-        if len(group) == _GROUP:
-            yield group
-            group = []
-    if group:
+        return any(document_key(one) not in scores for one in documents_of([example]))
+
+    lacking = filter(lacks_a_score, examples)
+    while group := list(islice(lacking, _GROUP)):
         yield group
 
 

@@ -36,6 +36,17 @@ def show_messages(level: int = logging.INFO) -> None:
 
 
 @contextmanager
+def errors_only(*, unless: bool = False) -> Iterator[None]:
+    """Hide the block's other messages: all ranks know the same things, and one reports them."""
+    level = log.level
+    log.setLevel(level if unless else logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
+
+
+@contextmanager
 def messages_by_default() -> Iterator[None]:
     """Print the block's messages if nobody has set up logging, which would hide dropped rows."""
     if log.hasHandlers():

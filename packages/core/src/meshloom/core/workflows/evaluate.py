@@ -16,7 +16,7 @@ from meshloom.core.training import reference_cache
 from meshloom.core.training.reference_setup import build_reference
 from meshloom.core.training.train_module import TrainModule
 from meshloom.core.training.trainer import evaluation_loss
-from meshloom.core.utils.console import log, messages_by_default
+from meshloom.core.utils.console import errors_only, log, messages_by_default
 from meshloom.core.workflows import launch
 
 
@@ -36,7 +36,7 @@ def _evaluate(
     rank_info: RankInfo, recipe: Recipe, location: str, home: RunFolder | None
 ) -> dict[str, float]:
     checkpoint = find_checkpoint(location, verify=False)
-    with launch.log_on_main_only(rank_info):
+    with errors_only(unless=rank_info.rank == 0):
         hardware = find_hardware(recipe, rank_info.local_world_size)
         setup = set_up_run(recipe, rank_info.world_size, checkpoint.state.config)
         timeout, needs_group = recipe.sizes.timeout, setup.layout.uses_fsdp

@@ -12,7 +12,6 @@ from meshloom.core.generation.decoding import decode
 from meshloom.core.model import sources
 from meshloom.core.recipe.loading import words
 from meshloom.core.setup import inference
-from meshloom.core.setup.trained_model import TrainedModel
 from meshloom.core.utils.console import log
 
 
@@ -36,11 +35,7 @@ class Conversation:
             raise api.UserError(f"The temperature is {temperature}, and should be 0 or more.")
         source = str(source)
         self._chat = _was_trained_on_chats(source) if chat is None else chat
-        self._model = (
-            inference.load_base(TrainedModel.open(source))
-            if base
-            else inference.load_source(source)
-        )
+        self._model = inference.load_base(source) if base else inference.load_source(source)
         recipe = inference.recipe_for(source)
         self._tokenizer = recipe.data.tokenizer(sources.data_context(recipe))
         self._most, self._temperature = max_new_tokens, temperature

@@ -1,9 +1,7 @@
 """Run a piece of work on the ranks that `--nproc` or torchrun asks for."""
 
 import dataclasses
-import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from meshloom.core import api
@@ -14,7 +12,7 @@ from meshloom.core.model import sources
 from meshloom.core.recipe import registry
 from meshloom.core.recipe.schema import Recipe
 from meshloom.core.setup.run_setup import RunSetup, check_data, set_up_run
-from meshloom.core.utils.console import log
+from meshloom.core.utils.console import errors_only, log
 
 T = TypeVar("T")
 
@@ -40,7 +38,7 @@ def on_ranks(
         raise api.UserError("torchrun has already started the ranks: leave out --nproc.")
     launcher.preload([*_plugin_modules(recipe), work.__module__])
     choose_accelerator(recipe.train.accelerator, nproc)
-    with log_on_main_only(RankInfo(rank=-1)):
+    with errors_only():
         set_up_run(recipe, nproc, config)  # a layout that cannot work is refused before ranks start
     return launcher.run_ranks(nproc, work, recipe, *arguments, on_signal=on_signal)[0]
 
@@ -54,17 +52,6 @@ def _plugin_modules(recipe: Recipe) -> list[str]:
         *(one for one in registry.MODELS.installed() if one.name == family),
     ]
     return [plugin.entry_point.module for plugin in plugins]
-
-
-@contextmanager
-def log_on_main_only(rank_info: RankInfo) -> Iterator[None]:
-    """All ranks know the same things, so the others print errors alone."""
-    level = log.level
-    log.setLevel(level if rank_info.rank == 0 else logging.ERROR)
-    try:
-        yield
-    finally:
-        log.setLevel(level)
 
 
 def agreed_data(setup: RunSetup, ranks: DistContext) -> api.PreparedData:

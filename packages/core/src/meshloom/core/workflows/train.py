@@ -15,7 +15,7 @@ from meshloom.core.setup import planning
 from meshloom.core.setup.auto import find_hardware
 from meshloom.core.setup.run_setup import RunSetup, set_up_run
 from meshloom.core.training.build import build_trainer
-from meshloom.core.utils.console import log, messages_by_default
+from meshloom.core.utils.console import errors_only, log, messages_by_default
 from meshloom.core.workflows import launch
 from meshloom.core.workflows.export import export_run
 
@@ -45,7 +45,7 @@ def train(recipe: Recipe, nproc: int = 1) -> TrainResult:
 
 
 def _train(rank_info: RankInfo, recipe: Recipe) -> TrainResult:
-    with launch.log_on_main_only(rank_info), contextlib.ExitStack() as stack:
+    with errors_only(unless=rank_info.rank == 0), contextlib.ExitStack() as stack:
         hardware = find_hardware(recipe, rank_info.local_world_size)
         setup = set_up_run(recipe, rank_info.world_size)
         setup = _with_output(setup, stack)

@@ -1,10 +1,8 @@
 """The trainer's parts, as the conformance kit drives them."""
 
 import dataclasses
-import logging
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +24,7 @@ from meshloom.core.recipe.schema import Recipe
 from meshloom.core.setup import inference
 from meshloom.core.setup.run_setup import set_up_run
 from meshloom.core.setup.trained_model import find_checkpoint
-from meshloom.core.utils.console import log
+from meshloom.core.utils.console import errors_only
 from meshloom.core.workflows import export as exporting, train as training
 
 _KINDS: dict[str, registry.Kind[Any]] = {kind.name: kind for kind in registry.KINDS}
@@ -45,7 +43,7 @@ class CoreWorkbench:
         return parse_recipe(with_overrides(values, overrides))
 
     def spec(self, recipe: Recipe) -> api.ModelSpec:
-        with _quiet():
+        with errors_only():
             return set_up_run(recipe, 1).spec
 
     def store(self, spec: api.ModelSpec, tensors: Mapping[str, Tensor], folder: Path) -> None:
@@ -60,20 +58,20 @@ class CoreWorkbench:
         return PackedBatch(examples, Meshes(ParallelDims(), 0, "cpu"), torch.device("cpu"))
 
     def logits(self, source: str) -> Callable[[Tensor], Tensor]:
-        with _quiet():
+        with errors_only():
             return inference.load_source(source, exact=True).logits
 
     def checkpoint_tensors(self, location: Path, prefix: str) -> api.Weights:
         return find_checkpoint(str(location)).tensors(prefix)
 
     def train(self, recipe: Recipe) -> None:
-        with _quiet():
+        with errors_only():
             training.train(recipe)
 
     def train_on_ranks(self, count: int, recipes: Sequence[Recipe]) -> list[str | None]:
         errors: list[str | None] = []
         while waiting := recipes[len(errors) :]:
-            with tempfile.TemporaryDirectory(prefix="meshloom-") as folder, _quiet():
+            with tempfile.TemporaryDirectory(prefix="meshloom-") as folder, errors_only():
                 finished = str(Path(folder, "finished"))
                 try:
                     launcher.run_ranks(count, _train_each, waiting, finished)
@@ -94,22 +92,11 @@ class CoreWorkbench:
         return launcher.run_ranks(count, _connected, name, timeout, function)
 
 
-@contextmanager
-def _quiet() -> Iterator[None]:
-    level = log.level
-    log.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        log.setLevel(level)
-
-
 def _train_each(rank_info: RankInfo, recipes: Sequence[Recipe], finished: str) -> None:
     store = dist.FileStore(finished, -1)
     for index, recipe in enumerate(recipes):
-        training._train(
-            dataclasses.replace(rank_info, store_file=f"{rank_info.store_file}-{index}"), recipe
-        )
+        fresh = dataclasses.replace(rank_info, store_file=f"{rank_info.store_file}-{index}")
+        training._train(fresh, recipe)
         # The main rank exports alone. The others wait, or their next failure would be this one's.
         if rank_info.rank == 0:
             store.add("count", 1)

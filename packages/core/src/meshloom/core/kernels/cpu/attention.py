@@ -117,11 +117,8 @@ def _bands(args: VarlenArgs, like: Tensor) -> Iterator[tuple[slice, slice, Tenso
         for start, stop in itertools.pairwise(edges):
             first = max(before + start - args.window + 1, 0) if args.window else 0
             mask = largest[start - stop :, first - before - stop :]
-            yield (
-                slice(row + start, row + stop),
-                slice(column + first, column + before + stop),
-                mask,
-            )
+            band = slice(row + start, row + stop)
+            yield band, slice(column + first, column + before + stop), mask
         row, column = row + rows, column + length
 
 
