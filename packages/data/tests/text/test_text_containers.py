@@ -219,6 +219,10 @@ def test_utf16_that_starts_with_another_script(write, texts):
     assert texts(write("a.txt", "😀上\n下".encode("utf-16"))) == ["⟦😀上\n下§⟧"]
 
 
+def test_a_byte_order_mark_outranks_the_option(write, texts):
+    assert texts(write("bom.csv", SAME["bom.csv"]), encoding="cp1251") == CLEAN
+
+
 def test_options_settle_what_a_file_leaves_open(write, texts, load):
     russian = write("r.csv", REFUSED["russian.csv"][0])
     assert "Привет" in texts(russian, encoding="cp1251")[0]

@@ -16,7 +16,7 @@ from meshloom.data.text.options import TextOptions
 
 _CHUNK = 2**20
 _GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
-_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-32")
+_MARKED = ("utf-8-sig", "utf-16", "utf-32")
 _UNMARKED = ("utf-16-le", "utf-16-be")
 # Offered to the detector only so that it does not take other scripts for Windows-1252.
 _REFUSED = ("cp1251", "cp1253", "cp1255", "cp1256", "cp874", "cp932", "cp949", "gb18030")
@@ -84,7 +84,7 @@ class FileStream:
 
     def text(self) -> TextIO:
         """Return the text from the start, with "\\n" for every kind of line end."""
-        self._encoding = self._encoding or self.options.encoding or self._detect_encoding()
+        self._encoding = self._encoding or self._detect_encoding()
         # A bad byte survives as a surrogate, so that the row which holds it can be named.
         return io.TextIOWrapper(self.binary(), self._encoding, "surrogateescape")
 
@@ -101,10 +101,12 @@ class FileStream:
         # chardet gives up UTF-8 at one stray byte or NUL, which would garble every other row.
         # So it may guess only at a sample without a UTF-8 character.
         guesses = _UNMARKED if sample.isascii() else (*_UNMARKED, "cp1252", *_REFUSED)
-        allowed = _UNICODE + (guesses if sample.decode(errors="ignore").isascii() else ())
+        allowed = "utf-8", *_MARKED, *(guesses if sample.decode(errors="ignore").isascii() else ())
         found = chardet.detect(
             sample, include_encodings=allowed, no_match_encoding="utf-8", compat_names=False
         )["encoding"]
+        if self.options.encoding and found not in _MARKED:
+            return self.options.encoding
         if found in _REFUSED:
             raise DataError(
                 f"{self.name} is not UTF-8 or UTF-16, and its encoding is in doubt. Save it as "
