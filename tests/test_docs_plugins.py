@@ -47,8 +47,11 @@ def _write_package(site, text):
     for block in manual.blocks(text, "python"):
         if module := _MODULE.match(block):
             (site / module[1]).write_text(block)
-    (project,) = manual.blocks(text, "toml")
-    _write_distribution(site, "my-plugins", tomllib.loads(project)["project"]["entry-points"])
+    entry_points = {}
+    for project in manual.blocks(text, "toml"):
+        for group, points in tomllib.loads(project)["project"]["entry-points"].items():
+            entry_points[group] = entry_points.get(group, {}) | points
+    _write_distribution(site, "my-plugins", entry_points)
     for words in manual.commands(text):
         if words[:2] == ["pip", "uninstall"]:  # of two with one name, the first on the path counts
             _write_distribution(site, words[2], {})
@@ -111,7 +114,11 @@ def test_the_first_plugin_stops_a_run(install, capsys):
 
 @pytest.mark.distributed
 def test_the_objective(install, capsys):
-    check, train = install("plugins/objectives.md")
+    check, train, on_pairs = install("plugins/objectives.md")
+    manual.run(on_pairs, capsys)
+    first, *_, last = support.values_of("runs/hinge")
+    assert first == pytest.approx(1000, rel=0.2)
+    assert last != first
     assert _passed(check, capsys) >= {"gradient", "dp", "tp", "cp", "without_labels"}
     manual.run(train, capsys)
     assert support.values_of("runs/per-answer", "learned") == [0, 0, 0]

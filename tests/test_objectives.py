@@ -18,6 +18,7 @@ from torch.nn.functional import cross_entropy, kl_div, logsigmoid
 
 import support
 from meshloom.core import api, evaluate
+from meshloom.core.builtin.objectives import CausalLM
 from meshloom.core.workflows.dry_run import dry_run
 from support import SGD
 
@@ -310,3 +311,26 @@ def test_mistakes(tmp_path, recipe, source):
     for message, keys in cases.items():
         with pytest.raises(api.UserError, match=message):
             support.train(recipe(*keys))
+
+
+def _records(name):
+    def loss(predictions, batch):
+        predictions.record(name, torch.ones(()))
+        return predictions.cross_entropy(), predictions.label_count
+
+    return loss
+
+
+@pytest.mark.parametrize(
+    ("recorded", "loss", "message"),
+    [
+        (("margins",), _records("margin"), "records 'margin'.*Did you mean 'margins'"),
+        (("grad_norm",), _records("grad_norm"), "'grad_norm', a built-in metric"),
+        ((), lambda predictions, batch: predictions.cross_entropy(), "a sum and its weight"),
+    ],
+)
+def test_a_slip_in_an_objective_gets_one_message(recorded, loss, message, tmp_path, monkeypatch):
+    monkeypatch.setattr(CausalLM, "recorded", recorded)
+    monkeypatch.setattr(CausalLM, "build", lambda self: loss)
+    with pytest.raises(api.UserError, match=message):
+        support.train(support.tiny_recipe(tmp_path))

@@ -73,11 +73,11 @@ class _Numbers:
 
 def test_the_next_batch_is_read_ahead_and_fails_in_its_own_step():
     prefetcher, progress = Prefetcher(numbers := _Numbers(), 3, last_step=9), TrainProgress()
-    assert prefetcher.take(progress) == [(0, 0), (0, 1), (0, 2)]
+    assert prefetcher.advance(progress) == [(0, 0), (0, 1), (0, 2)]
     assert all(numbers.asked.acquire(timeout=60) for _ in range(2))
-    assert [prefetcher.take(progress)[-1] for _ in range(2)] == [(0, 4), (1, 2)]
+    assert [prefetcher.advance(progress)[-1] for _ in range(2)] == [(0, 4), (1, 2)]
     with pytest.raises(api.UserError, match="unreadable"):
-        prefetcher.take(progress)
+        prefetcher.advance(progress)
     assert (progress.step, progress.epoch, progress.position) == (3, 1, 3)
 
 

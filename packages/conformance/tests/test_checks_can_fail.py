@@ -93,6 +93,8 @@ CASES = {
     "causal_lm": [
         ("DetachedTerm", "gradient", "not the loss's"),
         ("MeanLoss", "micro_batches", "gradients differ"),
+        ("MeanOverPairs", "micro_batches", "gradients differ"),
+        slow("RecordsWithoutShare", "cp", "documents is"),
         slow("MeanLoss", "dp", "gradients differ"),
         slow("CountsTokens", "tp", "gradients differ"),
         slow("CountsTokens", "cp", "gradients differ"),

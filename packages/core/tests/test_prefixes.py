@@ -34,7 +34,7 @@ def _related(rng, count):
 
 def _batch(examples, accelerator=None):
     return PackedBatch(
-        examples, Meshes(ParallelDims(), 0, "cpu"), torch.device("cpu"), accelerator, share=True
+        examples, Meshes(ParallelDims(), 0, "cpu"), torch.device("cpu"), accelerator, sharing=True
     )
 
 
@@ -84,7 +84,7 @@ def test_dealing_loses_nothing_and_keeps_the_budget(seed):
     rng = random.Random(seed)
     examples = _related(rng, rng.randint(1, 40))
     layout = ParallelDims(dp_shard=rng.randint(1, 4), pp=rng.choice([1, 3]))
-    dealt = assign_micro_batches(examples, layout, 200, SIZE, share=True)
+    dealt = assign_micro_batches(examples, layout, 200, SIZE, sharing=True)
     groups = [group for rank in dealt for group in rank]
     assert sorted(id(e) for group in groups for e in group) == sorted(map(id, examples))
     assert len({len(rank) for rank in dealt}) == 1

@@ -96,7 +96,7 @@ def test_learning_rate_schedules(kind, expected):
     section = ScheduleSection(
         type=kind, warmup_steps=2, decay_steps=6, min_lr_ratio=0.2, decay_fraction=0.5
     )
-    found = [schedule.lr_factor(section, step) for step in range(1, 9)]
+    found = [schedule.multiplier(section, step) for step in range(1, 9)]
     assert found == pytest.approx(expected, abs=1e-5)
 
 
@@ -113,7 +113,7 @@ def test_the_last_step_is_the_same_from_wherever_a_run_resumes(epochs, steps):
     train, progress, seen = TrainSection(epochs=epochs, batch_size=4), TrainProgress(), []
     while progress.step < schedule.last_step(train, 10, progress):
         assert schedule.last_step(train, 10, progress) == steps
-        seen += Prefetcher(_Numbers(), 4, last_step=0).take(progress)
+        seen += Prefetcher(_Numbers(), 4, last_step=0).advance(progress)
     assert seen == list(itertools.product(range(3), range(10)))[: len(seen)]
     assert 0 <= len(seen) - epochs * 10 < 4
 

@@ -116,6 +116,31 @@ class MeanLoss(api.Objective):
         return lambda found, batch: (found.cross_entropy() / max(found.label_count, 1), 1)
 
 
+class MeanOverPairs(api.Objective):
+    """The same for pairs, of which the smallest micro-batches hold one each."""
+
+    pairs = True
+
+    def build(self):
+        def loss(found, batch):
+            scores = found.log_probabilities()
+            gaps = scores[1::2] - scores[0::2]
+            return gaps.sum() / max(len(gaps), 1) * found.share, min(len(gaps), 1) * found.share
+
+        return loss
+
+
+class RecordsWithoutShare(api.Objective):
+    recorded = ("documents",)
+
+    def build(self):
+        def loss(found, batch):
+            found.record("documents", (found.document_labels() > 0).sum())
+            return found.cross_entropy(), found.label_count
+
+        return loss
+
+
 class DividesByZero(api.Objective):
     def build(self):
         def loss(found, batch):

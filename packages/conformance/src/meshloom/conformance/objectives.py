@@ -26,11 +26,12 @@ _STEP = 0.01
 _ALONE = Trial()
 _VARIANTS = {
     # Each is the same run, so long as the loss and its weight are sums over what a rank holds.
-    "micro_batches": Trial(("train.micro_batch_tokens=4096",)),
     "dp": Trial(("parallel.dp_shard=2", REGROUPED), ranks=2),
     "tp": Trial(("parallel.tp=2",), ranks=2),
     "cp": Trial(("parallel.cp=2",), ranks=2),
 }
+# A mean of means shows only where micro-batches are unequal. Pairs are long, and need 256 for that.
+_REPACKED = [Trial((f"train.micro_batch_tokens={tokens}",)) for tokens in (256, 4096)]
 _ONE_EXAMPLE = Trial(("train.batch_size=1",))
 _ONE_IDLE_RANK = Trial(_ONE_EXAMPLE.overrides, ranks=2)
 
@@ -45,6 +46,7 @@ def checks(request: CheckRequest) -> dict[str, Callable[[], str]]:
     trials.recipe(_ALONE)  # a wrong option is the user's mistake, and not the plugin's
     return {
         "gradient": partial(_gradient, trials),
+        "micro_batches": lambda: [trials.compare(trial, _ALONE) for trial in _REPACKED][-1],
         **{name: partial(trials.compare, *pair) for name, pair in pairs.items()},
     }
 

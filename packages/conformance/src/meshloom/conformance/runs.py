@@ -24,6 +24,7 @@ SGD = (
 )
 STEPS, BATCH_SIZE = 3, 7
 _MEANS = ("loss", "grad_norm", "eval_loss", "balance_loss", "expert_imbalance")
+_COUNTS = ("tokens", "label_tokens")
 _ROUNDING = 1e-7
 
 
@@ -97,12 +98,14 @@ def assert_same_gradients(
     return assert_close({**found, **noise}, expected, tolerance, "gradients")
 
 
-def assert_same_run(run: str | Path, reference: str | Path, tolerance: float = 1e-5) -> float:
+def assert_same_run(
+    run: str | Path, reference: str | Path, tolerance: float = 1e-5, recorded: Iterable[str] = ()
+) -> float:
     """Compare the metrics, the gradients of step 1 and the last weights. Return the worst error."""
     gradients = assert_same_gradients(first_gradients(run), first_gradients(reference), tolerance)
-    for key in (*_MEANS, "tokens", "label_tokens"):
+    for key in (*_MEANS, *recorded, *_COUNTS):
         found, expected = values_of(run, key), values_of(reference, key)
-        allowed = tolerance if key in _MEANS else 0
+        allowed = 0 if key in _COUNTS else tolerance
         pairs = zip(found, expected, strict=False)
         same = all(math.isclose(a, b, rel_tol=allowed, abs_tol=1e-12) for a, b in pairs)
         require(

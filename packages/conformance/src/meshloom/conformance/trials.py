@@ -86,7 +86,8 @@ class Trials(Scratch):
     def compare(self, trial: Trial, reference: Trial, tolerance: float = 1e-5) -> str:
         """Require that two runs agree."""
         expected = self.run(reference)
-        error = runs.assert_same_run(self.run(trial), expected, tolerance)
+        recorded = self.recipe(trial).objective.recorded
+        error = runs.assert_same_run(self.run(trial), expected, tolerance, recorded)
         return f"gradients and weights {within(error)}"
 
     def resume(self) -> str:

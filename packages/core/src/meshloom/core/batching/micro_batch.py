@@ -41,7 +41,7 @@ def _filler(tokens: int) -> Example:
 class PackedBatch:
     """Implements `api.MicroBatch`. Its tensors hold this context-parallel rank's tokens.
 
-    With `share`, a prefix that several examples share is computed once, and the indices below
+    With `sharing`, a prefix that several examples share is computed once, and the indices below
     may then name a position more than once. A row is an example, or the padding at the end.
 
     Attributes:
@@ -64,13 +64,13 @@ class PackedBatch:
         device: torch.device,
         accelerator: Accelerator | None = None,
         *,
-        share: bool = False,
+        sharing: bool = False,
         fuse: bool = True,
     ) -> None:
         self.examples, self.meshes = examples, meshes
         self._device, self._accelerator = device, accelerator
         tokens = sum(len(example.input_ids) for example in examples)
-        found = packing.find_shared_prefixes(packing.sequences_of(examples)) if share else {}
+        found = packing.find_shared_prefixes(packing.sequences_of(examples)) if sharing else {}
         self.computed_tokens = tokens = tokens - sum(one.length for one in found.values())
         total = padded_length(tokens, meshes)
         rows = [*examples, _filler(total - tokens)] if total > tokens else list(examples)
@@ -166,13 +166,13 @@ class MicroBatcher:
     def split(self, examples: Sequence[Example], *, training: bool) -> list[PackedBatch]:
         # Equal tokens must mean equal states: not so under dropout, or where images differ.
         has_images = any(example.extras.get("images") for example in examples)
-        share = self.shares_prefixes and not (has_images or (training and self.has_dropout))
+        sharing = self.shares_prefixes and not (has_images or (training and self.has_dropout))
         budget = self.max_tokens if self.packs else 1
         by_rank = packing.assign_micro_batches(
-            self.units(examples), self.meshes.layout, budget, self.dims, share
+            self.units(examples), self.meshes.layout, budget, self.dims, sharing
         )
         where = self.meshes, self.device, self.accelerator
         return [
-            PackedBatch(own, *where, share=share, fuse=self.fuse)
+            PackedBatch(own, *where, sharing=sharing, fuse=self.fuse)
             for own in by_rank[self.meshes.coords.dp]
         ]

@@ -95,15 +95,15 @@ def token_positions(
 
 @dataclass(frozen=True)
 class _Cost:
-    """Estimates the time and memory of examples. With `share`, a common prefix counts once."""
+    """Estimates the time and memory of examples. With `sharing`, a common prefix counts once."""
 
     dims: Dimensions
-    share: bool
+    sharing: bool
 
     def _parts(self, group: Sequence[Example]) -> list[tuple[int, int]]:
         """Each sequence's length, and that of its shared prefix."""
         lengths = [int(n) for example in group for n in document_lengths(example)]
-        found = find_shared_prefixes(sequences_of(group)) if self.share else {}
+        found = find_shared_prefixes(sequences_of(group)) if self.sharing else {}
         return [(n, found[i].length if i in found else 0) for i, n in enumerate(lengths)]
 
     def time(self, group: Sequence[Example]) -> float:
@@ -125,7 +125,7 @@ def assign_micro_batches(
     layout: ParallelDims,
     budget: int,
     dims: Dimensions,
-    share: bool = False,
+    sharing: bool = False,
 ) -> list[list[list[Example]]]:
     """Balance the cost over ranks, then fill the fewest micro-batches of `budget` tokens.
 
@@ -135,34 +135,34 @@ def assign_micro_batches(
     in the same collectives. An example longer than the budget is a micro-batch of its own, unless
     others fit beside it for less than the step's longest.
     """
-    share = share and bool(find_shared_prefixes(sequences_of(examples)))
-    cost = _Cost(dims, share)
-    if share:
+    sharing = sharing and bool(find_shared_prefixes(sequences_of(examples)))
+    cost = _Cost(dims, sharing)
+    if sharing:
         budget = max(budget, *(len(example.input_ids) for example in examples))
     if layout.shares_samples:
-        shares = [list(examples)] * layout.dp
+        by_rank = [list(examples)] * layout.dp
     else:
-        shares = _divide(examples, layout.dp, cost.time, share)
+        by_rank = _divide(examples, layout.dp, cost.time, sharing)
 
     def least(group: Sequence[Example]) -> int:
         capped = (min(len(example.input_ids), budget) for example in group)
-        return math.ceil((cost.memory(group) if share else sum(capped)) / budget)
+        return math.ceil((cost.memory(group) if sharing else sum(capped)) / budget)
 
-    count = max(map(least, shares))
+    count = max(map(least, by_rank))
     while True:
         count = layout.micro_batches(count) if layout.pp > 1 else max(count, 1)
-        assigned = [_divide(group, count, cost.memory, share) for group in shares]
+        assigned = [_divide(group, count, cost.memory, sharing) for group in by_rank]
         if all(len(b) < 2 or cost.memory(b) <= budget for rank in assigned for b in rank):
             return assigned
         count += 1 + count // 16
 
 
 def _divide(
-    examples: Sequence[Example], bins: int, weigh: _Weigh, share: bool
+    examples: Sequence[Example], bins: int, weigh: _Weigh, sharing: bool
 ) -> list[list[Example]]:
     """Split by `_spread` or by `_cut`, whichever leaves the heaviest bin lighter."""
     ways = [_spread(examples, bins, weigh)]
-    if share and bins > 1 and examples:
+    if sharing and bins > 1 and examples:
         ways.append(_cut(examples, bins, weigh))
     return min(ways, key=lambda way: max(map(weigh, way))) if len(ways) > 1 else ways[0]
 

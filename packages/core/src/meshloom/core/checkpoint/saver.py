@@ -53,6 +53,7 @@ class Saver:
         self._saving = self._thread.submit(self._save, contents)
 
     def before_update(self) -> None:
+        """Wait until the save in progress has copied the live tensors."""
         self._copied.wait()
         if self._saving and self._saving.done():
             self.wait()

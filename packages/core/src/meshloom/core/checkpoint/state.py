@@ -15,7 +15,7 @@ def local_pieces(
 ) -> list[LocalPiece]:
     """Return views of the live tensors, under keys that are the same on every layout."""
     pieces: list[LocalPiece] = []
-    for shard in model.params if with_frozen else model.own:
+    for shard in model.params if with_frozen else model.checkpointed:
         name = shard.info.name
         pieces += _boxes(MODEL + name, shard, shard.parameter)
         state = optimizer.state.get(shard.parameter, {}) if optimizer else {}

@@ -43,7 +43,7 @@ def shard(
             mp_policy=precision,
             offload_policy=offload,
         )
-        # Gradients are summed: the loss is already divided by the labels of the whole step.
+        # Gradients are summed: `TrainModule` divides them by the weight of the whole step.
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)
     # FSDP gathers the next block early only while the host runs ahead of the device, which it

@@ -51,7 +51,7 @@ class Head:
                 loss: Tensor = LinearCrossEntropy.apply(hidden, weight, targets, *settings)
                 return loss
         # Any other head, such as one with an adapter, computes each slice's logits twice. So does
-        # a trained one whose rows are weighted later.
+        # a trained head under `each`, as in full DPO: each row's weight is not known yet.
         pairs = zip(hidden.tensor_split(slices), targets.tensor_split(slices), strict=True)
         losses = [checkpoint(self._through_layer, *pair, use_reentrant=False) for pair in pairs]
         return torch.cat(losses) if each else torch.cat(losses).sum()

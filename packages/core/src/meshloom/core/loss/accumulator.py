@@ -21,7 +21,8 @@ _REPLICA_TOLERANCE = 1e-3
 class LossSpec:
     """What every step of a run computes its loss from."""
 
-    function: api.Loss
+    loss_fn: api.Loss
+    """What the objective's `build` returned."""
     recorded: Sequence[str]
     """The names of the objective's own sums."""
     dims: api.Dimensions
@@ -69,7 +70,7 @@ class LossAccumulator:
         factor: float,
         weight_per_label: float,
     ) -> None:
-        self.objective = spec.function
+        self.loss_fn = spec.loss_fn
         self._spec, self._batches, self._references = spec, batches, references
         self._factor, self._weight_per_label = factor, weight_per_label
         self._coords, device = batches[0].meshes.coords, batches[0].input_ids.device
@@ -93,11 +94,17 @@ class LossAccumulator:
         return HeadPredictions(hidden, head, batch, slice_size, reference, self._record)
 
     def _record(self, name: str, total: Tensor) -> None:
+        if name not in self._spec.recorded:
+            hint = api.did_you_mean(name, self._spec.recorded)
+            raise api.UserError(f"The objective records {name!r}, which `recorded` lacks.{hint}")
         if self._coords.tp == 0:
             self._recorded[self._spec.recorded.index(name)] += total.detach()
 
-    def add_loss(self, loss: Tensor, weight: float, balance: Tensor) -> Tensor:
-        """Add what the objective returned, and return the scalar to differentiate."""
+    def add_loss(self, returned: tuple[Tensor, float], balance: Tensor) -> Tensor:
+        """Add what `loss_fn` returned, and return the scaled loss to differentiate."""
+        if isinstance(returned, Tensor):
+            raise api.UserError("An objective must return two values: a sum and its weight.")
+        loss, weight = returned
         if self._coords.tp == 0:  # every tensor rank has the same loss
             self._loss += loss.detach()
             self._weight += weight
@@ -129,7 +136,7 @@ class LossAccumulator:
         if dist.is_initialized():
             dist.all_reduce(sums)
         scalars, load, recorded, counted = sums.split([*map(len, parts), len(counts)])
-        (loss, weight, balance), (tokens, pairs) = scalars.tolist(), counted.long().tolist()
+        (loss, weight, balance), (tokens, attended) = scalars.tolist(), counted.long().tolist()
         by_name = dict(zip(self._spec.recorded, recorded.tolist(), strict=True))
         by_layer = load.view(self._expert_load.shape).tolist()
-        return StepStats(loss, weight, balance, tokens, pairs, by_layer, by_name)
+        return StepStats(loss, weight, balance, tokens, attended, by_layer, by_name)

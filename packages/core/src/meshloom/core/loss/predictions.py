@@ -54,15 +54,16 @@ class HeadPredictions:
     def log_probabilities(self) -> Tensor:
         batch = self.batch
         losses = self.head.cross_entropy(self.rows, batch.targets, self.logits_per_slice, each=True)
-        own = losses.new_zeros(batch.document_labels.shape).index_add(
+        local = losses.new_zeros(batch.document_labels.shape).index_add(
             0, batch.document_of_label, -losses
         )
-        if not (batch.meshes.cp and len(own)):
-            return own
-        whole = own.detach().clone()
+        if not (batch.meshes.cp and len(local)):
+            return local
+        whole = local.detach().clone()
         dist.all_reduce(whole, group=batch.meshes.cp.get_group())
-        # Every context rank uses the sum, so this rank's part of it has the gradient of them all.
-        return whole + (own - own.detach()) / self.share
+        # The value is the sum over the context ranks. The gradient is that of this rank's part,
+        # times their number, because the objective multiplies by `share`.
+        return whole + (local - local.detach()) / self.share
 
     def document_labels(self) -> Tensor:
         return self.batch.document_labels
@@ -75,7 +76,7 @@ class HeadPredictions:
     def divergence(self, temperature: float) -> Tensor:
         if not isinstance(teacher := self.reference, TeacherOutput):
             raise api.RunError("The objective asks for a teacher, and must name a teacher_source.")
-        own = self.head
-        head = DistillationHead(own.layer, own.dims, own.tp, teacher.head, temperature)
+        student = self.head
+        head = DistillationHead(student.layer, student.dims, student.tp, teacher.head, temperature)
         # The teacher's logits lie beside the student's.
         return head.cross_entropy(self.rows, teacher.rows, self.logits_per_slice // 2)

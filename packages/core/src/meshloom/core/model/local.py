@@ -71,7 +71,7 @@ class LocalModel:
         return [shard for shard in self.params if shard.info.trainable]
 
     @property
-    def own(self) -> list[LocalParam]:
+    def checkpointed(self) -> list[LocalParam]:
         """The parameters that every checkpoint stores: trainable ones, and those of transforms."""
         return [shard for shard in self.params if shard.info.is_own]
 

@@ -210,8 +210,8 @@ class Stage(nn.Module):
             on_output(hidden, head, batch)
         if not losses:
             return zero[0]
-        loss, weight = losses.objective(losses.predictions(hidden, head, batch), batch)
-        return losses.add_loss(loss, weight, balance)
+        predictions = losses.predictions(hidden, head, batch)
+        return losses.add_loss(losses.loss_fn(predictions, batch), balance)
 
     def _message(
         self, features: Tensor | None, balance: Tensor, pad_to: int

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from meshloom.core.api import Example
+from meshloom.core.api import Example, UserError
 from meshloom.core.model.parameters import blocks_of
 from meshloom.core.utils.files import write_error
 
 if TYPE_CHECKING:
+    from meshloom.core.loss.accumulator import StepStats
     from meshloom.core.setup.run_setup import RunSetup
     from meshloom.core.training.train_module import StepResult
 
@@ -41,7 +42,6 @@ def step_line(result: StepResult, examples: Sequence[Example], lr: float) -> dic
         "label_tokens": result.label_tokens,
         "computed_tokens": stats.computed_tokens,
     }
-    line |= {name: _finite(total / (stats.weight or 1)) for name, total in stats.recorded.items()}
     if result.outcome != "updated":
         line["skipped"] = result.outcome
     if layers := stats.expert_load:
@@ -50,6 +50,13 @@ def step_line(result: StepResult, examples: Sequence[Example], lr: float) -> dic
         line["expert_load"] = [count / sum(by_expert) for count in by_expert]
         line["expert_imbalance"] = max(max(layer) * len(layer) / sum(layer) for layer in layers)
     return line
+
+
+def recorded_line(stats: StepStats, taken: Iterable[str]) -> dict[str, float | None]:
+    """The objective's own metrics, which must not replace any of `taken`."""
+    if clashes := stats.recorded.keys() & {*taken, "skipped", "eval_loss"}:
+        raise UserError(f"The objective records {min(clashes)!r}, a built-in metric. Rename it.")
+    return {name: _finite(total / (stats.weight or 1)) for name, total in stats.recorded.items()}
 
 
 def speed_line(tokens: int, flops: float, seconds: float, peak_flops: float) -> dict[str, float]:

@@ -19,7 +19,7 @@ class Prefetcher:
         self._reader = ThreadPoolExecutor(1, "meshloom-prefetch")
         self._next: Future[Sequence[Example]] | None = None
 
-    def take(self, progress: TrainProgress) -> Sequence[Example]:
+    def advance(self, progress: TrainProgress) -> Sequence[Example]:
         """Return the next step's examples, and move `progress` past them."""
         batch = (self._next or self._start(progress)).result()
         epochs, progress.position = divmod(self._stop(progress), self._epoch_size)

@@ -36,7 +36,7 @@ def remaining_examples(
     """The examples of the steps that are left."""
     prefetcher, ahead = Prefetcher(data, batch_size, last_step), progress.model_copy()
     while ahead.step < last_step:
-        yield from prefetcher.take(ahead)
+        yield from prefetcher.advance(ahead)
     prefetcher.close()
 
 

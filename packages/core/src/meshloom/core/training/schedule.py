@@ -25,7 +25,7 @@ def last_step(train: TrainSection, examples: int, progress: TrainProgress) -> in
     return progress.step + steps(examples - progress.position) + between + steps(position)
 
 
-def lr_factor(schedule: ScheduleSection, step: int) -> float:
+def multiplier(schedule: ScheduleSection, step: int) -> float:
     """The share of the peak learning rate at `step`, counted from 1. No step is wasted at 0."""
     warmup, end = schedule.warmup_steps, schedule.decay_steps
     assert warmup != "auto"

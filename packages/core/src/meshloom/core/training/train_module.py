@@ -79,17 +79,24 @@ class TrainModule:
         lr: float,
         before_update: Callable[[], None] = lambda: None,
     ) -> StepResult:
-        """Train on one global batch. A non-finite loss or gradient changes no weight."""
+        """Train on one global batch. A non-finite loss or gradient changes no weight.
+
+        Args:
+            examples: The global batch.
+            lr: This step's learning rate.
+            before_update: Returns when the weights may change: a checkpoint may be copying them.
+        """
         labels = sum(map(count_labels, examples))
-        # Dividing by the labels now keeps fp16 gradients in range. The objective's own weight
-        # is known only afterwards, and `correction` puts it in their place.
+        # The wanted gradient is that of loss sum / weight, but the weight is known only after the
+        # pass. So the pass scales by `factor`, which keeps fp16 gradients in range, and then
+        # factor * correction = 1 / weight.
         factor = (self.loss_scale.value if self.loss_scale else 1.0) / max(labels, 1)
         stats = self.forward_backward(examples, factor).all_reduce()
         correction = 1 / (factor * stats.weight) if stats.weight else 0.0
         grad_norm = self.model.grad_norm() * correction
         outcome = self._check_finite(stats, grad_norm)
         if outcome == "updated":
-            self.clip_gradients(grad_norm, correction)
+            self.normalize_and_clip(grad_norm, correction)
             before_update()
             self.optimizer_step(lr)
         self.model.zero_grad()
@@ -107,11 +114,11 @@ class TrainModule:
         losses = self._run_micro_batches(examples, factor, training=True)
         self.model.sync_gradients()
         if (layout := self.model.meshes.layout).shares_samples and layout.dp > 1:
-            losses.check_replicas(layout)
+            losses.check_replicas(layout)  # the self-check parallel.vision.share_samples_across_dp
         return losses
 
-    def clip_gradients(self, grad_norm: float, correction: float) -> None:
-        """Multiply the gradients by `correction`, and clip them to `optimizer.max_grad_norm`."""
+    def normalize_and_clip(self, grad_norm: float, correction: float) -> None:
+        """Multiply the gradients by `correction`, then clip them to `optimizer.max_grad_norm`."""
         limit = self._max_grad_norm
         clip = min(limit / (grad_norm + 1e-6), 1.0) if limit else 1.0
         self.model.scale_gradients(correction * clip)
@@ -126,7 +133,10 @@ class TrainModule:
     def _run_micro_batches(
         self, examples: Sequence[api.Example], factor: float, *, training: bool
     ) -> LossAccumulator:
-        weight_per_label = _pairs_per_label(examples) if self._pairs else 1.0
+        weight_per_label = 1.0
+        if self._pairs:
+            _check_pairs(examples)
+            weight_per_label = len(examples) / max(sum(map(count_labels, examples)), 1)
         batches = self.batcher.split(examples, training=training)
         references = self._reference(batches) if self._reference else {}
         losses = LossAccumulator(self._loss_spec, batches, references, factor, weight_per_label)
@@ -158,14 +168,13 @@ class TrainModule:
         return "updated"
 
 
-def _pairs_per_label(examples: Sequence[api.Example]) -> float:
+def _check_pairs(examples: Sequence[api.Example]) -> None:
     for example in examples:
         if len(example.documents) != 2:
             raise api.UserError(
                 f"The objective needs pairs of answers, and the example {example.origin} is none. "
                 "The data source must follow DataContext.pairs."
             )
-    return len(examples) / max(sum(map(count_labels, examples)), 1)
 
 
 def _has_room_for_whole_gradients(model: LocalModel) -> bool:

@@ -72,8 +72,7 @@ class Trainer:
         self._prefetcher = Prefetcher(data.train, self.recipe.train.batch_size, last_step)
         self._live_model = SharedModel(train_module, data, self.recipe, ranks, accelerator)
         self._flops = metrics.FlopCounter.of(setup)
-        dtype = train_module.model.compute_dtype
-        self._peak_flops = tuning.peak_flops(accelerator, ranks.device, dtype) * ranks.world_size
+        self._peak_flops = self._time_products()
         at = setup.layout.coordinates(ranks.rank)
         # No tensor rank is in it: they drop the same values.
         self._seed_parts = at.pp, 0 if setup.layout.shares_samples else at.dp, at.cp
@@ -122,11 +121,11 @@ class Trainer:
     def train_step(self) -> api.Request:
         """Train on the next global batch, record its metrics, and return the callbacks' request."""
         started = time.perf_counter()
-        examples = self._prefetcher.take(self.progress)
+        examples = self._prefetcher.advance(self.progress)  # this counts the step
         waited, step = time.perf_counter() - started, self.progress.step
         # Seeding each step leaves no random state to store.
         torch.manual_seed(derive_seed(self.recipe.train.seed, step, *self._seed_parts))
-        lr = float(self.recipe.optimizer.lr) * schedule.lr_factor(self.recipe.lr_schedule, step)
+        lr = float(self.recipe.optimizer.lr) * schedule.multiplier(self.recipe.lr_schedule, step)
         try:
             with self._profiled(step):
                 result = self.train_module.train_batch(examples, lr, self.saver.before_update)
@@ -140,10 +139,13 @@ class Trainer:
         peak, waited = self.ranks.all_max(self.accelerator.peak_memory(), waited)
         line = {"step": step, **metrics.step_line(result, examples, lr)}
         flops, seconds = self._flops.of_step(result, line["tokens"]), time.perf_counter() - started
+        if flops / seconds > self._peak_flops:  # the device was busy when it was timed
+            self._peak_flops = self._time_products(again=True)
         line |= metrics.speed_line(line["tokens"], flops, seconds, self._peak_flops)
         line |= {"data_wait_s": waited, "peak_memory_mb": peak / 2**20}
         if scale := self.train_module.loss_scale:
             line["loss_scale"] = scale.value
+        line |= metrics.recorded_line(result.stats, line)
         self.ranks.heartbeat()
         return self._record("on_step", line, rows)
 
@@ -187,6 +189,10 @@ class Trainer:
         with self.ranks.no_timeout():  # it waits for the save before
             self.saver.save(CheckpointContents(pieces, state, files))
         self.saved_step, self._saved_at = self.progress.step, time.monotonic()
+
+    def _time_products(self, *, again: bool = False) -> float:
+        device, dtype = self.ranks.device, self.train_module.model.compute_dtype
+        return tuning.peak_flops(self.accelerator, device, dtype, again) * self.ranks.world_size
 
     def _save_is_due(self) -> bool:
         every, minutes = self.recipe.checkpoint.every, self.recipe.checkpoint.every_minutes
@@ -244,7 +250,7 @@ def evaluation_loss(
     limit: int,
     heartbeat: Callable[[], None],
 ) -> float:
-    """One mean over all labels of the first `limit` examples, each read once. Collective."""
+    """The loss sum of the first `limit` examples, over their weight. Collective."""
     loss = weight = 0.0
     for start in range(0, limit, batch_size):
         stats = train_module.eval_batch(examples.read(0, start, min(start + batch_size, limit)))

@@ -87,8 +87,12 @@ def _remembered(question: str, answers: list[int], measure: Callable[[], int]) -
     return found
 
 
-def peak_flops(accelerator: api.Accelerator, device: torch.device, dtype: torch.dtype) -> float:
+def peak_flops(
+    accelerator: api.Accelerator, device: torch.device, dtype: torch.dtype, again: bool = False
+) -> float:
     """One rank's rate of matrix products: the data sheet's, or else that of `torch.mm` here."""
+    if again:
+        _measured_flops.cache_clear()
     side = 512 if accelerator.shared else 4096
     return accelerator.peak_flops(dtype) or _measured_flops(device, dtype, side)
 
