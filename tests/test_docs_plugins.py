@@ -115,10 +115,11 @@ def test_the_first_plugin_stops_a_run(install, capsys):
 @pytest.mark.distributed
 def test_the_objective(install, capsys):
     check, train, on_pairs = install("plugins/objectives.md")
-    manual.run(on_pairs, capsys)
-    first, *_, last = support.values_of("runs/hinge")
-    assert first == pytest.approx(1000, rel=0.2)
-    assert last != first
+    margins = 10_000, 20_000  # so wide that no pair meets them
+    for margin in margins:
+        manual.run([*on_pairs, f"objective.margin={margin}", f"output=runs/{margin}"], capsys)
+    narrow, wide = (support.values_of(f"runs/{margin}")[0] for margin in margins)
+    assert wide - narrow == pytest.approx(10_000)
     assert _passed(check, capsys) >= {"gradient", "dp", "tp", "cp", "without_labels"}
     manual.run(train, capsys)
     assert support.values_of("runs/per-answer", "learned") == [0, 0, 0]
