@@ -162,12 +162,9 @@ class _Format(Scratch):
     def _copy(self) -> Iterator[Path]:
         source, place = self._source, self.folder / "copy"
         place.mkdir()
+        copy = shutil.copytree if source.is_dir() else shutil.copyfile
         try:
-            yield Path(
-                (shutil.copytree if source.is_dir() else shutil.copyfile)(
-                    source, place / source.name
-                )
-            )
+            yield Path(copy(source, place / source.name))
         finally:
             shutil.rmtree(place)
 

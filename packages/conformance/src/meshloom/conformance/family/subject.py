@@ -24,18 +24,16 @@ class Subject(Scratch):
 
     @cached_property
     def spec(self) -> api.ModelSpec:
-        config = {
-            **self.bench.load_plugin("models", self.request.name).tiny,
-            **self.request.options,
-        }
-        found = self._draw(config)
+        tiny = self.bench.load_plugin("models", self.request.name).tiny
+        config = {**tiny, **self.request.options}
+        found = self._build_spec(config)
         if isinstance(found.family, api.VisionFamily):  # the byte tokenizer has no image token
             needed = found.family.image_tokens(found.config).token_id + 1
             if needed > found.family.dimensions(found.config).vocabulary:
-                return self._draw(config | {"vocab_size": needed})
+                return self._build_spec(config | {"vocab_size": needed})
         return found
 
-    def _draw(self, config: api.Config) -> api.ModelSpec:
+    def _build_spec(self, config: api.Config) -> api.ModelSpec:
         model = {"family": self.request.name, "config": config}
         recipe = self.bench.recipe({"model": model, "data": {"train": "unused"}}, ())
         return self.bench.spec(recipe)

@@ -87,10 +87,8 @@ def packing(subject: Subject) -> str:
     half, ids = len(whole.input_ids) // 2, whole.input_ids.copy()
     ids[half:] = (ids[half:] + 1) % subject.vocabulary
     with torch.no_grad():
-        packed, alone = (
-            subject.logits(model, examples),
-            [subject.logits(model, [e]) for e in examples],
-        )
+        packed = subject.logits(model, examples)
+        alone = [subject.logits(model, [example]) for example in examples]
         one, other = (subject.logits(model, [api.Example(i, i)]) for i in (whole.input_ids, ids))
     found = {"of packed examples": packed, "before tokens that changed": other[:, :half]}
     expected = dict(zip(found, (torch.cat(alone, dim=1), one[:, :half]), strict=True))

@@ -29,11 +29,14 @@ class Reference(ABC):
         """Return the output for each micro-batch, at least on the last stage. Collective."""
 
 
-class AdapterDisabled(Reference):
-    """The model in training, with its adapter switched off."""
-
+class _ModelReference(Reference):
     def __init__(self, model: LocalModel, logits_per_slice: int) -> None:
         self._model, self._forward = model, NoGradForward(model, logits_per_slice)
+        self.shares_prefixes = model.spec.shortcuts.shared_prefixes
+
+
+class AdapterDisabled(_ModelReference):
+    """The model in training, with its adapter switched off."""
 
     def __call__(self, batches: Sequence[PackedBatch]) -> Mapping[PackedBatch, Tensor]:
         disable_adapter = self._model.spec.disable_adapter
@@ -44,12 +47,8 @@ class AdapterDisabled(Reference):
             return self._forward(batches, HeadPredictions.log_probabilities)
 
 
-class Teacher(Reference):
+class Teacher(_ModelReference):
     """Another model, on the same layout as the student."""
-
-    def __init__(self, model: LocalModel, logits_per_slice: int) -> None:
-        self._model, self._forward = model, NoGradForward(model, logits_per_slice)
-        self.shares_prefixes = model.spec.shortcuts.shared_prefixes
 
     def __call__(self, batches: Sequence[PackedBatch]) -> Mapping[PackedBatch, TeacherOutput]:
         outputs = self._forward(batches, lambda own: TeacherOutput(own.rows, own.head.layer))

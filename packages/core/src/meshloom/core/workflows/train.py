@@ -47,13 +47,10 @@ def train(recipe: Recipe, nproc: int = 1) -> TrainResult:
 def _train(rank_info: RankInfo, recipe: Recipe) -> TrainResult:
     with errors_only(unless=rank_info.rank == 0), contextlib.ExitStack() as stack:
         hardware = find_hardware(recipe, rank_info.local_world_size)
-        setup = set_up_run(recipe, rank_info.world_size)
-        setup = _with_output(setup, stack)
+        setup = _with_output(set_up_run(recipe, rank_info.world_size), stack)
         folder = RunFolder(Path(setup.recipe.output))
-        timeout, needs_group = setup.recipe.sizes.timeout, setup.layout.uses_fsdp
-        with init_distributed(
-            rank_info, hardware.accelerator, timeout, needs_group=needs_group
-        ) as ranks:
+        timeout, fsdp = setup.recipe.sizes.timeout, setup.layout.uses_fsdp
+        with init_distributed(rank_info, hardware.accelerator, timeout, needs_group=fsdp) as ranks:
             data = launch.agreed_data(setup, ranks)
             ranks.on_main(lambda: stack.enter_context(folder.claimed()))
             trainer = build_trainer(setup, data, hardware, ranks, folder)
