@@ -9,6 +9,7 @@ from huggingface_hub import errors
 from meshloom.checkpoint import hub
 from meshloom.core import api
 
+COMMIT = "a" * 40
 OFFLINE = errors.LocalEntryNotFoundError("offline")
 
 
@@ -17,11 +18,12 @@ def serve(tmp_path, monkeypatch):
     """A Hub that gives a vision model's config.json, and for any other file raises."""
 
     def start(error):
-        def download(repository, name):
+        def download(repository, name, revision):
             if name != "config.json":
                 raise error
-            (tmp_path / name).write_text(json.dumps({"vision_config": {}}))
-            return str(tmp_path / name)
+            (snapshot := tmp_path / COMMIT).mkdir(exist_ok=True)
+            (snapshot / name).write_text(json.dumps({"vision_config": {}}))
+            return str(snapshot / name)
 
         monkeypatch.setattr(hub, "hf_hub_download", download)
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
@@ -39,7 +41,8 @@ def test_settings_that_could_not_be_fetched_are_reported_once(serve, caplog):
 
 def test_a_file_that_the_cache_knows_to_be_absent_is_no_fault(serve, tmp_path, caplog):
     cached = tmp_path / f"models--owner--{tmp_path.name}"
-    for path, text in {"refs/main": "abc", ".no_exist/abc/generation_config.json": ""}.items():
+    absent = f".no_exist/{COMMIT}/generation_config.json"
+    for path, text in {"refs/main": COMMIT, absent: ""}.items():
         (cached / path).parent.mkdir(parents=True)
         (cached / path).write_text(text)
     assert serve(OFFLINE).generation_config == {}

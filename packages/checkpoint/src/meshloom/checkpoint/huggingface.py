@@ -13,6 +13,7 @@ from meshloom.checkpoint import files, hub, writer
 from meshloom.core import api
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+_MAX_SHARDS = 4096
 
 
 class HuggingFace(api.CheckpointFormat):
@@ -31,9 +32,12 @@ class HuggingFace(api.CheckpointFormat):
                 f"The model {source} is a file in no known format. Give its folder, or a "
                 ".safetensors, .bin, .pt or .ckpt file."
             )
-        model = _RepositoryModel(source, path if path.is_dir() else None)
-        if not model.folder and not model.config:
-            raise api.UserError(f"The Hub's {source!r} has no config.json, so it is no model.")
+        model = _RepositoryModel(source, path if path.is_dir() else hub.Repository(source))
+        if not path.is_dir() and not model.config:
+            raise api.UserError(
+                f"The Hub's {source!r} has no config.json, so it is no model. If it is an adapter, "
+                "give it as lora.pretrained_lora_path, or download it and give its folder."
+            )
         return model
 
     def write(self, model: api.ModelExport, folder: Path) -> None:
@@ -42,15 +46,15 @@ class HuggingFace(api.CheckpointFormat):
 
 @dataclass(frozen=True)
 class _RepositoryModel:
-    """A stored model in `folder` or, if that is None, in the Hub repository `source`."""
+    """A stored model in a folder or on the Hub."""
 
     source: str
-    folder: Path | None
+    place: Path | hub.Repository
 
     def _file(self, name: str) -> Path | None:
-        if self.folder is None:
-            return hub.download(self.source, name)
-        return self.folder / name if (self.folder / name).exists() else None
+        if isinstance(self.place, hub.Repository):
+            return self.place.download(name)
+        return self.place / name if (self.place / name).exists() else None
 
     def _json(self, name: str) -> dict[str, Any]:
         return files.read_json(path) if (path := self._file(name)) else {}
@@ -94,14 +98,49 @@ class _RepositoryModel:
             if index := self._file_if_available(f"{name}.index.json"):
                 return files.open_weights([self._shard(shard) for shard in _shard_names(index)])
         self._file(_WEIGHTS[0])  # if the Hub is the trouble, say that
+        for name in _WEIGHTS:
+            if names := self._numbered(name):
+                return files.open_weights([self._shard(shard) for shard in names])
+        if others := self._other_weights():
+            raise api.UserError(
+                f"{self.source} has {api.listing(others)}, and no {' or '.join(_WEIGHTS)}. Give "
+                "the file that holds the whole model as model.source, or name shards as "
+                "transformers does: model-00001-of-00002.safetensors."
+            )
         raise api.UserError(
             f"{self.source} has no weights ({' or '.join(_WEIGHTS)}, whole or sharded). "
             "To train from random weights, set model.init=random."
         )
 
+    def _names(self) -> list[str]:
+        if isinstance(self.place, hub.Repository):
+            return self.place.names()
+        return sorted(path.name for path in self.place.iterdir())
+
+    def _numbered(self, whole: str) -> list[str]:
+        """Without an index: every shard of the series that the files' own names describe."""
+        stem, suffix = whole.split(".")
+        pattern = re.compile(rf"({stem}(?:\.{suffix})?)-(\d+)-of-(\d+)\.{suffix}")
+        found = [match for name in self._names() if (match := pattern.fullmatch(name))]
+        series = {(match[1], len(match[2]), match[3]) for match in found}
+        if not series:
+            return []
+        start, digits, count = series.pop()
+        if series or int(count) > _MAX_SHARDS:
+            raise api.UserError(
+                f"{self.source} has no index, and its shards are not one series "
+                f"({api.listing(match[0] for match in found)}). Keep those of one save."
+            )
+        first = int(all(int(match[2]) for match in found))  # some tools count from 0
+        numbers = {*range(first, first + int(count)), *(int(match[2]) for match in found)}
+        return [f"{start}-{number:0{digits}d}-of-{count}.{suffix}" for number in sorted(numbers)]
+
+    def _other_weights(self) -> list[str]:
+        return [name for name in self._names() if name.endswith((".safetensors", ".pth", ".ckpt"))]
+
     def _shard(self, name: str) -> Path:
         if not (path := self._file(name)):
-            raise api.UserError(f"{self.source} lacks the shard {name}, which its index names.")
+            raise api.UserError(f"{self.source} lacks the shard {name}. Copy or fetch it again.")
         return path
 
 

@@ -56,7 +56,7 @@ class _PlannerAdapter:
 
     def read(self, path: Path, workload: api.Workload) -> api.Forecast:
         with _as_user_error():
-            plan, model = planner.Plan.read(path), planner.read_model(workload.config)
+            plan, model = planner.Plan.read(path), _shape(workload.config)
         made_for = plan.made_for
         if (made_for.layers, made_for.parameters) != (len(model.layers), model.parameters):
             raise api.UserError(
@@ -81,7 +81,7 @@ def _request(workload: api.Workload, fast_bf16: bool) -> SearchRequest:
         "transforms": [x.model_dump(mode="json") for x in recipe.active_transforms],
         "parallel": recipe.sizes.model_dump(exclude_unset=True),
     }
-    job, pins = request_of(keys, planner.read_model(workload.config), fast_bf16)
+    job, pins = request_of(keys, _shape(workload.config), fast_bf16)
     frozen = recipe.model.freezes_encoder
     job = replace(
         job,
@@ -103,9 +103,14 @@ def _request(workload: api.Workload, fast_bf16: bool) -> SearchRequest:
     return SearchRequest(job, pins)
 
 
+def _shape(config: api.Config) -> ModelShape:
+    """The trainer asks only about models with a family, which may be a plugin's."""
+    return planner.read_model(config, any_type=True)
+
+
 def _teacher(workload: api.Workload) -> ModelShape | None:
     try:
-        return None if workload.teacher is None else planner.read_model(workload.teacher)
+        return None if workload.teacher is None else _shape(workload.teacher)
     except PlanError as error:
         source = workload.recipe.objective.teacher_source
         raise PlanError(f"For the teacher {source}: {error}") from None

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from meshloom.core import api
+from meshloom.core.model.config_limits import check_limits
 
 
 def build_meta_model(
@@ -16,6 +17,7 @@ def build_meta_model(
     freeze_encoder: bool = False,
 ) -> api.ModelSpec:
     """Return the model's structure. It takes no memory, whatever its size."""
+    check_limits(config)
     family = family.specialised(config)
     with torch.device("meta"):
         module = family.build(config)

@@ -4,6 +4,7 @@ import dataclasses
 from pathlib import Path
 
 from meshloom.core import api
+from meshloom.core.model.config_limits import check_limits
 from meshloom.core.recipe import registry
 from meshloom.core.recipe.loading import NO_DATA
 from meshloom.core.recipe.schema import Recipe
@@ -48,6 +49,12 @@ def family_name(model: ModelSection, stored: api.StoredModel | None) -> str:
     return name
 
 
+def is_generic(model: ModelSection, stored: api.StoredModel | None) -> bool:
+    """Whether no family of its own describes the model."""
+    name = model.family or (stored.config.get("model_type") if stored else None)
+    return name == _ANY_MODEL or (isinstance(name, str) and name not in registry.MODELS.names())
+
+
 def image_tokens(family: api.ModelFamily, config: api.Config) -> api.ImageTokens | None:
     return family.image_tokens(config) if isinstance(family, api.VisionFamily) else None
 
@@ -60,6 +67,7 @@ def data_context(recipe: Recipe) -> api.DataContext:
         own = stored.config if stored else {}
     except api.UserError:
         return context
+    check_limits(own, model.config)  # loading a tokenizer parses the config too
     if model.source and "vision_config" not in own and not model.family:
         return context  # spares importing the family
     family = registry.MODELS.load(family_name(model, stored))()

@@ -17,11 +17,12 @@ from typing import TYPE_CHECKING, Any
 from meshloom.core import api
 from meshloom.core.distributed.rank_info import RankInfo, choose_accelerator
 from meshloom.core.model import sources
+from meshloom.core.model.config_limits import check_limits
 from meshloom.core.recipe import registry
 from meshloom.core.recipe.changes import default_output
 from meshloom.core.recipe.loading import NO_DATA
 from meshloom.core.recipe.schema import Recipe
-from meshloom.core.recipe.sections import ParallelSection, Recompute
+from meshloom.core.recipe.sections import ModelSection, ParallelSection, Recompute
 from meshloom.core.utils.console import format_bytes, log
 
 if TYPE_CHECKING:
@@ -36,6 +37,8 @@ _SAMPLE = 64
 def describe(recipe: Recipe, *, read_data: bool, config: api.Config | None = None) -> api.Workload:
     """Describe a recipe's run, with the lengths of its data where that is wanted and there."""
     workload = _at_length(recipe, config or _config(recipe), recipe.data.max_length)
+    if source := recipe.objective.teacher_source:
+        _check_priced(ModelSection(source=source), sources.open_model(source))
     if not read_data or getattr(recipe.data, "train", None) == NO_DATA:
         return workload
     try:
@@ -140,12 +143,24 @@ def _predict(
 
 
 def _config(recipe: Recipe) -> api.Config:
-    """A source's config needs no family, so models that nothing here trains can be planned."""
     model = recipe.model
-    if model.source and (stored := sources.open_model(model.source).config):
-        return {**stored, **model.config}
+    stored = sources.open_model(model.source) if model.source else None
+    _check_priced(model, stored)
+    if stored and stored.config:
+        return {**stored.config, **model.config}
+    check_limits(model.config)
     family = registry.MODELS.load(sources.family_name(model, None))()
     return family.configure({}, model.overrides, recipe.data.tokenizer(recipe.data_context()))
+
+
+def _check_priced(model: ModelSection, stored: api.StoredModel | None) -> None:
+    if sources.is_generic(model, stored):
+        name = (stored.config if stored else model.config).get("model_type")
+        raise api.UserError(
+            f"The planner cannot price this {name!r} model, which has no family of its own here. "
+            "It trains as a generic model, with parallel.dp_shard and dp_replicate alone. "
+            "`meshloom summary` counts its parameters, and `meshloom train --dry-run` its memory."
+        )
 
 
 def _at_length(recipe: Recipe, config: api.Config, length: int) -> api.Workload:

@@ -22,8 +22,7 @@ _GPT |= dict.fromkeys(("attention_bias", "mlp_bias", "tie_word_embeddings"), Tru
 _TRAITS: dict[str, Mapping[str, Any]] = {
     "gpt2": _GPT | {"fused_qkv": True},
     "qwen2": {"qkv_bias": True},
-    "qwen2_moe": {"qkv_bias": True},
-    **{f"qwen3{x}": {"qk_norm": True} for x in ("", "_moe", "_vl_text", "_vl_moe_text")},
+    **{f"qwen3{x}": {"qk_norm": True} for x in ("", "_moe", "_vl_text")},
     "gemma3_text": {"qk_norm": True, "sandwich": True},
 }
 _LIKE_LLAMA = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "qwen3_vl_text")
@@ -32,6 +31,7 @@ _FUSABLE = {
     "deepseek_v3": frozenset({"norms", "mlp"}),
     "phi3": frozenset({"norms"}),
 }
+_KNOWN = {*_FUSABLE, "gpt2", "gemma3", "gemma3_text", "qwen3_vl", "idefics3"}
 
 
 def _named(*names: str, default: Any = ...) -> Any:
@@ -96,12 +96,21 @@ def read_config(path: str | Path) -> dict[str, Any]:
     return read_mapping(Path(path) / "config.json" if Path(path).is_dir() else path)
 
 
-def read_model(source: str | Path | Mapping[str, Any]) -> ModelShape:
-    """Describe a model from its `config.json`, the folder that holds it, or its parsed content."""
+def read_model(source: str | Path | Mapping[str, Any], *, any_type: bool = False) -> ModelShape:
+    """Describe a model from its `config.json`, the folder that holds it, or its parsed content.
+
+    A `model_type` whose blocks the cost model does not know is refused. With `any_type`, or
+    without a `model_type`, the caller vouches that the config's keys describe the blocks.
+    """
     if isinstance(source, Mapping):
         config, where = source, "The model's config"
     else:
         config, where = read_config(source), str(source)
+    if (kind := config.get("model_type")) and not (any_type or str(kind) in _KNOWN):
+        raise PlanError(
+            f"{where}: the planner cannot price a {kind!r} model. It knows "
+            f"{', '.join(sorted(_KNOWN))}."
+        )
     inner = validate(dict[str, Any], config.get("text_config") or config, where)
     traits = _TRAITS.get(str(inner.get("model_type")), {})
     given = {"tie_word_embeddings": config.get("tie_word_embeddings")}

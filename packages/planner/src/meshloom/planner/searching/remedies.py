@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from meshloom.planner.cost import sizes
 from meshloom.planner.cost.cluster import GIB, MAX_DEVICES, Cluster
-from meshloom.planner.cost.job import Job, LoraSpec, why_invalid
+from meshloom.planner.cost.job import Job, Layout, LoraSpec, why_invalid
 from meshloom.planner.searching import screen, space
 
 _LEAST_LENGTH = 128
@@ -33,9 +34,7 @@ def _changes(job: Job, cluster: Cluster, pins: space.Pins) -> Iterator[str]:
             yield f"leave {name} to the planner"
     if cluster.kind != "cpu":
         if _fits(job, cluster, pins.model_copy(update={"cpu_offload": True})):
-            each = job.width if job.lora else 8 + 4 * job.optimizer_states
-            teacher = job.width * job.teacher.parameters if job.teacher else 0
-            host = (each * job.model.parameters + teacher) / GIB
+            host = _host_bytes(job) / GIB
             yield f"set parallel.cpu_offload=true, with {host:,.0f} GiB of host memory in all"
         if job.precision == "fp32" and _fits(replace(job, precision="bf16-mixed"), cluster, pins):
             yield "set train.precision=bf16-mixed"
@@ -53,6 +52,17 @@ def _changes(job: Job, cluster: Cluster, pins: space.Pins) -> Iterator[str]:
         yield "train adapters, with lora.rank=16"
     elif _fits(quantised, cluster, pins):
         yield "train adapters on a quantised base, with lora.quantize=nf4"
+
+
+def _host_bytes(job: Job) -> float:
+    """What offloading keeps on the hosts: frozen weights as they are held, and all that trains."""
+    whole = Layout(job.seq_len)
+    blocks = [*job.model.blocks, *filter(None, [job.model.vision])]
+    ends = (1, sizes.held_by_embedding(job, whole)), (1, sizes.held_by_head(job, whole))
+    held = sizes.total([*ends, *((x.count, sizes.held_by_block(job, whole, x)) for x in blocks)])
+    trained = (8 + 4 * job.optimizer_states) * (held.trained + held.trained_experts)
+    teacher = job.width * job.teacher.parameters if job.teacher else 0
+    return trained + held.frozen_bytes + held.frozen_expert_bytes + teacher
 
 
 def _more_devices(cluster: Cluster) -> list[int]:

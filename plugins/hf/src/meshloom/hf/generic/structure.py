@@ -10,6 +10,7 @@ from meshloom.hf import transformers_private
 # Old checkpoints hold masks and tables that are now computed.
 _COMPUTED = r"\.(inv_freq|position_ids|causal_mask|(attn|attention)\.(masked_)?bias)$"
 _OTHER_SENSES = r"(^|\.)(visual|(embed_)?(vision|audio)(_\w+)?|multi_modal_projector)\."
+_MAX_BUFFER_VALUES = 1 << 30
 
 
 def name_of(model: nn.Module, part: nn.Module) -> str:
@@ -43,6 +44,8 @@ def check_tensors(model: nn.Module, blocks: str) -> None:
     for name, tensor in model.state_dict().items():
         if not (tensor.dim() and tensor.numel() and tensor.is_floating_point()):
             raise api.UserError(f"its weight {name} is not an array of real numbers")
+    if sum(buffer.numel() for buffer in model.buffers()) > _MAX_BUFFER_VALUES:
+        raise api.UserError("its masks and tables are too large. Lower its number of positions")
     owners: dict[nn.Parameter, str] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         in_block = name.startswith(f"{blocks}.")
