@@ -19,6 +19,8 @@ class Request(enum.Flag):
     NOTHING = 0
     SAVE = enum.auto()
     STOP = enum.auto()
+    BEST = enum.auto()
+    """From `on_eval`: this step is the run's result so far. It is saved, kept and exported."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class RunView:
     """The run's id. A resume keeps it, as does a restart with the same recipe and data."""
     status: Literal["running", "finished", "interrupted", "failed"] = "running"
     """In `on_end`, why the loop was left. A stop that a callback asked for is "finished"."""
+    eval_fingerprint: str | None = None
+    """Changes when the evaluation set does, so that scores on another set are not compared."""
 
 
 class LiveModel(Protocol):

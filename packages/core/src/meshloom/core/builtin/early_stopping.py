@@ -8,7 +8,7 @@ from meshloom.core.utils.console import log
 
 
 class EarlyStopping(api.Callback):
-    """Ends the run after `patience` evaluations in a row that are no better than the best."""
+    """Ends the run after `patience` evaluations without improvement, and exports the best step."""
 
     metric: str = "eval_loss"
     """A number in the evaluations' lines of metrics.jsonl."""
@@ -30,6 +30,7 @@ class _Patience(api.Listener):
         self._best: float | None = None
         self._best_step = self._misses = 0
         self._data: Any = None
+        self._rows: str | None = None
 
     def on_start(self, run: api.RunView) -> api.Request | None:
         needs_data = self._options.metric == "eval_loss" and not run.recipe["data"].get("eval")
@@ -38,8 +39,10 @@ class _Patience(api.Listener):
                 "callbacks.early_stopping needs evaluations during the run. Set "
                 f"{'data.eval and ' * needs_data}train.eval_every."
             )
-        if self._data != (data := run.recipe["data"].get("eval")):  # the best is of other rows
-            self._data, self._best, self._misses = data, None, 0
+        data, rows = run.recipe["data"].get("eval"), run.eval_fingerprint
+        if self._rows != rows if self._rows else self._data != data:  # the best is of other rows
+            self._best, self._misses = None, 0
+        self._data, self._rows = data, rows
         return self._verdict()
 
     def on_eval(self, run: api.RunView) -> api.Request | None:
@@ -53,8 +56,8 @@ class _Patience(api.Listener):
         value = numbers[metric]
         if self._best is None or self._sign * (value - self._best) > self._options.min_delta:
             self._best, self._best_step, self._misses = value, run.step, 0
-        else:
-            self._misses += 1
+            return api.Request.BEST
+        self._misses += 1
         return self._verdict()
 
     def _verdict(self) -> api.Request | None:
@@ -69,9 +72,11 @@ class _Patience(api.Listener):
 
     def state_dict(self) -> Mapping[str, Any]:
         counts = {"best": self._best, "step": self._best_step, "misses": self._misses}
-        return {"of": [self._options.metric, self._sign], "data": self._data, **counts}
+        data = {"data": self._data, "rows": self._rows}
+        return {"of": [self._options.metric, self._sign], **data, **counts}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state["of"] == self.state_dict()["of"]:
             self._data, self._best = state["data"], state["best"]
+            self._rows = state.get("rows")
             self._best_step, self._misses = state["step"], state["misses"]

@@ -1,6 +1,7 @@
 """Callbacks that look at the model's answers at each evaluation."""
 
 import dataclasses
+import sys
 import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,19 +13,22 @@ from meshloom.core.utils.console import log
 class ExactMatch(api.Callback):
     """Measures the share of `data.eval` that greedy decoding answers token for token."""
 
-    limit: api.Count = 1000
-    """How many examples to use, from the start."""
+    limit: api.Count | None = None
+    """Score only so many examples, spread evenly over `data.eval`. By default, all."""
 
     def build(self) -> api.Listener:
         return _Matcher(self.limit)
 
 
 class _Matcher(api.Listener):
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int | None) -> None:
         self._limit = limit
 
     def measure(self, run: api.RunView, model: api.LiveModel) -> Mapping[str, Any]:
-        examples = _answered(model, self._limit, "callbacks.exact_match needs data.eval.")
+        examples = _answered(model, sys.maxsize, "callbacks.exact_match needs data.eval.")
+        if self._limit and self._limit < (total := len(examples)):
+            log.info("exact_match scores %d of the %d examples of data.eval.", self._limit, total)
+            examples = [examples[n * total // self._limit] for n in range(self._limit)]
         wanted = [[int(n) for n in one.labels[1:] if n != api.IGNORE] for one in examples]
         # Greedy decoding gives an answer exactly if each of its tokens is the likeliest after
         # those before it, so one pass over the answer is enough.

@@ -36,6 +36,15 @@ class TrainProgress(BaseModel):
     best_eval_loss: float | None = None
     best_on: str | None = None
     """The fingerprint of the evaluation set that the best loss is of."""
+    chosen_step: int | None = None
+    """The step that a callback has chosen as the run's result."""
+    earlier_best_steps: list[int] = []
+    """The best steps on earlier evaluation sets, which were never scored on this one."""
+
+    @property
+    def protected_steps(self) -> set[int | None]:
+        """The steps whose checkpoints are never pruned."""
+        return {self.best_step, self.chosen_step, *self.earlier_best_steps}
 
 
 class RunState(BaseModel):
@@ -53,6 +62,10 @@ class RunState(BaseModel):
     """Of `model.source`'s weights, when the frozen ones are left to it."""
     loss_scale: tuple[float, int] | None
     callbacks: dict[str, Any]
+    source_identity: str | None = None
+    """Of the weights that the run started from. Release 1 did not store it."""
+    automatic: list[str] | None = None
+    """The keys of the schedule that were `auto`. Release 1 did not store them."""
 
 
 class StoredFile(BaseModel):

@@ -1,11 +1,14 @@
 """Checkpoints on S3, GCS or Azure. There is no rename, so the manifest is the commit."""
 
+import datetime
+import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import obstore
-from obstore.exceptions import BaseError
+from obstore.exceptions import AlreadyExistsError, BaseError
 from obstore.store import from_url
 
 from meshloom.core.api import UserError
@@ -13,6 +16,8 @@ from meshloom.core.checkpoint import manifest
 from meshloom.core.checkpoint.storage import Bytes
 
 _PART_BYTES = 64 << 20
+_LARGEST_COPY = 5 * 10**9
+"""S3 copies no larger object in one request."""
 _MARK = "written-by-meshloom"
 """Written first and removed last: it tells our unfinished saves from other tools' folders."""
 
@@ -23,7 +28,7 @@ class ObjectStorage:
     def __init__(self, url: str) -> None:
         self._url = url.rstrip("/")
         try:
-            self._store = from_url(self._url)
+            self._store = from_url(self._url, client_options=_limits())
         except (BaseError, ValueError) as error:
             raise UserError(f"Cannot use {url} for checkpoints: {_first_line(error)}") from None
 
@@ -31,6 +36,8 @@ class ObjectStorage:
     def _errors(self) -> Iterator[None]:
         try:
             yield
+        except AlreadyExistsError as error:
+            raise FileExistsError(self._url) from error
         except BaseError as error:
             raise OSError(f"{self._url}: {_first_line(error)}") from error
 
@@ -69,6 +76,9 @@ class ObjectStorage:
                 data = obstore.get_range(self._store, path, start=start + first, length=len(part))
             part[:] = memoryview(data)
 
+    def files(self, checkpoint: str) -> list[str]:
+        return [name for name in self._files().get(checkpoint, []) if name != _MARK]
+
     def remove(self, checkpoint: str) -> None:
         # The manifest goes first, so that a half-removed checkpoint is not taken for a whole one.
         names = self._files().get(checkpoint, [])
@@ -77,9 +87,22 @@ class ObjectStorage:
                 obstore.delete(self._store, f"{checkpoint}/{name}")
 
     def set_aside(self, checkpoint: str) -> None:
-        for name in sorted(self._files().get(checkpoint, []), key=lambda n: n == manifest.NAME):
+        found, target = self._files(), f"damaged-{checkpoint}"
+        while manifest.NAME in found.get(target, ()):
+            target = f"damaged-{target}"
+        for name in sorted(found.get(checkpoint, []), key=lambda n: n == manifest.NAME):
+            old, new = f"{checkpoint}/{name}", f"{target}/{name}"
             with self._errors():
-                obstore.rename(self._store, f"{checkpoint}/{name}", f"damaged-{checkpoint}/{name}")
+                if (size := self.size(checkpoint, name)) <= _LARGEST_COPY:
+                    obstore.rename(self._store, old, new)
+                    continue
+                obstore.put(self._store, new, self._download(old, size), chunk_size=_PART_BYTES)
+                obstore.delete(self._store, old)
+
+    def _download(self, path: str, size: int) -> Iterator[bytes]:
+        for start in range(0, size, _PART_BYTES):
+            end = min(start + _PART_BYTES, size)
+            yield bytes(obstore.get_range(self._store, path, start=start, end=end))
 
     def sweep(self) -> None:
         for checkpoint, names in self._files().items():
@@ -91,6 +114,24 @@ class ObjectStorage:
                     "Choose another checkpoint.url."
                 )
             self.remove(checkpoint)
+
+    def put(self, name: str, content: bytes, *, exclusive: bool = False) -> None:
+        with self._errors():
+            obstore.put(self._store, name, content, mode="create" if exclusive else "overwrite")
+
+    def get(self, name: str) -> bytes:
+        with self._errors():
+            return bytes(obstore.get(self._store, name).bytes())
+
+    def delete(self, name: str) -> None:
+        with self._errors():
+            obstore.delete(self._store, name)
+
+
+def _limits() -> Any:
+    """obstore ends a request after 30 s, which a part of 64 MiB needs a fast link to meet."""
+    is_set = any(f"{provider}_TIMEOUT" in os.environ for provider in ("AWS", "GOOGLE", "AZURE"))
+    return {} if is_set else {"timeout": datetime.timedelta(minutes=30)}
 
 
 def _parts(chunks: Iterable[Bytes]) -> Iterator[bytes]:

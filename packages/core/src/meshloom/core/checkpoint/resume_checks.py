@@ -1,15 +1,18 @@
 """Decide whether a recipe may go on in a run folder. Nothing is written here."""
 
+from collections.abc import Callable, Iterable
+
 from meshloom.core import api
 from meshloom.core.checkpoint.manifest import RunState, TrainProgress
 from meshloom.core.checkpoint.run_folder import RunFolder
 from meshloom.core.recipe.changes import check_changes, is_allowed
 from meshloom.core.recipe.schema import Recipe
+from meshloom.core.recipe.secrets import without_secrets
 from meshloom.core.utils.console import log
 
 
 def check_place(recipe: Recipe, folder: RunFolder, stored: RunState | None) -> None:
-    """Refuse to start over a run whose checkpoints are elsewhere, or to take over another's."""
+    """Refuse to start over a run whose checkpoints are elsewhere, or gone."""
     facts, url = folder.facts(), recipe.checkpoint.url
     is_elsewhere = facts.get("checkpoints") != url
     step = stored.progress.step if stored else 0
@@ -30,12 +33,6 @@ def check_place(recipe: Recipe, folder: RunFolder, stored: RunState | None) -> N
             f"{url or folder.path / 'checkpoints'}. Restore them. To start again, remove the run "
             "folder or choose another output."
         )
-    owner = stored.recipe["output"] if stored else recipe.output
-    if url and is_elsewhere and owner != recipe.output and not is_allowed(recipe, "output"):
-        raise api.UserError(
-            f"{url} holds the checkpoints of the run {owner}. Choose another checkpoint.url, or "
-            "take that run over with 'checkpoint.allow_changes=[output]'."
-        )
 
 
 def progress_of(recipe: Recipe, data: api.PreparedData, stored: RunState | None) -> TrainProgress:
@@ -46,15 +43,44 @@ def progress_of(recipe: Recipe, data: api.PreparedData, stored: RunState | None)
         log.warning("The training data has changed: reading it from its start.")
         progress.position = 0
     if data.eval is not None and progress.best_on != data.eval.fingerprint:
+        earlier = [step for step in progress.protected_steps if step]
+        progress.earlier_best_steps, progress.chosen_step = sorted(earlier), None
         progress.best_eval_loss, progress.best_on = None, data.eval.fingerprint
+    if progress.chosen_step and not _has_callbacks_of(recipe, stored):
+        progress.earlier_best_steps = [*progress.earlier_best_steps, progress.chosen_step]
+        progress.chosen_step = None
     return progress
 
 
+def _has_callbacks_of(recipe: Recipe, stored: RunState | None) -> bool:
+    """Whether the recipe still has every callback that kept a state, and so may have chosen."""
+    states = stored.callbacks if stored else {}
+    return all(name in recipe.callbacks for name, state in states.items() if state)
+
+
+def check_source(recipe: Recipe, stored: RunState, identity: Callable[[], str]) -> None:
+    """Refuse a `model.source` that has taken the place of a moved one, and is another model."""
+    before, now = stored.recipe["model"]["source"], recipe.model.source
+    if before == now or stored.source_identity is None or is_allowed(recipe, "model.source"):
+        return
+    if identity() != stored.source_identity:
+        raise api.UserError(
+            f"The run in {recipe.output} started from {before}, and the weights of {now} are not "
+            "those. Choose another output to train this model, or continue from the checkpoint's "
+            "weights with 'checkpoint.allow_changes=[model.source]'."
+        )
+
+
 def check_resume(
-    recipe: Recipe, config: api.Config, data: api.PreparedData, stored: RunState, last_step: int
+    recipe: Recipe,
+    config: api.Config,
+    data: api.PreparedData,
+    stored: RunState,
+    last_step: int,
+    also_free: Iterable[str] = (),
 ) -> None:
     """Refuse changes of the recipe, the model and the data that the user has not allowed."""
-    for change in check_changes(recipe, stored.recipe):
+    for change in check_changes(recipe, stored.recipe, also_free):
         log.warning("Continuing with a change: %s", change)
     _check_config(recipe, config, stored)
     _check_data(recipe, data, stored)
@@ -77,7 +103,7 @@ def _check_config(recipe: Recipe, new: api.Config, stored: RunState) -> None:
 def _check_data(recipe: Recipe, data: api.PreparedData, stored: RunState) -> None:
     if stored.data_fingerprint == data.train.fingerprint or is_allowed(recipe, "data.train"):
         return
-    old, new = stored.recipe["data"], recipe.as_dict()["data"]
+    old, new = without_secrets(stored.recipe["data"]), recipe.as_stored()["data"]
     keys = [f"data.{k}: {old.get(k)} -> {v}" for k, v in new.items() if old.get(k) != v]
     raise api.UserError(
         f"The training data is not that of the run in {recipe.output} "
@@ -100,9 +126,9 @@ def _announce(recipe: Recipe, step: int, last_step: int) -> None:
     schedule = recipe.lr_schedule
     if last_step > int(schedule.decay_steps) and schedule.type != "constant":
         log.warning(
-            "The run keeps its schedule: the learning rate is at its floor after step %s. If the "
-            "shorter run was a trial, choose another output. To stretch the schedule, add "
-            "lr_schedule.decay_steps=%d 'checkpoint.allow_changes=[lr_schedule]'.",
+            "The learning rate is at its floor after step %s, as lr_schedule.decay_steps says. To "
+            "stretch the schedule, add lr_schedule.decay_steps=%d "
+            "'checkpoint.allow_changes=[lr_schedule]'.",
             schedule.decay_steps,
             last_step,
         )

@@ -12,12 +12,11 @@ import filelock
 import yaml
 
 from meshloom.core import api
-from meshloom.core.checkpoint import manifest
+from meshloom.core.checkpoint import manifest, own_files
 from meshloom.core.checkpoint.storage import Storage, open_storage
 from meshloom.core.recipe.schema import Recipe
 from meshloom.core.utils.files import (
     read_lines,
-    replacing,
     write_atomically,
     write_json_files,
     writing,
@@ -26,7 +25,7 @@ from meshloom.core.utils.files import (
 FORMAT = "meshloom-run"
 VERSION = 1
 
-_OUR_NAMES = ("recipe.yaml", "metrics.jsonl", "spikes.jsonl", "export", "tokenizer")
+_OUR_NAMES = ("recipe.yaml", "metrics.jsonl", "spikes.jsonl", "export", "tokenizer", "pinned")
 
 
 @dataclass(frozen=True)
@@ -59,6 +58,10 @@ class RunFolder:
     def references(self) -> Path:
         return self.path / "references.safetensors"
 
+    def pinned(self, key: str) -> Path:
+        """The run's own copy of the model that a recipe key names."""
+        return self.path / "pinned" / key
+
     @property
     def _facts(self) -> Path:
         return self.path / "run.json"
@@ -73,7 +76,7 @@ class RunFolder:
         places = [path]
         if path.parent.name == "checkpoints":
             places.append(path.parent.parent)
-        elif path.name.startswith("export"):
+        elif path.name.startswith("export") or path.name == "tokenizer":
             places.append(path.parent)
         return next((folder for folder in map(cls, places) if folder.exists()), None)
 
@@ -127,6 +130,16 @@ class RunFolder:
         finally:
             lock.release()
 
+    def is_idle(self) -> bool:
+        """Whether there is a run here, and no job is writing to it."""
+        if not self.exists():
+            return False
+        try:
+            with filelock.FileLock(self.path / ".lock", timeout=0):
+                return True
+        except OSError:  # as which filelock's Timeout counts
+            return False
+
     def begin(
         self, recipe: Recipe, data: api.PreparedData, step: int, processor: Mapping[str, Any]
     ) -> None:
@@ -134,18 +147,28 @@ class RunFolder:
 
         `processor` has JSON files, by name, that go wherever the tokenizer goes.
         """
-        self.note(
-            chat=data.chat, data=data.report, checkpoints=recipe.checkpoint.url, saved_step=step
-        )
-        if self.facts().get("exported_step", 0) > step:
-            self.note(exported_step=0)
-        write_atomically(self.recipe, yaml.safe_dump(recipe.as_dict(), sort_keys=False))
-        with replacing(self.tokenizer) as folder:
+        facts = self.facts()
+        self.note(chat=data.chat, data=data.report, checkpoints=recipe.checkpoint.url)
+        self.note(saved_step=step, result_step=None, output=str(self.path))
+        if (exported := facts.get("exported_step", 0)) > step:
+            self.note(exported_step=0, lost_step=exported)
+        written = facts.get("recipe")
+        if written and self.recipe.is_file() and written != own_files.digest(self.recipe):
+            own_files.keep_aside(self.recipe)  # the user has edited it
+        write_atomically(self.recipe, yaml.safe_dump(recipe.as_stored(), sort_keys=False))
+        self.note(recipe=own_files.digest(self.recipe))
+        with own_files.replacing_own(self.tokenizer) as folder:
             data.tokenizer.save(folder)
             write_json_files(folder, processor)
         for path in (self.metrics, *filter(Path.exists, [self.spikes])):
             kept = [line for line in read_lines(path) if step and line["step"] <= step]
             write_atomically(path, "".join(json.dumps(line) + "\n" for line in kept))
+
+    def keep_earlier_run(self) -> None:
+        """Set aside the record of a run without a checkpoint, before another takes its place."""
+        if any("loss" in line for line in self.read_metrics()):
+            for path in filter(Path.exists, (self.recipe, self.metrics, self.spikes)):
+                own_files.keep_aside(path)
 
     def read_metrics(self) -> list[dict[str, Any]]:
         return read_lines(self.metrics)

@@ -4,14 +4,15 @@ import contextlib
 import dataclasses
 import datetime
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 import torch.distributed as dist
 
-from meshloom.core.api import RunError
-from meshloom.core.checkpoint.reader import checkpoint_name, stored_steps
+from meshloom.core.api import RunError, UserError, listing
+from meshloom.core.checkpoint import manifest
+from meshloom.core.checkpoint.reader import Checkpoint, checkpoint_name, stored_steps
 from meshloom.core.checkpoint.storage import Storage
 from meshloom.core.checkpoint.writer import CheckpointContents, write_checkpoint
 from meshloom.core.utils.console import log
@@ -35,10 +36,12 @@ class Saver:
         rank: int,
         world_size: int,
         on_saved: Callable[[int], None] = lambda step: None,
+        before_save: Callable[[], None] = lambda: None,
     ) -> None:
-        """On the main rank, `on_saved` is called with each step that has become durable."""
+        """On the main rank, `before_save` may refuse a save, and `on_saved` hears of its step."""
         self._storage, self._keep, self._is_main = storage, keep, rank == 0
-        self._on_saved = on_saved
+        self._on_saved, self._before_save = on_saved, before_save
+        self._spared: set[str] = set()
         # A group of its own: its collectives run beside those of training.
         self._group = dist.new_group(backend="gloo", timeout=_PATIENCE) if world_size > 1 else None
         self._thread = ThreadPoolExecutor(1, "meshloom-save")
@@ -49,6 +52,8 @@ class Saver:
     def save(self, contents: CheckpointContents) -> None:
         """Start saving views of live tensors. Call `before_update` before changing them."""
         self.wait()
+        if self._is_main:
+            self._before_save()
         self._copied.clear()
         self._saving = self._thread.submit(self._save, contents)
 
@@ -84,15 +89,26 @@ class Saver:
         if self._is_main:
             self._on_saved(progress.step)
         if self._is_main and self._keep:
-            self._prune(self._keep, progress.best_step)
+            self._prune(self._keep, progress.protected_steps)
 
-    def _prune(self, keep: int, best: int | None) -> None:
+    def _prune(self, keep: int, protected: Collection[int | None]) -> None:
         try:
             for step in stored_steps(self._storage)[keep:]:
-                if step != best:
-                    self._storage.remove(checkpoint_name(step))
+                if step not in protected and self._is_only_ours(name := checkpoint_name(step)):
+                    self._storage.remove(name)
         except (OSError, RunError) as error:
             log.warning("Could not remove an old checkpoint: %s", error)
+
+    def _is_only_ours(self, name: str) -> bool:
+        """Whether a checkpoint's folder holds nothing that its manifest does not list."""
+        listed: set[str] = set()
+        with contextlib.suppress(UserError):
+            listed = {manifest.NAME, *Checkpoint.open(self._storage, name).manifest.files}
+        if (others := set(self._storage.files(name)) - listed) and name not in self._spared:
+            self._spared.add(name)
+            where, names = self._storage.locate(name), listing(sorted(others), 3)
+            log.warning("%s is not pruned, because this run did not write its %s.", where, names)
+        return not others
 
 
 def _copy(values: torch.Tensor) -> torch.Tensor:

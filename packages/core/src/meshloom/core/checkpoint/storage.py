@@ -33,6 +33,9 @@ class Storage(Protocol):
 
     def read(self, checkpoint: str, name: str, start: int, into: memoryview) -> None: ...
 
+    def files(self, checkpoint: str) -> list[str]:
+        """The names of all that is in a committed checkpoint's folder."""
+
     def remove(self, checkpoint: str) -> None: ...
 
     def set_aside(self, checkpoint: str) -> None:
@@ -40,6 +43,13 @@ class Storage(Protocol):
 
     def sweep(self) -> None:
         """Remove what interrupted saves and removals left."""
+
+    def put(self, name: str, content: bytes, *, exclusive: bool = False) -> None:
+        """Store a small file beside the checkpoints. `exclusive` raises `FileExistsError`."""
+
+    def get(self, name: str) -> bytes: ...
+
+    def delete(self, name: str) -> None: ...
 
 
 def open_storage(location: str) -> Storage:
@@ -112,6 +122,9 @@ class LocalStorage:
             if file.readinto(into) != into.nbytes:
                 raise OSError(f"{file.name} has become shorter")
 
+    def files(self, checkpoint: str) -> list[str]:
+        return [path.name for path in (self.root / checkpoint).iterdir()]
+
     def remove(self, checkpoint: str) -> None:
         shutil.rmtree((self.root / checkpoint).rename(self._partial(checkpoint)))
 
@@ -124,3 +137,14 @@ class LocalStorage:
     def sweep(self) -> None:
         for folder in self.root.glob(".step-*.partial"):
             shutil.rmtree(folder)
+
+    def put(self, name: str, content: bytes, *, exclusive: bool = False) -> None:
+        self.root.mkdir(parents=True, exist_ok=True)
+        with (self.root / name).open("xb" if exclusive else "wb") as file:
+            file.write(content)
+
+    def get(self, name: str) -> bytes:
+        return (self.root / name).read_bytes()
+
+    def delete(self, name: str) -> None:
+        (self.root / name).unlink()

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -10,6 +10,7 @@ import xxhash
 
 from meshloom.core.api import Choice, UserError
 from meshloom.core.recipe.schema import Recipe
+from meshloom.core.recipe.secrets import without_secrets
 
 FREE_ON_RESUME = (
     "train.steps",
@@ -75,11 +76,13 @@ def is_allowed(recipe: Recipe, key: str) -> bool:
     return allowed if isinstance(allowed, bool) else _under(key, allowed)
 
 
-def check_changes(recipe: Recipe, stored: Mapping[str, Any]) -> list[str]:
+def check_changes(
+    recipe: Recipe, stored: Mapping[str, Any], also_free: Iterable[str] = ()
+) -> list[str]:
     """Refuse a resume that changes what it may not. Return the changes that were allowed."""
-    old, new = dict(flattened(stored)), dict(flattened(recipe.as_dict()))
+    old, new = dict(flattened(without_secrets(stored))), dict(flattened(recipe.as_stored()))
     has_moved = any(is_gone(old.get(key)) for key in _LOCATIONS)
-    free = [*_free(recipe), *(_LOCATIONS if has_moved else ())]
+    free = [*_free(recipe), *also_free, *(_LOCATIONS if has_moved else ())]
     newer = new.keys() - old.keys() - _chosen(recipe).keys()  # a later release's, at its default
     changes = {
         key: f"{key}: {json.dumps(old.get(key))} -> {json.dumps(new.get(key))}"
@@ -102,7 +105,7 @@ def default_output(recipe: Recipe) -> str:
     free = [*FREE_ON_RESUME, "data.eval", "data.workers"]
     fixed = {key: value for key, value in values.items() if not _under(key, free)}
     digest = xxhash.xxh3_64_hexdigest(json.dumps(fixed, sort_keys=True).encode())[:8]
-    data = values.get("data.train")
+    data = without_secrets(values.get("data.train"))
     model = PurePath(recipe.model.source or str(recipe.model.family)).name
     name = f"{model[:48]}-{PurePath(data).stem[:32] if isinstance(data, str) else 'mixture'}"
     return f"runs/{re.sub(r'[^A-Za-z0-9._-]+', '_', name).strip('.')}-{digest}"

@@ -1,6 +1,7 @@
 """Make a recipe from a file, `key=value` overrides or a dict."""
 
 import copy
+import json
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -23,13 +24,31 @@ def load_recipe(arguments: Sequence[str | Path] | Path, *, needs_data: bool = Tr
     overrides = words(arguments)
     # Unlike Path.is_file, isfile answers for an override that is too long to be a file name.
     if overrides and ("=" not in overrides[0] or os.path.isfile(overrides[0])):  # noqa: PTH113
-        values = _read(Path(overrides.pop(0)))
+        values = _read(path := Path(overrides.pop(0)))
+        if _is_of_a_copied_run(path, values.get("output")):
+            values["output"] = str(path.absolute().parent)
     values = with_overrides(values, overrides)
     if not needs_data:
         data = values["data"] = values.get("data") or {}
         if isinstance(data, dict) and data.get("type", "files") == "files":
             data.setdefault("train", NO_DATA)
     return parse_recipe(values)
+
+
+def _is_of_a_copied_run(path: Path, output: object) -> bool:
+    """Whether this is a run folder's recipe.yaml, with the `output` where the folder once was."""
+
+    def facts(folder: Path) -> dict[str, Any]:
+        try:
+            return dict(json.loads((folder / "run.json").read_bytes()))
+        except (OSError, ValueError, TypeError, RecursionError):
+            return {}
+
+    if path.name != "recipe.yaml" or not isinstance(output, str):
+        return False
+    own = facts(path.parent)
+    is_same_run = "id" in own and own["id"] == facts(Path(output)).get("id")
+    return is_same_run or own.get("output") == output
 
 
 def words(given: Sequence[str | Path] | Path) -> list[str]:

@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationError, fi
 from meshloom.core import api
 from meshloom.core.recipe import registry
 from meshloom.core.recipe.errors import explain
+from meshloom.core.recipe.secrets import without_secrets
 from meshloom.core.recipe.sections import (
     Auto,
     CheckpointSection,
@@ -102,6 +103,10 @@ class Recipe(api.Section):
     def as_dict(self) -> dict[str, Any]:
         """Every key with its value, as JSON that `parse_recipe` reads back."""
         return self.model_dump(mode="json", by_alias=True)
+
+    def as_stored(self) -> dict[str, Any]:
+        """`as_dict` without the passwords and signatures in its URLs: what may be written down."""
+        return dict(without_secrets(self.as_dict()))
 
     def with_values(self, values: dict[str, Any]) -> "Recipe":
         """Return a copy in which `section.key` or `key` entries are replaced.

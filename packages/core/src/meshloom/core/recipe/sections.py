@@ -2,9 +2,17 @@
 
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BeforeValidator, Field, WithJsonSchema, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    WithJsonSchema,
+    field_validator,
+    model_validator,
+)
 
-from meshloom.core.api import Count, Natural, NonNegative, Positive, Section
+from meshloom.core.api import Count, Natural, NonNegative, Positive, Section, UserError
+from meshloom.core.recipe.secrets import without_secrets
 
 Auto = Literal["auto"]
 Precision = Literal["fp32", "bf16-mixed", "16-mixed"]
@@ -189,6 +197,15 @@ class ParallelSection(Section):
         return value
 
 
+def _has_no_secret(url: str) -> str:
+    if without_secrets(url) != url:
+        raise UserError(
+            "checkpoint.url has a password or a signature, and is stored with the run. Give the "
+            "credentials in the provider's environment variables."
+        )
+    return url
+
+
 class CheckpointSection(Section):
     every: Natural | None = 100
     """Steps between checkpoints; null or 0 for none. The last step is always saved."""
@@ -198,7 +215,7 @@ class CheckpointSection(Section):
     """How many of the newest are kept; null for all."""
     keep_best: bool = True
     """Also save and keep the step with the lowest evaluation loss."""
-    url: Text | None = None
+    url: Annotated[Text, AfterValidator(_has_no_secret)] | None = None
     """Where checkpoints live in place of the run folder: a path, or s3://, gs:// or az://."""
     allow_changes: bool | list[Text] = False
     """Recipe keys that may differ from the checkpoint's on resume; true for all."""

@@ -43,6 +43,11 @@ def find_hardware(recipe: Recipe, local_world_size: int) -> Hardware:
     return Hardware(name, accelerator, local_world_size)
 
 
+def schedule_for(steps: int) -> dict[str, int]:
+    """What the schedule's `auto` keys mean for a run of so many steps."""
+    return {"lr_schedule.warmup_steps": min(steps // 20, 2000), "lr_schedule.decay_steps": steps}
+
+
 def resolve(
     setup: RunSetup,
     hardware: Hardware,
@@ -63,8 +68,7 @@ def resolve(
     values: dict[str, Any] = {
         "optimizer.lr": setup.recipe.optimizer.auto_lr[_purpose(setup)]
         * setup.recipe.objective.lr_factor,
-        "lr_schedule.warmup_steps": min(steps // 20, 2000),
-        "lr_schedule.decay_steps": steps,
+        **schedule_for(steps),
     }
     if setup.recipe.train.precision == "auto":
         values["train.precision"] = hardware.accelerator.usual_precision()

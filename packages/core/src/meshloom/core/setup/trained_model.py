@@ -8,7 +8,8 @@ from typing import Any, Self
 
 from meshloom.core import api
 from meshloom.core.checkpoint import manifest
-from meshloom.core.checkpoint.reader import Checkpoint, newest_intact
+from meshloom.core.checkpoint.ownership import other_owner
+from meshloom.core.checkpoint.reader import Checkpoint, checkpoint_name, newest_intact, stored_steps
 from meshloom.core.checkpoint.run_folder import RunFolder
 from meshloom.core.checkpoint.storage import open_storage
 from meshloom.core.model import key_mapping
@@ -21,12 +22,13 @@ from meshloom.core.setup.run_setup import RunSetup, set_up_run
 
 
 def find_checkpoint(location: str, *, verify: bool = True) -> Checkpoint:
-    """Open the checkpoint at `location`, or the newest whole one of the run folder there."""
+    """Open the checkpoint at `location`, or the result of the run folder there.
+
+    A run's result is the step that a callback chose as its best, or else its newest whole one.
+    """
     path = Path(location).expanduser()
     if (folder := RunFolder(path)).exists():
-        if newest := newest_intact(folder.checkpoints(folder.facts().get("checkpoints"))):
-            return newest
-        raise api.UserError(f"The run {location} has no checkpoint yet.")
+        return _result_of(folder)
     is_remote = "://" in location
     if not (is_remote or (path / manifest.NAME).exists() or path.parent.name == "checkpoints"):
         state = "is neither a run folder nor a checkpoint" if path.exists() else "does not exist"
@@ -36,6 +38,26 @@ def find_checkpoint(location: str, *, verify: bool = True) -> Checkpoint:
     if verify:
         checkpoint.verify()
     return checkpoint
+
+
+def _result_of(folder: RunFolder) -> Checkpoint:
+    facts = folder.facts()
+    url, step = facts.get("checkpoints"), facts.get("result_step")
+    storage = folder.checkpoints(url)
+    newest = None if step else newest_intact(storage)
+    saved_by = newest.state.recipe["output"] if newest else None
+    if url and (owner := other_owner(folder, url, saved_by)):
+        step = step or facts.get("saved_step")  # any later step is the other run's
+        if step not in stored_steps(storage):
+            raise api.UserError(
+                f"{url} now holds the checkpoints of the run {owner}, and none of {folder.path}. "
+                f"Use {folder.export}, or that run."
+            )
+    if step:
+        (newest := Checkpoint.open(storage, checkpoint_name(step))).verify()
+    if newest is None:
+        raise api.UserError(f"The run {folder.path} has no checkpoint yet.")
+    return newest
 
 
 @dataclass(frozen=True)
@@ -56,6 +78,11 @@ class TrainedModel:
         automatic = ("accelerator", "micro_batch_tokens", "compile")
         values["train"] = values["train"] | dict.fromkeys(automatic, "auto")
         values |= {"model": self._model_section(), "parallel": {}, "callbacks": {}}
+        for key, stored in flattened(self.checkpoint.state.recipe):
+            section, _, name = key.partition(".")  # a run's pins move with its folder
+            is_pin = isinstance(stored, str) and stored.endswith(f"/pinned/{key}")
+            if is_pin and self.home and self.home.pinned(key).is_dir():
+                values[section] = values[section] | {name: str(self.home.pinned(key))}
         recipe, home = parse_recipe(with_overrides(values, overrides)), self.home
         if is_gone(recipe.model.source) and self.checkpoint.state.base_identity:
             remedy = f", or set model.source in {home.recipe} to where it is now" if home else ""

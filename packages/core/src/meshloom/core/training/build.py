@@ -1,12 +1,13 @@
 """Build the `Trainer` of a new run, or of one that resumes from its newest checkpoint."""
 
+import dataclasses
 import itertools
 import uuid
 from functools import partial
 from typing import Any
 
 from meshloom.core import api
-from meshloom.core.checkpoint import resume_checks
+from meshloom.core.checkpoint import ownership, resume_checks
 from meshloom.core.checkpoint.manifest import RunState
 from meshloom.core.checkpoint.reader import Checkpoint, checkpoint_name, newest_intact, stored_steps
 from meshloom.core.checkpoint.run_folder import RunFolder
@@ -16,7 +17,7 @@ from meshloom.core.checkpoint.storage import Storage
 from meshloom.core.distributed.context import DistContext
 from meshloom.core.recipe.changes import default_output
 from meshloom.core.recipe.schema import Recipe
-from meshloom.core.setup import model_loading, planning
+from meshloom.core.setup import model_loading, pins, planning
 from meshloom.core.setup.auto import Hardware, resolve
 from meshloom.core.setup.param_counts import summarise
 from meshloom.core.setup.run_setup import RunSetup
@@ -41,20 +42,32 @@ def build_trainer(
     Every check comes before the first write, so a refused resume leaves the run as it was.
     """
     storage, accelerator = folder.checkpoints(setup.recipe.checkpoint.url), hardware.accelerator
+    if not ownership.is_shared(storage, ranks):
+        raise api.UserError(
+            f"The hosts do not share {storage.locate('')}, so no checkpoint could be saved. Put "
+            "output on a shared file system, or set checkpoint.url to one or to object storage."
+        )
     with ranks.no_timeout():
         checkpoint = newest_intact(storage, ranks.rank, ranks.world_size, ranks.all_gather)
     stored = checkpoint.state if checkpoint else None
     ranks.on_main(lambda: resume_checks.check_place(setup.recipe, folder, stored))
+    saved_by = stored.recipe["output"] if stored else None
+    ranks.on_main(lambda: ownership.check_owner(setup.recipe, folder, saved_by))
     progress = resume_checks.progress_of(setup.recipe, data, stored)
     last_step = schedule.last_step(setup.recipe.train, len(data.train), progress)
     tuner = partial(_tuned, accelerator, ranks, data.train, last_step - progress.step)
+    automatic = schedule.automatic_keys(setup.recipe.lr_schedule, stored)
+    stretched = schedule.stretched(automatic, stored, last_step)
+    setup = dataclasses.replace(setup, recipe=setup.recipe.with_values(stretched))
     setup = resolve(setup, hardware, last_step, data.longest, stored, tuner)
     recipe = setup.recipe
     if stored:
-        resume_checks.check_resume(recipe, setup.spec.config, data, stored, last_step)
+        free = *stretched, *pins.pinned_keys(recipe, folder)
+        resume_checks.check_resume(recipe, setup.spec.config, data, stored, last_step, free)
     predicted = planning.forecast(setup, data, hardware)
     with ranks.untimed_section():  # the weights may have to be downloaded
         weights, base_identity = model_loading.choose_weights(setup, checkpoint)
+        source_identity = _source_identity(setup, stored, base_identity)
     if not checkpoint:
         weights = model_loading.run_initializers(setup, weights, data.train, ranks)
     _announce(setup)
@@ -77,7 +90,7 @@ def build_trainer(
         _restore(checkpoint, recipe, train_module, callbacks)
     state = RunState(
         progress=progress,
-        recipe=recipe.as_dict(),
+        recipe=recipe.as_stored(),
         hardware=hardware.describe(setup),
         config=dict(setup.spec.config),
         generation_config=_generation_config(setup, data),
@@ -85,11 +98,21 @@ def build_trainer(
         base_identity=base_identity,
         loss_scale=None,
         callbacks={},
+        source_identity=source_identity,
+        automatic=automatic,
     )
-    run_id = ranks.on_main(lambda: _begin(folder, storage, setup, data, progress.step))
+    ranks.on_main(lambda: ownership.claim(recipe, folder, saved_by))
+    with ranks.no_timeout():  # setting a damaged checkpoint aside may copy it
+        run_id = ranks.on_main(lambda: _begin(folder, storage, setup, data, progress.step))
     ranks.on_main(lambda: folder.note(predicted=predicted, last_step=last_step))
-    keep = recipe.checkpoint.keep
-    saver = Saver(storage, keep, ranks.rank, ranks.world_size, lambda n: folder.note(saved_step=n))
+    saver = Saver(
+        storage,
+        recipe.checkpoint.keep,
+        ranks.rank,
+        ranks.world_size,
+        on_saved=lambda step: folder.note(saved_step=step),
+        before_save=partial(ownership.check_still_owner, folder, recipe.checkpoint.url),
+    )
     return Trainer(
         setup=setup,
         train_module=train_module,
@@ -103,6 +126,18 @@ def build_trainer(
         last_step=last_step,
         run_id=run_id,
     )
+
+
+def _source_identity(setup: RunSetup, stored: RunState | None, base: str | None) -> str | None:
+    """The identity of the weights that the run started from. A resume must name the same."""
+
+    def identity() -> str:
+        return base or model_loading.source_weights(setup).identity
+
+    if stored is None:
+        return identity()
+    resume_checks.check_source(setup.recipe, stored, identity)
+    return stored.source_identity
 
 
 def _announce(setup: RunSetup) -> None:
@@ -150,14 +185,16 @@ def _begin(
     folder: RunFolder, storage: Storage, setup: RunSetup, data: api.PreparedData, step: int
 ) -> str:
     """Make the folder ready to go on from `step`, and return the run's id."""
+    # A folder without a checkpoint may be taken over by another recipe, or by other data.
+    facts, made_of = folder.facts(), [default_output(setup.recipe), data.train.fingerprint]
+    goes_on = "id" in facts and (step or facts.get("id_of") == made_of)
     with writing(folder.path):
+        if not (step or goes_on):
+            folder.keep_earlier_run()
         storage.sweep()
         for damaged in (newer for newer in stored_steps(storage) if newer > step):
             storage.set_aside(checkpoint_name(damaged))
         folder.begin(setup.recipe, data, step, setup.processor_files)
-    # A folder without a checkpoint may be taken over by another recipe, or by other data.
-    facts, made_of = folder.facts(), [default_output(setup.recipe), data.train.fingerprint]
-    goes_on = "id" in facts and (step or facts.get("id_of") == made_of)
     run_id: str = facts["id"] if goes_on else uuid.uuid4().hex
     folder.note(id=run_id, id_of=made_of)
     return run_id

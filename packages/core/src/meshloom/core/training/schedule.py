@@ -2,8 +2,10 @@
 
 import math
 
-from meshloom.core.checkpoint.manifest import TrainProgress
+from meshloom.core.checkpoint.manifest import RunState, TrainProgress
 from meshloom.core.recipe.sections import ScheduleSection, TrainSection
+from meshloom.core.setup.auto import schedule_for
+from meshloom.core.utils.console import log
 
 
 def last_step(train: TrainSection, examples: int, progress: TrainProgress) -> int:
@@ -23,6 +25,34 @@ def last_step(train: TrainSection, examples: int, progress: TrainProgress) -> in
         )
     between = (epoch - progress.epoch - 1) * steps(examples)
     return progress.step + steps(examples - progress.position) + between + steps(position)
+
+
+def automatic_keys(schedule: ScheduleSection, stored: RunState | None) -> list[str]:
+    """The schedule's lengths that follow from the run's length, and not from the user.
+
+    A run's recipe.yaml has the numbers that `auto` became, so those count as `auto` too.
+    """
+    given = schedule.model_dump(include={"warmup_steps", "decay_steps"})
+    if stored is None:
+        return [key for key, value in given.items() if value == "auto"]
+    was_auto = stored.automatic
+    return [
+        key
+        for key, value in given.items()
+        if (value == "auto" if was_auto is None else key in was_auto)
+        if value in ("auto", stored.recipe["lr_schedule"][key])
+    ]
+
+
+def stretched(keys: list[str], stored: RunState | None, steps: int) -> dict[str, int]:
+    """New values for the automatic keys, if the run now goes past the end of its schedule."""
+    if not stored or "decay_steps" not in keys:
+        return {}
+    if steps <= stored.recipe["lr_schedule"]["decay_steps"]:
+        return {}
+    log.info("The learning-rate schedule is stretched to the run's new length of %d steps.", steps)
+    values = schedule_for(steps)
+    return {f"lr_schedule.{key}": values[f"lr_schedule.{key}"] for key in keys}
 
 
 def multiplier(schedule: ScheduleSection, step: int) -> float:

@@ -163,6 +163,10 @@ class Trainer:
             view, model = self._view(line), self._live_model
             line |= model.run_on_main(lambda: self.callbacks.measure(view, model)) or {}
         request = self._record("on_eval", line) if len(line) > 1 else api.Request.NOTHING
+        (is_best,) = self.ranks.all_max(api.Request.BEST in request and progress.step > 0)
+        if is_best:
+            progress.chosen_step = progress.step
+            request |= api.Request.SAVE
         if loss is None or not (progress.step and self.recipe.checkpoint.keep_best):
             return request
         if progress.best_eval_loss is None or loss < progress.best_eval_loss:
@@ -240,7 +244,8 @@ class Trainer:
     def _view(self, line: Mapping[str, Any] | None = None, rows: Sequence[str] = ()) -> api.RunView:
         shown, recipe = MappingProxyType(dict(line or {})), MappingProxyType(self.state.recipe)
         steps = self.progress.step, self.last_step
-        return api.RunView(self.folder.path, *steps, shown, rows, recipe, self.run_id)
+        about = *steps, shown, rows, recipe, self.run_id
+        return api.RunView(self.folder.path, *about, eval_fingerprint=self.progress.best_on)
 
 
 def evaluation_loss(

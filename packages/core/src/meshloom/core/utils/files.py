@@ -12,7 +12,7 @@ from meshloom.core import api
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
+def writing(path: Path | str) -> Iterator[None]:
     """Report a full disk, say, as one message."""
     try:
         yield
@@ -20,7 +20,7 @@ def writing(path: Path) -> Iterator[None]:
         raise write_error(path, error) from error
 
 
-def write_error(path: Path, error: OSError) -> api.RunError:
+def write_error(path: Path | str, error: OSError) -> api.RunError:
     return api.RunError(f"Could not write {path}: {error.strerror or error}.")
 
 
@@ -34,21 +34,31 @@ def write_atomically(path: Path, content: str | bytes) -> None:
 
 
 @contextmanager
-def replacing(folder: Path) -> Iterator[Path]:
-    """Yield an empty folder that takes the place of `folder` if the block succeeds."""
-    partial, old = (folder.with_name(f".{folder.name}.{end}") for end in ("partial", "old"))
+def staging(folder: Path) -> Iterator[Path]:
+    """Yield a new hidden folder beside `folder`. It is removed unless the block renames it."""
+    partial = folder.with_name(f".{folder.name}.partial")
     try:
         with writing(folder):
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir(parents=True)
             yield partial
-            shutil.rmtree(old, ignore_errors=True)
-            if folder.exists():
-                folder.rename(old)
-            partial.rename(folder)
-            shutil.rmtree(old, ignore_errors=True)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+@contextmanager
+def creating(folder: Path) -> Iterator[Path]:
+    """Yield a folder that becomes `folder`, which is absent or empty, if the block succeeds."""
+    with staging(folder) as partial:
+        yield partial
+        share_like_folder(partial)
+        partial.rename(folder)
+
+
+def share_like_folder(folder: Path) -> None:
+    """Let whoever may read `folder` read its files. safetensors writes them for the owner alone."""
+    for path in filter(Path.is_file, folder.rglob("*")):
+        path.chmod(folder.stat().st_mode & 0o666)
 
 
 def write_json_files(folder: Path, files: Mapping[str, Any]) -> None:

@@ -14,7 +14,7 @@ from meshloom.core.setup.model_loading import choose_weights
 from meshloom.core.setup.run_setup import set_up_run
 from meshloom.core.setup.trained_model import find_checkpoint
 from meshloom.core.utils.console import log
-from meshloom.core.utils.files import replacing, write_json_files
+from meshloom.core.utils.files import creating, write_json_files
 from meshloom.core.workflows import export as exporting
 
 
@@ -69,7 +69,7 @@ def convert_checkpoint(
     setup = set_up_run(recipe_for(str(source)), 1)
     assert setup.stored
     tensors = key_mapping.to_disk(choose_weights(setup, None)[0], setup.spec.family.keys)
-    with replacing(target) as folder:
+    with creating(target) as folder:
         model = exporting.PlainModel(setup.spec.config, setup.stored.generation_config, tensors)
         exporting.write_model(model, folder, dtype, limit, exporting.exact_keys(setup))
         write_json_files(folder, setup.processor_files)

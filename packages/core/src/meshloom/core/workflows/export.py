@@ -9,6 +9,7 @@ import torch
 from pydantic import ByteSize, Field, TypeAdapter, ValidationError
 
 from meshloom.core import api
+from meshloom.core.checkpoint import own_files
 from meshloom.core.checkpoint.reader import Checkpoint, checkpoint_name
 from meshloom.core.checkpoint.run_folder import RunFolder
 from meshloom.core.model import key_mapping, sources
@@ -17,7 +18,7 @@ from meshloom.core.setup import inference
 from meshloom.core.setup.run_setup import RunSetup
 from meshloom.core.setup.trained_model import TrainedModel
 from meshloom.core.utils.console import log
-from meshloom.core.utils.files import replacing
+from meshloom.core.utils.files import creating
 
 _TOLERANCE = 1e-4
 
@@ -56,23 +57,40 @@ def export(
     is_merged = merge and trained.setup.spec.adapter is not None
     default = folder.path / "export-merged" if is_merged else folder.export
     target = default if output is None else new_folder(output)
-    with replacing(target) as partial:
+    if output is None:
+        _check_nothing_newer_is_lost(folder, target, trained.checkpoint.state.progress.step)
+    with (own_files.replacing_own if output is None else creating)(target) as partial:
         written = _write(trained, partial, target, dtype, limit, merge)
         if verify:
             _verify(trained, partial, written)
     return target
 
 
-def export_run(folder: RunFolder, step: int) -> None:
-    """Write export/ at the end of training, unless it holds this step already."""
+def _check_nothing_newer_is_lost(folder: RunFolder, target: Path, step: int) -> None:
     facts = folder.facts()
+    reached = max(facts.get("result_step") or facts.get("saved_step", 0), facts.get("lost_step", 0))
+    if step < reached and target.exists():
+        raise api.UserError(
+            f"The checkpoint of step {reached} is damaged or gone, and {target} may be the last "
+            f"copy of it. To export step {step}, give a new folder with --output."
+        )
+
+
+def export_run(folder: RunFolder, last_step: int, chosen_step: int | None) -> None:
+    """Write export/ at the end of training, unless it holds this step already."""
+    facts, step = folder.facts(), chosen_step or last_step
+    if step != last_step:
+        log.info("The run's result is step %d, which was its best.", step)
+        folder.note(result_step=step)
+    if facts.get("lost_step", 0) > last_step and folder.export.exists():
+        own_files.keep_aside(folder.export)  # it is the last copy of a later step
     if facts.get("exported_step") == step and folder.export.is_dir():
         return
     checkpoint = Checkpoint.open(folder.checkpoints(facts["checkpoints"]), checkpoint_name(step))
-    with replacing(folder.export) as partial:
+    with own_files.replacing_own(folder.export) as partial:
         limit = parse_size(api.DEFAULT_SHARD_SIZE)
         _write(TrainedModel(checkpoint, folder), partial, folder.export, "auto", limit, merge=False)
-    folder.note(exported_step=step)
+    folder.note(exported_step=step, lost_step=0)
     log.info("Exported to %s", folder.export)
 
 
@@ -181,7 +199,7 @@ def _model_card(trained: TrainedModel, library: str) -> str:
         "Precision": recipe.train.precision,
     }
     table = ["| Setting | Value |", "|---|---|", *(f"| {k} | {v} |" for k, v in settings.items())]
-    return "\n".join(["---", *head, "---", "", "# A model trained with meshloom", "", *table, ""])
+    return "\n".join(["---", *head, "---", "", own_files.MODEL_CARD_TITLE, "", *table, ""])
 
 
 def _verify(trained: TrainedModel, folder: Path, dtype: torch.dtype | None) -> None:

@@ -11,6 +11,7 @@ from meshloom.core.distributed.rank_info import RankInfo, choose_accelerator
 from meshloom.core.model import sources
 from meshloom.core.recipe import registry
 from meshloom.core.recipe.schema import Recipe
+from meshloom.core.recipe.secrets import HIDDEN, has_hidden_secret
 from meshloom.core.setup.run_setup import RunSetup, check_data, set_up_run
 from meshloom.core.utils.console import errors_only, log
 
@@ -68,6 +69,11 @@ def agreed_data(setup: RunSetup, ranks: DistContext) -> api.PreparedData:
 
 
 def prepare_data(setup: RunSetup, rank_info: RankInfo) -> api.PreparedData:
+    if has_hidden_secret(setup.recipe.as_dict()["data"]):
+        raise api.UserError(
+            f"A URL in the data section has {HIDDEN} where its password or signature was, since a "
+            "run does not store those. Give the whole URL again, as in data.train=URL."
+        )
     context = setup.recipe.data_context(show_progress=rank_info.rank == 0)
     data = setup.recipe.data.build(dataclasses.replace(context, images=setup.image_tokens))
     for note in data.notes:

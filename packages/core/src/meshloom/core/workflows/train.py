@@ -6,12 +6,14 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from meshloom.core.checkpoint.ownership import is_shared
 from meshloom.core.checkpoint.run_folder import RunFolder
-from meshloom.core.distributed.context import init_distributed
+from meshloom.core.checkpoint.storage import LocalStorage
+from meshloom.core.distributed.context import DistContext, init_distributed
 from meshloom.core.distributed.rank_info import RankInfo
 from meshloom.core.recipe.changes import default_output
 from meshloom.core.recipe.schema import Recipe
-from meshloom.core.setup import planning
+from meshloom.core.setup import pins, planning
 from meshloom.core.setup.auto import find_hardware
 from meshloom.core.setup.run_setup import RunSetup, set_up_run
 from meshloom.core.training.build import build_trainer
@@ -40,7 +42,7 @@ def train(recipe: Recipe, nproc: int = 1) -> TrainResult:
     """
     heard: list[int] = []
     with messages_by_default():
-        result = launch.on_ranks(nproc, recipe, _train, on_signal=heard.append)
+        result = launch.on_ranks(nproc, pins.as_resumed(recipe), _train, on_signal=heard.append)
     return dataclasses.replace(result, signal=heard[0]) if heard and result.signal else result
 
 
@@ -53,8 +55,10 @@ def _train(rank_info: RankInfo, recipe: Recipe) -> TrainResult:
         with init_distributed(rank_info, hardware.accelerator, timeout, needs_group=fsdp) as ranks:
             data = launch.agreed_data(setup, ranks)
             ranks.on_main(lambda: stack.enter_context(folder.claimed()))
+            setup = _pin_inputs(recipe, setup, folder, ranks)
             trainer = build_trainer(setup, data, hardware, ranks, folder)
             signal, step = trainer.fit(), trainer.progress.step
+            chosen_step = trainer.progress.chosen_step
         del trainer
         if recipe.train.fast_dev_run:
             return TrainResult(None, step, signal, rank_info.rank)
@@ -62,8 +66,22 @@ def _train(rank_info: RankInfo, recipe: Recipe) -> TrainResult:
             log.warning("Stopped and saved at step %d. The same command resumes.", step)
         elif rank_info.rank == 0:
             planning.compare(folder)
-            export_run(folder, step)
+            export_run(folder, step, chosen_step)
         return TrainResult(folder.path, step, signal, rank_info.rank)
+
+
+def _pin_inputs(recipe: Recipe, setup: RunSetup, folder: RunFolder, ranks: DistContext) -> RunSetup:
+    """Pin what a new run takes from other runs, if all hosts will see the copies. Collective."""
+    run = setup.recipe
+    if run.train.fast_dev_run or not ranks.on_main(lambda: pins.needs_pins(run, folder)):
+        return setup
+    if not is_shared(LocalStorage(folder.path), ranks):
+        return setup
+    with ranks.no_timeout():
+        ranks.on_main(lambda: pins.pin(recipe, folder))
+    placed = recipe.with_values({"output": run.output, "checkpoint": run.checkpoint})
+    with errors_only():  # the first set-up has said it all
+        return set_up_run(pins.with_pins(placed, folder), ranks.world_size)
 
 
 def _with_output(setup: RunSetup, stack: contextlib.ExitStack) -> RunSetup:

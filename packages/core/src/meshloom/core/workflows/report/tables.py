@@ -42,7 +42,7 @@ def title_of(key: str) -> str:
 def _progress(run: Run) -> str:
     last = number(run.facts.get("last_step"))
     steps = f"step {run.step:,}" + (f" of {last:,}" if last and last != run.step else "")
-    if run.step and run.facts.get("exported_step") == run.step:
+    if run.step and run.facts.get("exported_step") == (run.facts.get("result_step") or run.step):
         return f"Ended at {steps}"
     return f"At {steps}: training, or interrupted"
 
