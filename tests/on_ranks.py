@@ -1,5 +1,6 @@
 """Functions that tests run on each rank, through `run_ranks`."""
 
+import dataclasses
 import datetime
 import logging
 import time
@@ -7,6 +8,7 @@ from pathlib import Path
 
 from meshloom.conformance import memory
 from meshloom.core import distributed
+from meshloom.core.checkpoint import ownership
 from meshloom.core.checkpoint.run_folder import RunFolder
 from meshloom.core.checkpoint.saver import Saver
 from meshloom.core.distributed.context import init_distributed
@@ -93,3 +95,10 @@ def train_after_a_slow_download(rank_info, recipe, seconds):
     model_loading.choose_weights = slowly
     distributed.context.collective_timeout = lambda timeout: datetime.timedelta(seconds=timeout + 1)
     return training._train(rank_info, recipe).step
+
+
+def train_as_a_host_of_its_own(rank_info, recipe):
+    """Each rank takes itself for a host, and has a run folder that the others do not see."""
+    ownership._SECONDS_TO_APPEAR = 1
+    host = dataclasses.replace(rank_info, local_rank=0, local_world_size=1)
+    training._train(host, recipe.with_values({"output": f"{recipe.output}-{rank_info.rank}"}))
