@@ -5,6 +5,7 @@ import os
 import random
 import shutil
 import stat
+import sys
 import threading
 
 import peft
@@ -70,6 +71,7 @@ def test_an_export_keeps_the_users_files(tmp_path, caplog):
     export(run)
     export(run, merge=True)
     assert [path.read_text() for path in mine] == [path.name for path in mine]
+    assert not list(run.glob("[ce]*/**/x.txt"))
     assert (run / "export/link").resolve() == tmp_path
     assert [path.read_text() for path in run.glob("export/README.md.*")] == ["my card"]
     assert "is kept as README.md.kept-1" in caplog.text
@@ -95,8 +97,8 @@ def test_a_replacement_that_was_killed_loses_nothing(tmp_path, monkeypatch):
 
     write("one")
     (tmp_path / "export/theirs").write_text("mine")
-    with monkeypatch.context() as patch:
-        patch.setattr(own_files, "_move_users_files", lambda *_: None)
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(own_files, "_move_users_files", lambda *_: sys.exit())
         write("two")
     write("three")
     found = {path.name: path.read_text() for path in (tmp_path / "export").iterdir()}

@@ -50,6 +50,14 @@ def replacing_own(folder: Path) -> Iterator[Path]:
         write_atomically(record, json.dumps(after))
 
 
+def read_own(folder: Path) -> dict[str, bytes]:
+    """The content of the files that meshloom wrote directly in `folder`, by name."""
+    folder = folder.resolve()
+    entries = _read(folder.with_name(f".{folder.name}.files"), folder)
+    names = {entry.partition(" ")[2] for entry in entries}
+    return {p.name: p.read_bytes() for p in folder.iterdir() if p.name in names and p.is_file()}
+
+
 def keep_aside(path: Path, beside: Path | None = None) -> None:
     """Give a file or a folder a free name next to `beside`, by default itself, and say so."""
     beside = beside or path

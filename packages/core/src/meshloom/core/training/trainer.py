@@ -11,6 +11,7 @@ import torch
 
 from meshloom.core import api
 from meshloom.core.checkpoint.manifest import RunState
+from meshloom.core.checkpoint.own_files import read_own
 from meshloom.core.checkpoint.run_folder import RunFolder
 from meshloom.core.checkpoint.saver import Saver
 from meshloom.core.checkpoint.state import local_pieces
@@ -189,7 +190,7 @@ class Trainer:
         files = {}
         if self.ranks.is_main:
             self.folder.sync_metrics()
-            files = {p.name: p.read_bytes() for p in self.folder.tokenizer.iterdir() if p.is_file()}
+            files = read_own(self.folder.tokenizer)
         with self.ranks.no_timeout():  # it waits for the save before
             self.saver.save(CheckpointContents(pieces, state, files))
         self.saved_step, self._saved_at = self.progress.step, time.monotonic()
