@@ -11,6 +11,7 @@ import torch
 
 from meshloom.core import api
 from meshloom.core.checkpoint.manifest import RunState
+from meshloom.core.checkpoint.own_files import read_own
 from meshloom.core.checkpoint.run_folder import RunFolder
 from meshloom.core.checkpoint.saver import Saver
 from meshloom.core.checkpoint.state import local_pieces
@@ -163,6 +164,10 @@ class Trainer:
             view, model = self._view(line), self._live_model
             line |= model.run_on_main(lambda: self.callbacks.measure(view, model)) or {}
         request = self._record("on_eval", line) if len(line) > 1 else api.Request.NOTHING
+        (is_best,) = self.ranks.all_max(api.Request.BEST in request and progress.step > 0)
+        if is_best:
+            progress.chosen_step = progress.step
+            request |= api.Request.SAVE
         if loss is None or not (progress.step and self.recipe.checkpoint.keep_best):
             return request
         if progress.best_eval_loss is None or loss < progress.best_eval_loss:
@@ -185,7 +190,7 @@ class Trainer:
         files = {}
         if self.ranks.is_main:
             self.folder.sync_metrics()
-            files = {p.name: p.read_bytes() for p in self.folder.tokenizer.iterdir() if p.is_file()}
+            files = read_own(self.folder.tokenizer)
         with self.ranks.no_timeout():  # it waits for the save before
             self.saver.save(CheckpointContents(pieces, state, files))
         self.saved_step, self._saved_at = self.progress.step, time.monotonic()
@@ -240,7 +245,8 @@ class Trainer:
     def _view(self, line: Mapping[str, Any] | None = None, rows: Sequence[str] = ()) -> api.RunView:
         shown, recipe = MappingProxyType(dict(line or {})), MappingProxyType(self.state.recipe)
         steps = self.progress.step, self.last_step
-        return api.RunView(self.folder.path, *steps, shown, rows, recipe, self.run_id)
+        about = *steps, shown, rows, recipe, self.run_id
+        return api.RunView(self.folder.path, *about, eval_fingerprint=self.progress.best_on)
 
 
 def evaluation_loss(
