@@ -26,10 +26,20 @@ def write_model(model: api.ModelExport, folder: Path) -> None:
     if len(shards) > 1:
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
         _write_json(folder / "model.safetensors.index.json", index)
-    config = {key: value for key, value in model.config.items() if key != "torch_dtype"}
-    _write_json(folder / "config.json", config | {"dtype": str(model.dtype).removeprefix("torch.")})
+    _write_json(folder / "config.json", _with_dtype(model.config, model.dtype))
     if model.generation_config:
         _write_json(folder / "generation_config.json", model.generation_config)
+
+
+def _with_dtype(config: Mapping[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+    """Name the dtype under its new and its old key, also in each part that names one."""
+    names = dict.fromkeys(("dtype", "torch_dtype"), str(dtype).removeprefix("torch."))
+    parts = {
+        key: part | names
+        for key, part in config.items()
+        if isinstance(part, dict) and any(map(part.get, names))
+    }
+    return {**config, **parts, **names}
 
 
 def _dtype(model: api.ModelExport, key: str) -> torch.dtype:

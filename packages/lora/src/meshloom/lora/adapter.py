@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,6 +22,8 @@ CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 PEFT_PREFIX = "base_model.model."
 PEFT_ROWS = "token_adapter.trainable_tokens_delta"
 UNTIED = {"tie_word_embeddings": False}
+_ALSO_OF_EXPERTS = (".gate_proj", ".up_proj", ".down_proj", ".gate")
+"""As last names, PEFT takes these to mean the experts and their routers too."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class LoraTarget:
     is_embedding: bool
     weight: str
     """The name under which its weight is stored: the embedding's, for a tied head."""
+    swapped: bool = False
+    """Whether PEFT's factors are those of the transposed parameter, as with gpt-oss's experts."""
 
     @property
     def is_fused(self) -> bool:
@@ -74,6 +78,7 @@ class LoraAdapter:
     """
 
     settings: LoraSettings
+    family: api.ModelFamily
     targets: Sequence[LoraTarget]
     saved: Sequence[str]
     """The parameters that are trained whole, under all of their names."""
@@ -94,6 +99,7 @@ class LoraAdapter:
 
         All layers get one rank and one scale, since not every reader knows PEFT's patterns.
         """
+        outer = self._outer_names(folder, base)
         updates = [target.update(weights) for target in self.targets]
         rank, alpha = max(update.rank for update in updates), self.settings.alpha
         tensors = {name: weights[self.ties.get(name, name)].whole() for name in self.saved}
@@ -102,29 +108,47 @@ class LoraAdapter:
         # PEFT ties the rows where the model ties the weights, and stores them once.
         own_rows = [name for name, key in self.token_layers.items() if key == f"{name}.weight"]
         tensors |= {f"{n}.{PEFT_ROWS}": weights[f"{n}.{tokens.ROWS}"].whole() for n in own_rows}
-        prefixed = {PEFT_PREFIX + key: tensor.contiguous() for key, tensor in tensors.items()}
+        prefixed = {PEFT_PREFIX + outer(key): t.contiguous() for key, t in tensors.items()}
+        fused = [outer(target.name) for target in self.targets if target.is_fused]
+        name, _, revision = (base, "", "") if Path(base).is_absolute() else base.partition("@")
         (folder / WEIGHTS_FILE).write_bytes(save(prefixed, metadata={"format": "pt"}))
         config = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
-            "base_model_name_or_path": base,
+            "base_model_name_or_path": name,
             "r": rank,
             "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
-            "lora_dropout": self.settings.dropout,
-            "target_modules": self._target_names(weights),
-            "modules_to_save": sorted({name.rpartition(".")[0] for name in self.saved}) or None,
+            "lora_dropout": 0.0 if fused else self.settings.dropout,  # PEFT refuses both together
+            "target_modules": self._target_names(weights, outer),
+            "modules_to_save": sorted({outer(key).rpartition(".")[0] for key in self.saved})
+            or None,
             "use_dora": bool(self.settings.use_dora),
             "fan_in_fan_out": any(t.transposed and not t.is_embedding for t in self.targets),
             "bias": "none",
             "inference_mode": True,
         }
-        if fused := [target.name for target in self.targets if target.is_fused]:
+        if revision:
+            config["revision"] = revision
+        if fused:
             config["target_parameters"] = fused  # older releases of PEFT do not know the key
         if own_rows:
-            ids = self.settings.trainable_token_indices
-            config["trainable_token_indices"] = dict.fromkeys(own_rows, ids)
+            layers = (outer(f"{layer}.")[:-1] for layer in own_rows)
+            config["trainable_token_indices"] = dict.fromkeys(layers, self.settings.token_ids)
         (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n", "utf-8")
         self._write_quantization(folder, base)
+
+    def _outer_names(self, folder: Path, base: str) -> Callable[[str], str]:
+        """Return the function from our keys to those of the class that `base` is published with."""
+        prefixes: Mapping[str, str] = {}
+        if base and self.family.anatomy.generic:
+            source = str(folder / "base") if (folder / "base").is_dir() else base
+            prefixes = self.family.wrapper_prefixes(api.open_model(source).config)
+
+        def outer(key: str) -> str:
+            start = next((start for start in prefixes if key.startswith(start)), "")
+            return prefixes.get(start, "") + key.removeprefix(start)
+
+        return outer
 
     def _write_quantization(self, folder: Path, base: str) -> None:
         if not (kind := self.settings.quantization) or (folder / "base").is_dir():
@@ -145,10 +169,13 @@ class LoraAdapter:
         siblings = [other for other in self.targets if other.name.startswith(f"{module}.")]
         return module + ".base_layer" * siblings[::-1].index(target)
 
-    def _target_names(self, weights: api.Weights) -> list[str]:
+    def _target_names(self, weights: api.Weights, outer: Callable[[str], str]) -> list[str]:
         """Last names such as `q_proj`, as servers expect, where they mean exactly the targets."""
         names = [target.name for target in self.targets if not target.is_fused]
-        if self.settings.target_parameters:  # PEFT would take `up_proj` for the experts' too
+        if any(outer(f"{name}.") != f"{name}." for name in names):
+            return [outer(f"{name}.")[:-1] for name in names]  # a tower has the same last names
+        has_experts = any(key.endswith(f".{experts.FUSED[0]}") for key in weights)
+        if has_experts and any(name.endswith(_ALSO_OF_EXPERTS) for name in names):
             return names
         endings = sorted({name.rpartition(".")[2] for name in names})
         suffixes = tuple(f".{ending}.weight" for ending in endings)
@@ -161,7 +188,7 @@ class LoraAdapter:
         added = (*(target.prefix for target in self.targets), *rows.values())
         plain = {name: tensor for name, tensor in weights.items() if not name.startswith(added)}
         for weight, name in rows.items():
-            ids = self.settings.trainable_token_indices or ()
+            ids = self.settings.token_ids
             plain[weight] = tokens.replaced(weights[weight], ids, weights[name].whole())
         if self.merged_config:
             plain |= {name: weights[stored] for name, stored in self.ties.items()}
@@ -175,9 +202,9 @@ def _peft_tensors(
     name: str, target: LoraTarget, update: LoraUpdate, rank: int, scale: float
 ) -> dict[str, Tensor]:
     """Return an update's tensors under PEFT's names, padded to `rank` and rescaled to `scale`."""
-    spare = rank - update.rank
+    update, spare = update.swapped() if target.swapped else update, rank - update.rank
     a, b = pad(update.a, (0, 0, 0, spare)), pad(update.b * (update.scale / scale), (0, spare))
-    if target.is_fused:
+    if a.dim() == 3:
         a, b = experts.to_peft(a, b)
     key = "lora_embedding_{}" if target.is_embedding else "lora_{}.weight"
     tensors = {key.format("A"): a, key.format("B"): b, "lora_magnitude_vector": update.magnitude}

@@ -1,4 +1,5 @@
-"""Adapters on fused experts, whose weights are one parameter [experts, outputs, inputs]."""
+"""Adapters on fused experts, whose weights are one parameter [experts, outputs, inputs], and on
+routers. Neither is a linear layer, so their modules are given the adapted weights."""
 
 import functools
 from typing import Any
@@ -14,10 +15,28 @@ FUSED = ("gate_up_proj", "down_proj")
 """transformers' fused parameters, in their order."""
 
 
+def is_fused(name: str, parameter: Tensor) -> bool:
+    return parameter.dim() == 3 and name.rpartition(".")[2] in FUSED
+
+
+def is_router(module: nn.Module) -> bool:
+    """Whether it is one of transformers' routers that hold a matrix [experts, hidden] themselves."""
+    weight = dict(module.named_parameters(recurse=False)).get("weight")
+    return type(module).__name__.endswith("Router") and weight is not None and weight.dim() == 2
+
+
+def stores_transposed(experts: nn.Module) -> bool:
+    """gpt-oss has [experts, inputs, outputs]. PEFT's factors are then ours, swapped."""
+    return bool(getattr(experts, "is_transposed", False))
+
+
 def adapt(experts: nn.Module, parameter: str, rank: int, scale: float) -> None:
-    """Add A [experts, rank, inputs] and B [experts, outputs, rank] to a fused parameter."""
-    count, outputs, inputs = experts.get_parameter(parameter).shape
-    for factor, shape in {"A": (count, rank, inputs), "B": (count, outputs, rank)}.items():
+    """Add A [experts, rank, inputs] and B [experts, outputs, rank] to a fused parameter.
+
+    A router's have no dimension [experts].
+    """
+    *count, outputs, inputs = experts.get_parameter(parameter).shape
+    for factor, shape in {"A": (*count, rank, inputs), "B": (*count, outputs, rank)}.items():
         experts.register_parameter(f"{parameter}_lora_{factor}", nn.Parameter(torch.empty(shape)))
     _swap_class(experts)
     vars(experts)["lora_scales"][parameter] = scale
@@ -54,7 +73,8 @@ def _adapted(base: Any) -> Any:
                 weights[name] = codec.decode(weights[name], compute_dtype(tokens))
         for name, scale in self.lora_scales.items():
             a, b = (getattr(self, f"{name}_lora_{factor}") for factor in "AB")
-            weights[name] = weights[name].baddbmm(b, a, alpha=scale)
+            add = torch.baddbmm if a.dim() == 3 else torch.addmm
+            weights[name] = add(weights[name], b, a, alpha=scale)
         return base.forward(with_attributes(self, base, **weights), tokens, *args, **kwargs)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]

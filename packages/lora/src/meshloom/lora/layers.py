@@ -16,7 +16,8 @@ SMALLEST_NORM = 1e-12
 
 
 def can_adapt(module: nn.Module) -> bool:
-    return is_linear(module) or type(module) is nn.Embedding
+    is_scaled = type(module).__name__.endswith("ScaledWordEmbedding")
+    return is_linear(module) or type(module) is nn.Embedding or is_scaled
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -170,7 +171,8 @@ class ExtendedLoraLinear(LoraLinear):
 class LoraEmbedding(nn.Module):
     """An embedding with a trained low-rank update. It maps ids [...] to [..., hidden].
 
-    A is [rank, vocabulary], and B is [hidden, rank]. The arguments are as in `LoraLinear`.
+    A is [rank, vocabulary], and B is [hidden, rank]. The arguments are as in `LoraLinear`. If
+    `base` multiplies its rows by an `embed_scale`, as Gemma's does, the update is scaled too.
     """
 
     def __init__(self, base: nn.Embedding, rank: int, scale: float) -> None:
@@ -179,8 +181,16 @@ class LoraEmbedding(nn.Module):
         self.weight, self.padding_idx, self.scale = base.weight, base.padding_idx, scale
         self.lora_A = nn.Parameter(torch.empty(rank, base.num_embeddings))
         self.lora_B = nn.Parameter(torch.empty(base.embedding_dim, rank))
+        self.embed_scale: Tensor | float | None
+        if isinstance(factor := getattr(base, "embed_scale", None), Tensor):
+            self.register_buffer("embed_scale", factor, persistent=False)
+        else:
+            self.embed_scale = factor
 
     def forward(self, ids: Tensor) -> Tensor:
         rows = functional.embedding(ids, self.weight)
         low = functional.embedding(ids, self.lora_A.T, self.padding_idx)
-        return rows + functional.linear(low * self.scale, self.lora_B).to(rows.dtype)
+        rows = rows + functional.linear(low * self.scale, self.lora_B).to(rows.dtype)
+        if isinstance(self.embed_scale, Tensor):
+            return rows * self.embed_scale.to(rows.dtype)
+        return rows if self.embed_scale is None else rows * self.embed_scale

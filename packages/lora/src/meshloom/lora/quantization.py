@@ -51,7 +51,7 @@ def _matrices(spec: api.ModelSpec) -> Iterator[tuple[str, bool]]:
         if is_linear(module) and not is_router:
             yield f"{name}.weight", is_transposed(module)
         for own, parameter in module.named_parameters(recurse=False):
-            if own in experts.FUSED and parameter.dim() == 3:
+            if experts.is_fused(own, parameter):
                 yield f"{name}.{own}", False
 
 

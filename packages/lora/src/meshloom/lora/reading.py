@@ -24,7 +24,8 @@ _OLD_WEIGHTS_FILE = "adapter_model.bin"
 # With any of these, PEFT computes something that the tensors alone do not tell.
 _UNSUPPORTED = ("layer_replication", "alora_invocation_tokens", "use_qalora")
 _CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
-_WRAPPER = re.compile(r"\.(base_layer|token_adapter|modules_to_save\.default)(?=\.)")
+_WRAPPER = re.compile(r"\.(base_layer|token_adapter|modules_to_save(\.default)?)(?=\.)")
+_BIAS = re.compile(r"(.+)\.lora_B(?:\.default)?\.bias")
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?(A|B|magnitude_vector)(?:\.default)?(?:\.weight)?")
 
 
@@ -44,6 +45,8 @@ class StoredAdapter:
     """By embedding or head: the trained tokens and their rows."""
     quantization: QuantizationInfo | None
     """How the base was quantised in training, if the export tells."""
+    biases: dict[str, Tensor]
+    """By layer: what PEFT's `lora_bias` adds to its output."""
 
 
 def read_adapter(location: str) -> StoredAdapter:
@@ -80,14 +83,22 @@ def _is_positive(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < 1e30
 
 
-def _settings(path: Path) -> dict[str, Any]:
+def read_object(path: Path) -> dict[str, Any]:
+    """Read a JSON file that holds an object."""
     try:
-        settings = json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes())
     except OSError as error:
         raise api.UserError(f"Cannot read {path}: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
         raise api.UserError(f"{path} is not valid JSON: {error}.") from None
-    if not isinstance(settings, dict) or settings.get("peft_type") != "LORA":
+    if not isinstance(content, dict):
+        raise api.UserError(f"{path} should hold a JSON object.")
+    return content
+
+
+def _settings(path: Path) -> dict[str, Any]:
+    settings = read_object(path)
+    if settings.get("peft_type") != "LORA":
         raise api.UserError(f"{path} does not describe a LoRA adapter.")
     for key, patterns in {"r": "rank_pattern", "lora_alpha": "alpha_pattern"}.items():
         others = settings[patterns] = settings.get(patterns) or {}
@@ -129,9 +140,13 @@ def _tensors(path: Path) -> tuple[dict[str, Tensor], str]:
 def _parse(path: Path, settings: dict[str, Any]) -> StoredAdapter:
     tensors, identity = _tensors(path)
     layers: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    embeddings, whole, tokens = set(), {}, {}
+    embeddings, whole, tokens, biases = set(), {}, {}, {}
     for key, tensor in tensors.items():
-        if match := _FACTOR.fullmatch(key):
+        if ".original_module." in key:  # the base's own copy of a module that was trained whole
+            continue
+        if match := _BIAS.fullmatch(key):
+            biases[match[1]] = tensor
+        elif match := _FACTOR.fullmatch(key):
             layers[match[1]][match[3]] = tensor
             embeddings |= {match[1]} if match[2] else set()
         elif (layer := key.removesuffix(f".{PEFT_ROWS}")) != key:
@@ -147,7 +162,12 @@ def _parse(path: Path, settings: dict[str, Any]) -> StoredAdapter:
     if any(updates[name].magnitude is not None for name in embeddings):
         raise api.UserError(f"{path} has DoRA on an embedding. Merge it with PEFT.")
     quantization = read_quantization(path.parent) if settings else None
-    return StoredAdapter(updates, embeddings, whole, settings, identity, tokens, quantization)
+    if alone := sorted(biases.keys() - updates.keys()):
+        raise api.UserError(f"{path} has a lora_bias and no factors for {api.listing(alone)}.")
+    biases = {layer: bias * updates[layer].scale for layer, bias in biases.items()}
+    return StoredAdapter(
+        updates, embeddings, whole, settings, identity, tokens, quantization, biases
+    )
 
 
 def _token_ids(path: Path, layer: str, rows: Tensor, settings: dict[str, Any]) -> list[int]:

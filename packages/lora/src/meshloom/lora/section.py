@@ -1,6 +1,7 @@
 """The recipe's `lora` section. It is checked without importing torch."""
 
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -37,11 +38,24 @@ def _each_once(ids: list[int]) -> list[int]:
 
 
 Quantization = Literal["nf4", "int8"]
-TokenIds = Annotated[list[api.Natural], Field(min_length=1), AfterValidator(_each_once)]
+TokenIds = Annotated[list[api.Natural], AfterValidator(_each_once)]
 Name = Annotated[str, Field(min_length=1)]
 Names = Annotated[list[Name], BeforeValidator(_as_list, json_schema_input_type=list[Name] | str)]
 # A key that is off has no value, so a run that was stored without the key has the same recipe.
 Switch = Annotated[bool | None, AfterValidator(lambda on: on or None)]
+
+
+class Implied(api.Section):
+    """What a run adds to its `lora` section, having seen the model, the data and any adapter."""
+
+    parameters: dict[Name, api.Count] = Field(default_factory=dict)
+    """The experts and routers that `target_modules` means, with their ranks."""
+    tokens: TokenIds = Field(default_factory=list)
+    """Tokens whose rows are trained beside `trainable_token_indices`."""
+    frozen: list[Name] = Field(default_factory=list)
+    """Frozen layers that keep the pretrained adapter's factors."""
+    replaced: list[Name] = Field(default_factory=list)
+    """Frozen weights that take the pretrained adapter's values."""
 
 
 class LoraSettings(api.Transform):
@@ -57,7 +71,8 @@ class LoraSettings(api.Transform):
     """Names, dotted suffixes, patterns with `{*}`, or `all-linear`. The default is the family's
     query, key and value projections."""
     target_parameters: Names | None = None
-    """Weights of fused experts to adapt as well, such as `experts.down_proj`."""
+    """Weights of fused experts or routers to adapt, such as `experts.down_proj`. The default is
+    those that `target_modules` names."""
     exclude_modules: Names | None = None
     """These modules, and the layers within them, get no adapter."""
     lora_target_modules_support: Annotated[Names, Field(min_length=1)] | None = None
@@ -65,7 +80,8 @@ class LoraSettings(api.Transform):
     modules_to_save: Names | None = None
     """Modules that are trained whole, and exported with the adapter."""
     trainable_token_indices: TokenIds | None = None
-    """Tokens whose rows of the embedding and of the head are trained, such as added ones."""
+    """Tokens whose rows of the embedding and of the head are trained, such as added ones. Labels
+    with an untrained row are always among them, unless this is `[]`."""
     quantize: Quantization | None = None
     """QLoRA: hold the frozen matrices of the blocks in this form."""
     rank_pattern: dict[Name, api.Count] = Field(default_factory=dict)
@@ -90,6 +106,14 @@ class LoraSettings(api.Transform):
     """How often `loftq` quantises and decomposes in turn. The default is 1."""
     pretrained_lora_path: Name | None = None
     """An adapter that a new run starts from: a PEFT folder, a Hub id or a MindSpeed-MM file."""
+    implied: Implied | None = None
+    """Set by the run when it starts, and kept when it resumes."""
+
+    @property
+    def token_ids(self) -> list[int]:
+        """Every token whose rows are trained."""
+        implied = self.implied.tokens if self.implied else ()
+        return list(dict.fromkeys([*(self.trainable_token_indices or ()), *implied]))
 
     @property
     def method(self) -> str | Literal[False]:
@@ -131,3 +155,16 @@ class LoraSettings(api.Transform):
         from meshloom.lora.transform import add_adapters
 
         add_adapters(self, spec)
+
+    def settled(self, start: api.RunStart) -> tuple[Self, api.Config]:
+        from meshloom.lora.implied.settling import settle
+
+        implied, changes = settle(self, start)
+        return self.model_copy(
+            update={"implied": None if implied == Implied() else implied}
+        ), changes
+
+    def resumed(self, stored: Mapping[str, Any]) -> Self:
+        """A run that stored nothing adds nothing, whatever a new run would."""
+        implied = Implied.model_validate(stored.get("implied") or {})
+        return self.model_copy(update={"implied": implied})

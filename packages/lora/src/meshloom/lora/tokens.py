@@ -11,18 +11,19 @@ from torch.nn import functional
 
 from meshloom.core import api
 from meshloom.lora.experts import with_attributes
+from meshloom.lora.section import LoraSettings
 
 ROWS = "lora_tokens"
 
 
 def add_rows(
-    ids: Sequence[int], spec: api.ModelSpec, taken: Sequence[str], ties: Mapping[str, str]
+    settings: LoraSettings, spec: api.ModelSpec, taken: Sequence[str], ties: Mapping[str, str]
 ) -> dict[str, str]:
-    """Give the embedding and the head trainable rows [len(ids), hidden].
+    """Give the embedding and the head trainable rows [tokens, hidden].
 
     Returns the stored name of each one's weight. `taken` names weights that are already trained.
     """
-    anatomy, model = spec.family.anatomy, spec.module
+    anatomy, model, ids = spec.family.anatomy, spec.module, settings.token_ids
     layers = {n: ties.get(f"{n}.weight", f"{n}.weight") for n in (anatomy.embedding, anatomy.head)}
     vocabulary, hidden = model.get_parameter(layers[anatomy.embedding]).shape
     if max(ids) >= vocabulary:
@@ -30,6 +31,8 @@ def add_rows(
             f"lora.trainable_token_indices has {max(ids)}, and the model's vocabulary has "
             f"{vocabulary} entries. To add tokens, set model.config.vocab_size={max(ids) + 1}."
         )
+    if not settings.trainable_token_indices:  # what is implied gives way to what was asked for
+        layers = {name: weight for name, weight in layers.items() if weight not in taken}
     if both := [name for name, weight in layers.items() if weight in taken]:
         raise api.UserError(
             f"lora.trainable_token_indices trains rows of {both[0]}, whose weight is also in "

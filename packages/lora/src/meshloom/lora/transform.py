@@ -1,7 +1,8 @@
 """Add LoRA's layers and their initializers to a model that is not yet loaded."""
 
+import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 
 from torch import nn
@@ -10,10 +11,23 @@ from meshloom.core import api
 from meshloom.lora import calibration, experts, initializers, loftq, pretrained, tokens
 from meshloom.lora.adapter import LoraAdapter, LoraTarget
 from meshloom.lora.disable import adapter_disabled
-from meshloom.lora.layers import ExtendedLoraLinear, LoraEmbedding, LoraLinear, is_transposed
+from meshloom.lora.layers import (
+    ExtendedLoraLinear,
+    LoraEmbedding,
+    LoraLinear,
+    can_adapt,
+    is_transposed,
+)
 from meshloom.lora.quantization import attach_codecs, choose_codecs
-from meshloom.lora.section import LoraSettings
-from meshloom.lora.targets import by_pattern, find_experts, find_saved, find_targets
+from meshloom.lora.section import Implied, LoraSettings
+from meshloom.lora.targets import (
+    ALL_LINEAR,
+    by_pattern,
+    find_experts,
+    find_saved,
+    find_targets,
+    match,
+)
 
 _Initializer = Callable[[LoraAdapter, api.InitContext], api.Weights]
 
@@ -27,31 +41,56 @@ def add_adapters(settings: LoraSettings, spec: api.ModelSpec) -> None:
     model = spec.module
     saved, ties = find_saved(settings, spec), _ties(model)
     layers, fused = find_targets(settings, spec, saved), find_experts(settings, spec, saved)
-    targets = _describe(settings, model, layers, fused, ties)
+    implied = settings.implied or Implied()
+    adaptable = [name for name, module in model.named_modules() if can_adapt(module)]
+    frozen = [name for pattern in implied.frozen for name in match(pattern, adaptable)]
+    frozen = [name for name in frozen if name not in layers]
+    targets = _describe(settings, model, [*layers, *frozen], fused, ties)
+    _warn_of_frozen_experts(settings, model, fused)
     codecs = choose_codecs(settings, spec, layers, saved)
     model.requires_grad_(False)
     for name in saved:
         model.get_parameter(name).requires_grad_()
     for target in targets:
         (_adapt_experts if target.is_fused else _adapt)(settings, spec, target)
+    for name in frozen:
+        model.get_submodule(name).requires_grad_(False)
+        spec.with_dropout.discard(name)
     attach_codecs(spec, codecs)
     token_layers = {}
-    if ids := settings.trainable_token_indices:
-        token_layers = tokens.add_rows(ids, spec, [*saved, *(t.weight for t in targets)], ties)
+    if ids := settings.token_ids:
+        taken = [*saved, *(target.weight for target in targets)]
+        token_layers = tokens.add_rows(settings, spec, taken, ties)
         spec.initializers.append(partial(tokens.initial_rows, ids, token_layers))
-    spec.adapter = adapter = LoraAdapter(settings, targets, saved, ties, codecs, token_layers)
-    spec.initializers += [partial(init, adapter) for init in _initializers(settings, spec.source)]
+    adapter = LoraAdapter(settings, spec.family, targets, saved, ties, codecs, token_layers)
+    spec.adapter = adapter
+    spec.initializers += [partial(init, adapter) for init in _initializers(settings, spec)]
     starts_as_base = settings.init_lora_weights is not False and settings.method != "loftq"
     trains_more = saved or token_layers or settings.use_dora
     if starts_as_base and not (trains_more or settings.pretrained_lora_path):
         spec.disable_adapter = adapter_disabled
     if settings.method == "loftq":
         spec.rewritten |= codecs.keys() & {target.weight for target in targets}
+    weights = [name for name, _ in model.named_parameters()]
+    spec.rewritten |= {name for pattern in implied.replaced for name in match(pattern, weights)}
 
 
-def _initializers(settings: LoraSettings, source: str | None) -> list[_Initializer]:
+def _warn_of_frozen_experts(
+    settings: LoraSettings, model: nn.Module, adapted: Collection[str]
+) -> None:
+    if ALL_LINEAR not in (settings.target_modules or ()) or settings.target_parameters is not None:
+        return
+    if not adapted and any(experts.is_fused(*named) for named in model.named_parameters()):
+        logging.getLogger("meshloom").warning(
+            "lora.target_modules=%s leaves out the experts and their routers, which stay frozen. "
+            "'lora.target_parameters=[gate_up_proj, down_proj]' adapts the experts.",
+            ALL_LINEAR,
+        )
+
+
+def _initializers(settings: LoraSettings, spec: api.ModelSpec) -> list[_Initializer]:
     if location := settings.pretrained_lora_path:
-        return [partial(pretrained.from_pretrained, location, source)]
+        return [partial(pretrained.from_pretrained, location, spec)]
     magnitudes = [initializers.magnitudes] if settings.use_dora else []
     if settings.method == "loftq":
         return [loftq.loftq, *magnitudes]
@@ -72,7 +111,7 @@ def _describe(
     settings: LoraSettings,
     model: nn.Module,
     layers: Sequence[str],
-    fused: Sequence[str],
+    fused: Mapping[str, int | None],
     ties: Mapping[str, str],
 ) -> list[LoraTarget]:
     names = [*layers, *fused]
@@ -85,13 +124,17 @@ def _describe(
         rank = asked = ranks.get(name, settings.rank)
         divisor = math.sqrt(rank) if settings.use_rslora else rank
         scale = alphas.get(name, settings.alpha) / divisor
+        if name not in ranks:  # each layer that is fused in it has the recipe's rank and scale
+            rank = asked = fused.get(name) or rank
         is_embedding = isinstance(layer, nn.Embedding)
         transposed = is_embedding or is_transposed(layer)
         if settings.method == "eva" and not is_embedding:
             inputs = model.get_parameter(key).shape[0 if transposed else 1]
             rank = calibration.max_eva_rank(settings, asked, inputs)
         stored = ties.get(key, key)
-        targets.append(LoraTarget(name, rank, asked, scale, transposed, is_embedding, stored))
+        swapped = name in fused and experts.stores_transposed(layer)
+        target = LoraTarget(name, rank, asked, scale, transposed, is_embedding, stored, swapped)
+        targets.append(target)
     return targets
 
 
@@ -137,7 +180,7 @@ def _adapt_experts(settings: LoraSettings, spec: api.ModelSpec, target: LoraTarg
     module = spec.module.get_submodule(owner)
     experts.adapt(module, parameter, target.rank, target.scale)
     a, b = f"{target.prefix}A", f"{target.prefix}B"
-    inputs = module.get_parameter(parameter).shape[2]
+    inputs = module.get_parameter(parameter).shape[-1]
     spec.added |= zip((a, b), initializers.random_inits(settings, target, inputs), strict=True)
     if split := spec.splits.get(target.name):
         spec.splits[a if split.dim == 2 else b] = split

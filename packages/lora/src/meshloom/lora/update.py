@@ -35,6 +35,10 @@ class LoraUpdate:
     def rank(self) -> int:
         return self.a.shape[-2]
 
+    def swapped(self) -> "LoraUpdate":
+        """The update of the transposed weight."""
+        return LoraUpdate(self.b.mT, self.a.mT, self.scale)
+
     def merged(self, base: api.LazyTensor, transposed: bool) -> api.LazyTensor:
         """The adapted weight in fp32, computed only for the parts that are read."""
 

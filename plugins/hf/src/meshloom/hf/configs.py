@@ -65,6 +65,12 @@ def combine(
     return whole
 
 
+def without_code(config: api.Config) -> dict[str, Any]:
+    """The config without the keys that choose code to run, in any of its parts."""
+    kept = ((key, value) for key, value in config.items() if key.lstrip("_") not in _CODE_KEYS)
+    return {key: without_code(value) if isinstance(value, dict) else value for key, value in kept}
+
+
 def text_of(config: api.Config) -> api.Config:
     """The language model's part of a whole config."""
     return config.get(_TEXT) or config

@@ -12,7 +12,7 @@ import transformers
 from torch import Tensor, nn
 
 from meshloom.core import api
-from meshloom.hf import configs, kernels, rotary, shortcuts
+from meshloom.hf import configs, kernels, older_readers, rotary, shortcuts
 
 __all__ = ["TransformersFamily"]
 
@@ -128,6 +128,9 @@ class TransformersFamily(api.ModelFamily):
             return hidden[:, -new:]
 
         return advance
+
+    def exported_config(self, config: api.Config) -> api.Config:
+        return older_readers.with_older_keys(config)
 
     def reference_logits(self, folder: Path, input_ids: Tensor) -> Tensor:
         plain: dict[str, Any] = {"experts_implementation": "eager"} if self.anatomy.experts else {}

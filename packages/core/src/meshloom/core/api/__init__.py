@@ -57,6 +57,8 @@ from meshloom.core.api.model import (
     MicroBatch,
     ModelFamily,
     ModelSpec,
+    NamedWeights as NamedWeights,
+    RunStart as RunStart,
     Split,
     TensorParallelModule as TensorParallelModule,
     Transform,

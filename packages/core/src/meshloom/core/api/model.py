@@ -3,17 +3,26 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, TypeVar, runtime_checkable
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    ClassVar,
+    Literal,
+    Protocol,
+    Self,
+    TypeVar,
+    runtime_checkable,
+)
 
 from meshloom.core.api.codec import Codec
 from meshloom.core.api.component import Choice, Component
 from meshloom.core.api.data import Example, Tokenizer
 from meshloom.core.api.shortcuts import Kernels, Shortcuts
-from meshloom.core.api.weights import LazyTensor, Weights
+from meshloom.core.api.weights import LazyTensor, StoredWeights, Weights
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -119,6 +128,18 @@ class KeyMap:
     """Dotted parts that the keys of some checkpoints have, and those of others do not."""
     unused: tuple[str, ...] = ()
     """Regular expressions for stored weights that the model has no use for. They are reported."""
+
+    def on_disk(self, name: str) -> str:
+        """Return the key on disk of a name in the model."""
+        dotted = f".{name}."
+        old = next((old for old in self.renamed if f".{old}." in dotted), None)
+        return dotted.replace(f".{old}.", f".{self.renamed[old]}.", 1)[1:-1] if old else name
+
+    def of_expert(self, name: str, expert: int | str) -> list[str]:
+        """Return one expert's keys on disk, or none if the parameter `name` is not stacked."""
+        ending = next((end for end in self.stacked if f".{name}".endswith(f".{end}")), "")
+        patterns = self.stacked.get(ending, ())
+        return [self.on_disk(name.removesuffix(ending) + key.format(expert)) for key in patterns]
 
 
 @dataclass(frozen=True)
@@ -264,6 +285,17 @@ class ModelFamily(Component):
         """
         return None
 
+    def exported_config(self, config: Config) -> Config:
+        """Return the config as it is exported, with the keys that older readers need."""
+        return config
+
+    def wrapper_prefixes(self, source: Config) -> Mapping[str, str]:
+        """Map the start of a module's name to that in the larger model which `source` describes.
+
+        It is empty unless the family builds only the language model of that source.
+        """
+        return {}
+
     def reference_logits(self, folder: Path, input_ids: Tensor) -> Tensor | None:
         """Load an exported model with the library that defines it, and run it in fp32."""
         return None
@@ -354,6 +386,26 @@ class ModelSpec:
     adapter's export includes its base model."""
 
 
+@dataclass(frozen=True)
+class NamedWeights(StoredWeights):
+    """A stored model's tensors under the names of its parameters."""
+
+    spec: ModelSpec | None = None
+    """The model. It is None if the tensors fit no family, and so have kept their keys on disk."""
+
+
+@dataclass(frozen=True)
+class RunStart:
+    """What a transform may look at before a new run is built."""
+
+    spec: ModelSpec
+    """The model before any transform."""
+    stored: Weights
+    """The source's tensors by parameter name. If the vocabulary has grown, they lack its rows."""
+    labels: Callable[[], Collection[int]]
+    """Returns the tokens that the data trains. It reads up to several million of them."""
+
+
 class Transform(Choice):
     """A rewrite of the model before it is sharded, such as LoRA.
 
@@ -366,3 +418,12 @@ class Transform(Choice):
     @abstractmethod
     def build(self, spec: ModelSpec) -> None:
         """Change `spec` in place. The parameters that it already has keep their names."""
+
+    def settled(self, start: RunStart) -> tuple[Self, Config]:
+        """Return these settings with all that follows from the weights and the data of a new run,
+        and the entries of the model's config that must change. The run stores both."""
+        return self, {}
+
+    def resumed(self, stored: Mapping[str, Any]) -> Self:
+        """Return these settings with what `settled` put into `stored`, a run's own section."""
+        return self

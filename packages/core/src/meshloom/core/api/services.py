@@ -12,11 +12,12 @@ from importlib import metadata
 from typing import TYPE_CHECKING, Any, cast
 
 from meshloom.core.api.data import DataContext, Tokenizer
-from meshloom.core.api.weights import StoredModel, StoredWeights
+from meshloom.core.api.weights import StoredModel
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from meshloom.core.api.model import NamedWeights
     from meshloom.core.recipe.schema import Recipe
 
 
@@ -47,12 +48,12 @@ def open_model(source: str) -> StoredModel:
     return cast(StoredModel, service("open_model")(source))
 
 
-def by_parameter(model: StoredModel) -> StoredWeights:
+def by_parameter(model: StoredModel) -> NamedWeights:
     """A model's weights under the names of its parameters, with experts fused and ties once.
 
     If they do not fit the family of its config, they keep their keys on disk.
     """
-    return cast(StoredWeights, service("by_parameter")(model))
+    return cast("NamedWeights", service("by_parameter")(model))
 
 
 def count_rows(groups: Tensor, count: int) -> list[int]:

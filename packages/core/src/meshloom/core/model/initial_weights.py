@@ -7,6 +7,7 @@ import torch
 
 from meshloom.core import api
 from meshloom.core.model import key_mapping, sources
+from meshloom.core.model.config_limits import check_limits
 from meshloom.core.model.meta_model import build_meta_model
 from meshloom.core.model.parameters import ParamInfo, param_infos
 from meshloom.core.model.random_init import RandomTensor
@@ -14,6 +15,8 @@ from meshloom.core.recipe import registry
 from meshloom.core.recipe.sections import ModelSection
 from meshloom.core.utils.console import log
 from meshloom.core.utils.tensors import derive_seed
+
+TIE = "tie_word_embeddings"
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,8 @@ def initial_weights_of(
     opened = stored.weights()
     own = [weight for weight in weights if weight.name not in spec.added]
     match = key_mapping.match(own, opened.tensors, spec.family.keys)
-    _report(match, str(spec.source), strict)
+    _untie(match, spec, stored)
+    _report(match, spec, strict, is_wrapped=bool(spec.family.wrapper_prefixes(stored.config)))
     for name, tensor in match.fewer_rows.items():
         if name.removesuffix(".weight") in _by_vocabulary(spec.family.anatomy):
             values[name] = api.Computed(values[name].shape, partial(_grown, tensor, values[name]))
@@ -48,16 +52,35 @@ def initial_weights_of(
     return InitialWeights(values | match.found, opened.identity, len(match.found) == len(own))
 
 
-def by_parameter(stored: api.StoredModel) -> api.StoredWeights:
+def by_parameter(stored: api.StoredModel) -> api.NamedWeights:
     """Implements `api.by_parameter`. What does not fit is reported when a model is loaded."""
     opened = stored.weights()
+    as_stored = api.NamedWeights(opened.tensors, opened.identity)
     try:
+        check_limits(stored.config)
         family = registry.MODELS.load(sources.family_name(ModelSection(source="base"), stored))()
-        spec = build_meta_model(family, family.configure(stored.config, {}, None), None, [])
+        config = family.configure(stored.config, {}, None)
+        spec = build_meta_model(family, config, None, [])
     except api.UserError:
-        return opened
+        return as_stored
     match = key_mapping.match(param_infos(spec), opened.tensors, spec.family.keys)
-    return opened if match.faults() else api.StoredWeights(match.found, opened.identity)
+    if match.diverged:
+        spec = build_meta_model(family, {**config, TIE: False}, None, [])
+        match = key_mapping.match(param_infos(spec), opened.tensors, spec.family.keys)
+    named = api.NamedWeights(match.found | match.unused, opened.identity, spec)
+    return as_stored if match.faults() else named
+
+
+def _untie(match: key_mapping.Match, spec: api.ModelSpec, stored: api.StoredModel) -> None:
+    """Start a head of its own from the embedding, if the source ties the two."""
+    embedding, head = (f"{name}.weight" for name in _by_vocabulary(spec.family.anatomy))
+    key = key_mapping.bare(spec.family.keys.on_disk(head), spec.family.keys)
+    absent = [entry for entry in match.missing if entry.startswith(f"{key} ")]
+    if absent and stored.config and spec.family.configure(stored.config, {}, None).get(TIE):
+        for tensors in (match.found, match.fewer_rows):
+            if embedding in tensors:
+                tensors[head] = tensors[embedding]
+                match.missing.remove(absent[0])
 
 
 def _by_vocabulary(anatomy: api.Anatomy) -> tuple[str, ...]:
@@ -73,12 +96,18 @@ def _fresh(spec: api.ModelSpec, weight: ParamInfo, seed: int) -> api.LazyTensor:
     return RandomTensor(shape, init, derive_seed(seed, weight.name))
 
 
-def _report(match: key_mapping.Match, source: str, strict: bool) -> None:
-    if match.unused:
+def _report(match: key_mapping.Match, spec: api.ModelSpec, strict: bool, is_wrapped: bool) -> None:
+    if match.unused and is_wrapped:
+        log.info(
+            "Only the language model runs. These stay unchanged: %s", api.listing(match.unused)
+        )
+    elif match.unused:
         log.warning("The model does not use, and will not export: %s", api.listing(match.unused))
     if not (faults := match.faults()):
         return
-    message = "\n  ".join([f"The weights of {source} do not fit the model:", *faults])
+    message = "\n  ".join([f"The weights of {spec.source} do not fit the model:", *faults])
+    if strict and match.diverged:
+        raise api.UserError(f"{message}\nTo keep both weights, set model.config.{TIE}=false.")
     if strict:
         raise api.UserError(
             f"{message}\nCheck model.family and model.config. With model.strict=false, missing "

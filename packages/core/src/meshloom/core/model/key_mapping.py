@@ -19,8 +19,10 @@ class Match:
     missing: list[str] = field(default_factory=list)
     unexpected: list[str] = field(default_factory=list)
     misshaped: list[str] = field(default_factory=list)
-    unused: list[str] = field(default_factory=list)
-    """Keys that the family expects, and has no use for."""
+    unused: dict[str, LazyTensor] = field(default_factory=dict)
+    """The tensors that the family expects, and has no use for, by their keys on disk."""
+    diverged: bool = False
+    """Whether two weights that the model ties are stored with different values."""
     fewer_rows: dict[str, LazyTensor] = field(default_factory=dict)
     """Those of the mis-shaped that only lack rows, as after growing the vocabulary."""
 
@@ -33,28 +35,15 @@ class Match:
         return [f"{len(keys)} {kind}: {listing(keys, 20)}" for kind, keys in kinds.items() if keys]
 
 
-def renamed(name: str, keys: KeyMap) -> str:
-    """The key on disk of a name in the model."""
-    dotted = f".{name}."
-    old = next((old for old in keys.renamed if f".{old}." in dotted), None)
-    return dotted.replace(f".{old}.", f".{keys.renamed[old]}.", 1)[1:-1] if old else name
-
-
 def disk_keys(name: str, shape: tuple[int, ...], keys: KeyMap) -> dict[str, Box]:
     """For stacked experts, each key on disk and its place in the parameter; else nothing."""
-    ending = next((ending for ending in keys.stacked if f".{name}".endswith(f".{ending}")), None)
-    if ending is None:
+    if not (parts := len(keys.of_expert(name, 0))):
         return {}
-    patterns = keys.stacked[ending]
-    rows = shape[1] // len(patterns)
+    rows = shape[1] // parts
     return {
-        renamed(name.removesuffix(ending) + pattern.format(expert), keys): (
-            slice(expert, expert + 1),
-            slice(part * rows, (part + 1) * rows),
-            slice(0, shape[2]),
-        )
+        key: (slice(expert, expert + 1), slice(at * rows, (at + 1) * rows), slice(0, shape[2]))
         for expert in range(shape[0])
-        for part, pattern in enumerate(patterns)
+        for at, key in enumerate(keys.of_expert(name, expert))
     }
 
 
@@ -63,26 +52,28 @@ def match(weights: Sequence[ParamInfo], stored: Weights, keys: KeyMap) -> Match:
     left = _normalised(_unwrapped(stored, weights[0].name), weights, keys)
     result = Match()
     for weight in weights:
-        on_disk = [_bare(renamed(name, keys), keys) for name in weight.names]
+        on_disk = [bare(keys.on_disk(name), keys) for name in weight.names]
         # A plain state dict has the model's own names.
         present = [key for key in dict.fromkeys([*on_disk, *weight.names]) if key in left]
         parts = {} if present else disk_keys(weight.name, weight.rule.shape, keys)
         if parts:
-            _match_stacked(weight, {_bare(k, keys): box for k, box in parts.items()}, left, result)
+            _match_stacked(weight, {bare(k, keys): box for k, box in parts.items()}, left, result)
             continue
         key, *twins = present or on_disk[:1]
         tensor = left.pop(key, None)
         if _fits(key, tensor, weight.rule.shape, result) and tensor:
             result.found[weight.name] = tensor
             differing = [twin for twin in twins if not _equal(tensor, left[twin])]
+            result.diverged |= bool(differing)
             result.unexpected += [f"{twin} (differs from {key}, its tie)" for twin in differing]
         elif tensor and _lacks_only_rows(tensor.shape, weight.rule.shape):
             result.fewer_rows[weight.name] = tensor
         for twin in twins:
             del left[twin]
+    spelled = {id(tensor): key for key, tensor in stored.items()}
     for key, tensor in left.items():
         if any(re.search(pattern, key) for pattern in keys.unused):
-            result.unused.append(key)
+            result.unused[spelled[id(tensor)]] = tensor
         else:
             result.unexpected.append(f"{key} {list(tensor.shape)}")
     return result
@@ -96,17 +87,18 @@ def _unwrapped(stored: Weights, known: str) -> Weights:
     return stored
 
 
-def _bare(key: str, keys: KeyMap) -> str:
+def bare(key: str, keys: KeyMap) -> str:
+    """The key without the parts that only some checkpoints have."""
     return ".".join(part for part in key.split(".") if part not in keys.optional_parts)
 
 
 def _normalised(
     stored: Weights, weights: Sequence[ParamInfo], keys: KeyMap
 ) -> dict[str, LazyTensor]:
-    bare = {_bare(key, keys): tensor for key, tensor in stored.items()}
-    stored = bare if len(bare) == len(stored) else stored  # no tensor may hide another
+    short = {bare(key, keys): tensor for key, tensor in stored.items()}
+    stored = short if len(short) == len(stored) else stored  # no tensor may hide another
     headless = not any(key.startswith(keys.optional_prefix) for key in stored)
-    headless &= renamed(weights[0].name, keys) not in stored
+    headless &= keys.on_disk(weights[0].name) not in stored
     prefix = keys.optional_prefix if headless else ""
     obsolete = tuple(f".{ending}" for ending in keys.obsolete)
     return {prefix + key: tensor for key, tensor in stored.items() if not key.endswith(obsolete)}
@@ -159,7 +151,7 @@ def to_disk(weights: Weights, keys: KeyMap) -> dict[str, LazyTensor]:
     for name, tensor in weights.items():
         parts = disk_keys(name, tensor.shape, keys)
         experts = {key: _expert(tensor, box) for key, box in parts.items()}
-        stored |= experts or {renamed(name, keys): tensor}
+        stored |= experts or {keys.on_disk(name): tensor}
     return stored
 
 

@@ -1,5 +1,7 @@
 """The recipe as a whole: core's sections, and the components that plugins validate."""
 
+import contextlib
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -130,7 +132,17 @@ def _tokenizer_of(source: str | None) -> str:
     path = Path(source).expanduser()
     if (path / "tokenizer").is_dir() and not (path / "tokenizer_config.json").exists():
         return str(path / "tokenizer")  # as in a run folder
+    if (path / "adapter_config.json").is_file() and not any(path.glob("tokenizer*")):
+        return _tokenizer_of_base(path) or source
     return str(path.parent) if path.is_file() else source
+
+
+def _tokenizer_of_base(adapter: Path) -> str | None:
+    """PEFT saves no tokenizer. A damaged adapter is reported when the model is opened."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
+        settings = json.loads((adapter / "adapter_config.json").read_bytes())
+        return _tokenizer_of(settings["base_model_name_or_path"] or str(adapter / "base"))
+    return None
 
 
 def _callback(name: str, options: Any) -> api.Callback:

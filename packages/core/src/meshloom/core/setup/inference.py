@@ -13,6 +13,7 @@ from meshloom.core.recipe.schema import Recipe
 from meshloom.core.setup import model_loading
 from meshloom.core.setup.auto import find_hardware, resolve
 from meshloom.core.setup.run_setup import RunSetup, set_up_run
+from meshloom.core.setup.settling import untied_as_stored
 from meshloom.core.setup.trained_model import TrainedModel
 
 _EXACT = {"train.precision": "fp32", "train.accelerator": "cpu"}
@@ -31,6 +32,7 @@ def load_source(source: str, *, exact: bool = False) -> InferenceModel:
         # Merged, a quantised model would take several times the memory that it trained in.
         recipe = run.setup.recipe.with_values({"train.precision": "auto"})
         return _load(dataclasses.replace(run.setup, recipe=recipe), run.parameters)
+    setup = untied_as_stored(setup)
     return _load(setup, model_loading.choose_weights(setup, None)[0])
 
 

@@ -1,6 +1,7 @@
 """All that follows from a recipe and a number of ranks, before any data or weight is read."""
 
 import copy
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -62,7 +63,10 @@ class RunSetup:
 
 
 def set_up_run(recipe: Recipe, world_size: int, config: api.Config | None = None) -> RunSetup:
-    """Describe the model and check the layout. Given a `config`, no source is opened."""
+    """Describe the model and check the layout.
+
+    Given a `config`, no source is opened: it and the recipe are then those that a run stored.
+    """
     model = recipe.model
     stored = sources.open_model(model.source) if model.source and config is None else None
     name = sources.family_name(model, stored)
@@ -73,6 +77,8 @@ def set_up_run(recipe: Recipe, world_size: int, config: api.Config | None = None
         check_limits(own, model.config)
         tokenizer = None if own else recipe.data.tokenizer(recipe.data_context())
         config = family.configure(own, model.overrides, tokenizer)
+    else:
+        recipe = resumed_recipe(recipe, recipe.as_dict())
     source = sources.anchored(model.source)
     base, transforms = source if model.pretrained else None, recipe.active_transforms
     spec = build_meta_model(family, config, base, transforms, freeze_encoder=model.freezes_encoder)
@@ -89,6 +95,14 @@ def set_up_run(recipe: Recipe, world_size: int, config: api.Config | None = None
     planned = planning.with_layout(recipe, spec, world_size)
     layout = check_layout(planned.sizes, world_size, spec)
     return RunSetup(planned, stored, spec, layout, recipe.parallel == "auto")
+
+
+def resumed_recipe(recipe: Recipe, stored: Mapping[str, Any]) -> Recipe:
+    """Return the recipe with what its transforms settled when the `stored` recipe's run began."""
+    sections = itertools.chain(stored.get("transforms") or (), itertools.repeat({}))
+    transforms = [one.resumed(own) for one, own in zip(recipe.transforms, sections, strict=False)]
+    lora = recipe.lora and recipe.lora.resumed(stored.get("lora") or {})
+    return recipe.with_values({"transforms": transforms, "lora": lora})
 
 
 def _check_vision(recipe: Recipe, family: api.ModelFamily, name: str) -> None:

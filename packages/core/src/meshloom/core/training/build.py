@@ -53,6 +53,7 @@ def build_trainer(
     ranks.on_main(lambda: resume_checks.check_place(setup.recipe, folder, stored))
     saved_by = stored.recipe["output"] if stored else None
     ranks.on_main(lambda: ownership.check_owner(setup.recipe, folder, saved_by))
+    setup = settling.settled(setup, data.train, stored, ranks)
     progress = resume_checks.progress_of(setup.recipe, data, stored)
     last_step = schedule.last_step(setup.recipe.train, len(data.train), progress)
     tuner = partial(_tuned, accelerator, ranks, data.train, last_step - progress.step)

@@ -10,6 +10,7 @@ from meshloom.core.model.no_grad import NoGradForward
 from meshloom.core.recipe.changes import is_allowed
 from meshloom.core.setup import model_loading
 from meshloom.core.setup.run_setup import RunSetup, check_data
+from meshloom.core.setup.settling import untied_as_stored
 from meshloom.core.setup.teacher import set_up_teacher
 from meshloom.core.training import reference_cache
 from meshloom.core.training.reference import AdapterDisabled, CachedReference, Reference, Teacher
@@ -36,7 +37,7 @@ def build_reference(
     objective, slice_size = setup.recipe.objective, accelerator.logits_per_slice
     if source := objective.teacher_source:
         with ranks.untimed_section():  # it may have to be downloaded
-            teacher_setup = set_up_teacher(setup, source)
+            teacher_setup = untied_as_stored(set_up_teacher(setup, source)).frozen()
             check_data(teacher_setup, data)
             stored = model_loading.source_weights(teacher_setup)
         ranks.on_main(lambda: _check_teacher(setup, stored.identity, earlier, keep_in))

@@ -8,10 +8,11 @@ from meshloom.core import api
 from meshloom.core.checkpoint import manifest
 from meshloom.core.checkpoint.reader import MODEL, checkpoint_name, stored_steps
 from meshloom.core.checkpoint.run_folder import RunFolder
-from meshloom.core.model import key_mapping
+from meshloom.core.model.published import published
 from meshloom.core.setup.inference import recipe_for
 from meshloom.core.setup.model_loading import choose_weights
 from meshloom.core.setup.run_setup import set_up_run
+from meshloom.core.setup.settling import untied_as_stored
 from meshloom.core.setup.trained_model import find_checkpoint
 from meshloom.core.utils.console import log
 from meshloom.core.utils.files import creating, write_json_files
@@ -66,12 +67,12 @@ def convert_checkpoint(
 ) -> Path:
     """Write any `model.source` as a Hugging Face folder, checking each key against its family."""
     target, limit = exporting.new_folder(output), exporting.parse_size(shard_size)
-    setup = set_up_run(recipe_for(str(source)), 1)
+    setup = untied_as_stored(set_up_run(recipe_for(str(source)), 1))
     assert setup.stored
-    tensors = key_mapping.to_disk(choose_weights(setup, None)[0], setup.spec.family.keys)
+    spec, tensors = setup.spec, choose_weights(setup, None)[0]
+    model = published(spec, spec.config, setup.stored.generation_config, tensors)
     with creating(target) as folder:
-        model = exporting.PlainModel(setup.spec.config, setup.stored.generation_config, tensors)
-        exporting.write_model(model, folder, dtype, limit, exporting.exact_keys(setup))
+        exporting.write_model(model, folder, dtype, limit)
         write_json_files(folder, setup.processor_files)
         try:
             setup.recipe.data.tokenizer(setup.recipe.data_context()).save(folder)

@@ -1,7 +1,6 @@
 """`meshloom export` as a function: a checkpoint in a form that other tools load."""
 
 import json
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
@@ -12,27 +11,15 @@ from meshloom.core import api
 from meshloom.core.checkpoint import own_files
 from meshloom.core.checkpoint.reader import Checkpoint, checkpoint_name
 from meshloom.core.checkpoint.run_folder import RunFolder
-from meshloom.core.model import key_mapping, sources
+from meshloom.core.model import sources
+from meshloom.core.model.published import Published, for_readers, published
 from meshloom.core.recipe import registry
 from meshloom.core.setup import inference
-from meshloom.core.setup.run_setup import RunSetup
 from meshloom.core.setup.trained_model import TrainedModel
 from meshloom.core.utils.console import log
 from meshloom.core.utils.files import creating
 
 _TOLERANCE = 1e-4
-
-
-@dataclass(frozen=True)
-class PlainModel:
-    """An `api.StoredModel` of tensors that are at hand."""
-
-    config: api.Config
-    generation_config: api.Config
-    tensors: api.Weights
-
-    def weights(self) -> api.StoredWeights:
-        return api.StoredWeights(self.tensors, "")
 
 
 def export(
@@ -124,52 +111,45 @@ def _write(
     adapter = None if merge else spec.adapter
     card = _model_card(trained, "peft" if adapter else "transformers")
     (folder / "README.md").write_text(card, "utf-8")
-    exact = exact_keys(trained.setup)
+    parameters, generation = trained.parameters, trained.generation_config
     if not adapter:
-        return write_model(trained, folder, dtype, shard_bytes, exact)
+        plain = spec.adapter.merge(parameters) if spec.adapter else parameters
+        model = published(spec, trained.config, generation, plain)
+        return write_model(model, folder, dtype, shard_bytes)
     if dtype not in ("auto", "float32"):
         log.warning("An adapter is always float32. For a whole model in %s, add --merge.", dtype)
     base = str(spec.source)
     is_whole = trained.checkpoint.state.base_identity is None
     is_changed = is_whole or spec.rewritten or trained.setup.recipe.model.config
-    if is_changed or not _loads_as_trained(base, spec.config):
+    if is_changed or not _loads_as_trained(base, spec):
         log.info("PEFT cannot load the adapter's base model from model.source: exporting it too.")
-        own = {n: tensor for n, tensor in trained.parameters.items() if n not in spec.added}
-        tensors = key_mapping.to_disk(own, spec.family.keys)
+        own = {name: tensor for name, tensor in parameters.items() if name not in spec.added}
         (folder / "base").mkdir()
-        plain = PlainModel(spec.config, trained.generation_config, tensors)
-        write_model(plain, folder / "base", "auto", shard_bytes, exact)
+        model = published(spec, spec.config, generation, own)
+        write_model(model, folder / "base", "auto", shard_bytes)
         base = str(target.absolute() / "base")
-    adapter.save(trained.parameters, folder, base)
+    write_json_files(folder, {"generation_config.json": for_readers(generation)})
+    adapter.save(parameters, folder, base)
     return None
 
 
-def exact_keys(setup: RunSetup) -> frozenset[str]:
-    """A router's bias decides between near ties, and 16 bits would change its choices."""
-    buffers = (weight.name for weight in setup.params if weight.rule.buffer)
-    return frozenset(key_mapping.renamed(name, setup.spec.family.keys) for name in buffers)
-
-
-def _loads_as_trained(source: str, config: api.Config) -> bool:
-    """Whether the source loads as the trained model, and not as a larger one that contains it."""
+def _loads_as_trained(source: str, spec: api.ModelSpec) -> bool:
+    """Whether transformers loads the source as the trained model, or as one that wraps it."""
     if not sources.is_hugging_face(source):
         return False
-    return sources.open_model(source).config.get("model_type") == config.get("model_type")
+    config = sources.open_model(source).config
+    is_same = config.get("model_type") == spec.config.get("model_type")
+    return is_same or bool(spec.family.wrapper_prefixes(config))
 
 
 def write_model(
-    model: api.StoredModel,
-    folder: Path,
-    dtype: api.ExportDtype,
-    shard_bytes: int,
-    exact: frozenset[str] = frozenset(),
+    model: Published, folder: Path, dtype: api.ExportDtype, shard_bytes: int
 ) -> torch.dtype:
-    """Write any stored model as a Hugging Face folder. Return the dtype used."""
-    tensors = model.weights().tensors
-    rounded = {key: tensor for key, tensor in tensors.items() if key not in exact}
+    """Write a model as a Hugging Face folder. Return the dtype used."""
+    rounded = {key: tensor for key, tensor in model.tensors.items() if key not in model.exact}
     chosen = _lossless_dtype(model.config, rounded) if dtype == "auto" else getattr(torch, dtype)
     content = api.ModelExport(
-        tensors, model.config, model.generation_config, chosen, shard_bytes, exact
+        model.tensors, model.config, model.generation_config, chosen, shard_bytes, model.exact
     )
     registry.FORMATS.load("huggingface")().write(content, folder)
     return chosen

@@ -18,6 +18,7 @@ from meshloom.hf.family import TransformersFamily
 from meshloom.hf.generic import probe, structure
 
 _LAYER_DROPS = ("layerdrop", "decoder_layerdrop")
+_OF_THE_WRAPPER = ("quantization_config", "dtype", "tie_word_embeddings")
 _INPUT_PROJECTIONS = re.compile(
     r"(.*\.)?([qkv]_proj|query|key|value|query_key_value|qkv_proj|c_attn|Wqkv|in_proj)"
 )
@@ -107,6 +108,12 @@ class AnyCausalModel(TransformersFamily):
     def decoder(self, model: nn.Module) -> None:  # type: ignore[override]
         """Decode with the model's own cache, whatever its kind."""
 
+    def wrapper_prefixes(self, source: api.Config) -> Mapping[str, str]:
+        if not source.get("text_config"):
+            return {}
+        outer = _wrapper_ends(json.dumps({**source, "quantization_config": None}))
+        return structure.prefixes(self.anatomy, *outer) if outer else {}
+
     def reference_logits(self, folder: Path, input_ids: Tensor) -> Tensor:
         config = json.loads((folder / "config.json").read_text("utf-8"))
         model = transformers.AutoModelForCausalLM.from_pretrained(folder, **_options(config))
@@ -154,9 +161,31 @@ def _language_model(name: object, stored: api.Config) -> tuple[Any, Any, api.Con
         text: Any = getattr(configs.parse(config_class, stored), "text_config", None)
     if type(text) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         return config_class, model_class, stored
-    outer = {key: stored[key] for key in ("quantization_config", "dtype") if key in stored}
+    outer = {key: stored[key] for key in _OF_THE_WRAPPER if key in stored}
     inner = json.loads(text.to_json_string()) | outer if stored else {}
     return *_classes(text.model_type), inner
+
+
+@functools.lru_cache(maxsize=4)
+def _wrapper_ends(config_json: str) -> tuple[str, str] | None:
+    """The names of the embedding and the head in the class that a source is published with."""
+    values = configs.without_code(json.loads(config_json))
+    if values.get("model_type") not in transformers.CONFIG_MAPPING:
+        return None
+    with configs.explained():
+        config = configs.parse(transformers.CONFIG_MAPPING[values["model_type"]], values)
+    known = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if type(config) not in known:
+        known = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if type(config) not in known:
+        return None
+    try:
+        with torch.device("meta"):
+            model = known[type(config)](config)
+    except Exception:  # a tower may need a package that is not installed
+        return None
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    return structure.name_of(model, ends[0]), structure.name_of(model, ends[1])
 
 
 def _parse(config: api.Config) -> Any:

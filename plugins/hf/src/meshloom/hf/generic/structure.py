@@ -17,6 +17,12 @@ def name_of(model: nn.Module, part: nn.Module) -> str:
     return str(next(name for name, module in model.named_modules() if module is part))
 
 
+def prefixes(anatomy: api.Anatomy, embedding: str, head: str) -> dict[str, str]:
+    """How the start of each name changes in a wrapper that has this `embedding` and `head`."""
+    own, outer = (f"{name.rpartition('.')[0]}." for name in (anatomy.embedding, embedding))
+    return {} if own == outer else {f"{anatomy.head}.": f"{head}.", own: outer}
+
+
 def find_blocks(model: Any) -> str:
     """The largest list of modules, and for choice one with as many as the model has layers."""
     layers = getattr(model.config.get_text_config(), "num_hidden_layers", None)

@@ -1,0 +1,72 @@
+"""A model's config and tensors in the form in which its source is published."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from meshloom.core import api
+from meshloom.core.model import key_mapping, sources
+from meshloom.core.model.initial_weights import TIE
+from meshloom.core.model.parameters import param_infos
+from meshloom.core.utils.console import log
+
+
+@dataclass(frozen=True)
+class Published:
+    """A model that is ready to be written, with its tensors under their keys on disk."""
+
+    config: api.Config
+    generation_config: api.Config
+    tensors: api.Weights
+    exact: frozenset[str]
+    """The keys that are never rounded. A router's bias decides between near ties."""
+
+
+def published(
+    spec: api.ModelSpec, config: api.Config, generation_config: api.Config, parameters: api.Weights
+) -> Published:
+    """Put a plain model's `parameters` back into the larger model that they came from, if any."""
+    family, keys = spec.family, spec.family.keys
+    buffers = [weight.name for weight in param_infos(spec) if weight.rule.buffer]
+    config, generation_config = family.exported_config(config), for_readers(generation_config)
+    if not (wrapper := _wrapper(spec)):
+        exact = frozenset(map(keys.on_disk, buffers))
+        return Published(config, generation_config, key_mapping.to_disk(parameters, keys), exact)
+    outer, stored = wrapper
+    prefixes = family.wrapper_prefixes(outer)
+    whole = {key_mapping.bare(key, keys) for key in stored}
+    tensors = key_mapping.match(param_infos(spec), stored, keys).unused
+    for name, tensor in parameters.items():
+        parts = {name: tensor} if name in whole else key_mapping.to_disk({name: tensor}, keys)
+        tensors |= {_within(key_mapping.bare(k, keys), prefixes): t for k, t in parts.items()}
+    text = {key: value for key, value in config.items() if key != "architectures"}
+    kept = {k: v for k, v in outer.items() if k != "image_processor" and not _names_code(k)}
+    config = kept | {"text_config": text, TIE: bool(config.get(TIE))}
+    exact = frozenset(_within(name, prefixes) for name in buffers)
+    return Published(config, generation_config, tensors, exact)
+
+
+def for_readers(generation_config: api.Config) -> api.Config:
+    """transformers 4 may replace settings that are marked as derived with config.json's."""
+    return {key: value for key, value in generation_config.items() if key != "_from_model_config"}
+
+
+def _wrapper(spec: api.ModelSpec) -> tuple[api.Config, api.Weights] | None:
+    """The config and the tensors of a source of which the model is only a part."""
+    if not (spec.source and spec.family.anatomy.generic):
+        return None
+    try:
+        source = sources.open_model(spec.source)
+        is_wrapper = spec.family.wrapper_prefixes(source.config)
+        return (source.config, source.weights().tensors) if is_wrapper else None
+    except api.UserError as error:
+        log.warning("Exporting the language model, without any tower of its source. %s", error)
+        return None
+
+
+def _names_code(key: str) -> bool:
+    return key == "auto_map" or key.endswith("_implementation")
+
+
+def _within(key: str, prefixes: Mapping[str, str]) -> str:
+    start = next((start for start in prefixes if key.startswith(start)), "")
+    return prefixes.get(start, "") + key.removeprefix(start)
