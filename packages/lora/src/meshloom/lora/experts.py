@@ -20,7 +20,7 @@ def is_fused(name: str, parameter: Tensor) -> bool:
 
 
 def is_router(module: nn.Module) -> bool:
-    """Whether it is one of transformers' routers that hold a matrix [experts, hidden] themselves."""
+    """Whether it is a router of transformers that holds its own matrix [experts, hidden]."""
     weight = dict(module.named_parameters(recurse=False)).get("weight")
     return type(module).__name__.endswith("Router") and weight is not None and weight.dim() == 2
 

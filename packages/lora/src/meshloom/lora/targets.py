@@ -1,7 +1,8 @@
 """Find the modules that the section's names and patterns mean."""
 
+import logging
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from meshloom.core import api
@@ -104,6 +105,20 @@ def named_experts(
         for name, parts in _layer_names(settings, spec, saved).items()
     }
     return {name: parts for name, parts in named.items() if any(parts)}
+
+
+def warn_of_frozen_experts(
+    settings: LoraSettings, model: nn.Module, adapted: Collection[str]
+) -> None:
+    """`all-linear` means linear layers, and fused experts are none."""
+    if ALL_LINEAR not in (settings.target_modules or ()) or settings.target_parameters is not None:
+        return
+    if not adapted and any(experts.is_fused(*named) for named in model.named_parameters()):
+        logging.getLogger("meshloom").warning(
+            "lora.target_modules=%s leaves out the experts and their routers, which stay frozen. "
+            "'lora.target_parameters=[gate_up_proj, down_proj]' adapts the experts.",
+            ALL_LINEAR,
+        )
 
 
 def _layer_names(

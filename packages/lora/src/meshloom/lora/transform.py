@@ -1,8 +1,7 @@
 """Add LoRA's layers and their initializers to a model that is not yet loaded."""
 
-import logging
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from torch import nn
@@ -21,12 +20,12 @@ from meshloom.lora.layers import (
 from meshloom.lora.quantization import attach_codecs, choose_codecs
 from meshloom.lora.section import Implied, LoraSettings
 from meshloom.lora.targets import (
-    ALL_LINEAR,
     by_pattern,
     find_experts,
     find_saved,
     find_targets,
     match,
+    warn_of_frozen_experts,
 )
 
 _Initializer = Callable[[LoraAdapter, api.InitContext], api.Weights]
@@ -46,7 +45,8 @@ def add_adapters(settings: LoraSettings, spec: api.ModelSpec) -> None:
     frozen = [name for pattern in implied.frozen for name in match(pattern, adaptable)]
     frozen = [name for name in frozen if name not in layers]
     targets = _describe(settings, model, [*layers, *frozen], fused, ties)
-    _warn_of_frozen_experts(settings, model, fused)
+    if not (settings.implied or settings.pretrained_lora_path):
+        warn_of_frozen_experts(settings, model, fused)
     codecs = choose_codecs(settings, spec, layers, saved)
     model.requires_grad_(False)
     for name in saved:
@@ -73,19 +73,6 @@ def add_adapters(settings: LoraSettings, spec: api.ModelSpec) -> None:
         spec.rewritten |= codecs.keys() & {target.weight for target in targets}
     weights = [name for name, _ in model.named_parameters()]
     spec.rewritten |= {name for pattern in implied.replaced for name in match(pattern, weights)}
-
-
-def _warn_of_frozen_experts(
-    settings: LoraSettings, model: nn.Module, adapted: Collection[str]
-) -> None:
-    if ALL_LINEAR not in (settings.target_modules or ()) or settings.target_parameters is not None:
-        return
-    if not adapted and any(experts.is_fused(*named) for named in model.named_parameters()):
-        logging.getLogger("meshloom").warning(
-            "lora.target_modules=%s leaves out the experts and their routers, which stay frozen. "
-            "'lora.target_parameters=[gate_up_proj, down_proj]' adapts the experts.",
-            ALL_LINEAR,
-        )
 
 
 def _initializers(settings: LoraSettings, spec: api.ModelSpec) -> list[_Initializer]:

@@ -24,7 +24,7 @@ _EXAMPLES_PER_READ = 256
 def settled(
     setup: RunSetup, data: api.Examples, stored: RunState | None, ranks: DistContext
 ) -> RunSetup:
-    """Return the setup with which a run starts or, given its `stored` state, goes on. Collective."""
+    """Return the setup with which a run starts, or goes on from `stored`. Collective."""
     if stored:
         untied = {TIE: False} if stored.config.get(TIE) is False else {}
         return _rebuilt(setup, resumed_recipe(setup.recipe, stored.recipe), untied)
@@ -90,7 +90,7 @@ def _transformed(
 
 
 def _labels(data: api.Examples) -> set[int]:
-    """The labels of an epoch's first examples, which are a random sample unless shuffling is off."""
+    """The labels of an epoch's first examples, a random sample unless shuffling is off."""
     found, tokens = set[int](), 0
     for start in range(0, len(data), _EXAMPLES_PER_READ):
         examples = data.read(0, start, min(start + _EXAMPLES_PER_READ, len(data)))

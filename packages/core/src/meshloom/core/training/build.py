@@ -17,7 +17,7 @@ from meshloom.core.checkpoint.storage import Storage
 from meshloom.core.distributed.context import DistContext
 from meshloom.core.recipe.changes import default_output
 from meshloom.core.recipe.schema import Recipe
-from meshloom.core.setup import model_loading, pins, planning
+from meshloom.core.setup import model_loading, pins, planning, settling
 from meshloom.core.setup.auto import Hardware, resolve
 from meshloom.core.setup.param_counts import summarise
 from meshloom.core.setup.run_setup import RunSetup

@@ -17,7 +17,7 @@ from meshloom.core.recipe import registry
 from meshloom.core.setup import inference
 from meshloom.core.setup.trained_model import TrainedModel
 from meshloom.core.utils.console import log
-from meshloom.core.utils.files import creating
+from meshloom.core.utils.files import creating, write_json_files
 
 _TOLERANCE = 1e-4
 

@@ -11,7 +11,14 @@ from meshloom.lora.layers import can_adapt
 from meshloom.lora.pretrained import read_for
 from meshloom.lora.reading import StoredAdapter
 from meshloom.lora.section import Implied, LoraSettings
-from meshloom.lora.targets import ALL_LINEAR, find_saved, find_targets, match, named_experts
+from meshloom.lora.targets import (
+    ALL_LINEAR,
+    find_saved,
+    find_targets,
+    match,
+    named_experts,
+    warn_of_frozen_experts,
+)
 
 log = logging.getLogger("meshloom")
 
@@ -26,6 +33,7 @@ def settle(settings: LoraSettings, start: api.RunStart) -> tuple[Implied, api.Co
         stored = read_for(location, spec)[0]
         if ALL_LINEAR in (settings.target_modules or ()) and settings.target_parameters is None:
             ranks |= {n: update.rank for n, update in stored.updates.items() if n in weights}
+        warn_of_frozen_experts(settings, spec.module, ranks)
         ids = [id_ for theirs, _ in stored.tokens.values() for id_ in theirs]
         unties = _unties(stored, start)
         frozen, replaced = _frozen(stored, spec), _replaced(stored, start, saved, unties)
