@@ -195,12 +195,30 @@ def test_the_language_model_within_a_wrapper(tmp_path, kind, caplog):
     config = transformers.CONFIG_MAPPING[kind](**parts)
     source = save(tmp_path, config, transformers.AutoModelForImageTextToText)
     run = support.train(oracles.from_source(tmp_path, source, *STILL, *LORA))
-    assert "will not export: model." in caplog.text
+    assert "will not export" not in caplog.text
     base = json.loads((run / "export/adapter_config.json").read_text())["base_model_name_or_path"]
+    assert base == str(source)
     assert_first_step_is_that_of(load(base, run / "export"), run)
     ids = torch.arange(5, 25)[None]
-    logits = [oracles.logits(load(folder), ids) for folder in (base, source)]
-    assert support.relative_error(*logits) < 1e-6
+    expected = oracles.logits(load(base, run / "export"), ids)
+    assert support.relative_error(oracles.logits(load(source), ids), expected) > 0.01
+    published = transformers.AutoModelForImageTextToText.from_pretrained
+    adapted = peft.PeftModel.from_pretrained(published(source), run / "export")
+    assert support.relative_error(oracles.logits(adapted, ids), expected) < 1e-5
+    merged, report = published(export(run, merge=True, verify=True), output_loading_info=True)
+    assert not any(report.values())
+    assert support.relative_error(oracles.logits(merged, ids), expected) < 1e-5
+    towers = {n: p for n, p in published(source).named_parameters() if ".vis" in n}
+    support.assert_identical({name: merged.get_parameter(name) for name in towers}, towers)
+
+    config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+    theirs = peft.get_peft_model(published(source), config).eval()
+    theirs.save_pretrained(folder := tmp_path / "adapter")
+    lora = f"lora={{rank: 2, target_modules: all-linear, pretrained_lora_path: {folder}}}"
+    for name, start, keys in (("merged", folder, ()), ("continued", source, (lora,))):
+        run = support.train(oracles.from_source(tmp_path / name, start, *STILL, *keys))
+        loss = oracles.backward(theirs, support.token_rows(23)[:7])
+        assert support.values_of(run) == [pytest.approx(loss, rel=1e-6)]
 
 
 @pytest.mark.parametrize("key", ["tp", "pp", "cp", "ep"])

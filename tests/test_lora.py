@@ -435,8 +435,12 @@ def test_a_mindspeed_file_starts_a_run_and_never_overrides_it(tmp_path, sources,
         ("llama", {}, {"modules_to_save": ["norm"]}, "model.norm.weight is missing"),
         ("llama", {"modules_to_save": ["norm"]}, {}, "is not in modules_to_save"),
         ("tied", {}, {"trainable_token_indices": [1]}, "it has no trainable_token_indices"),
-        ("tied", {"trainable_token_indices": [2, 1]}, {}, "has the trainable_token_indices 2, 1"),
-        ("tied", {"modules_to_save": ENDS}, {"modules_to_save": ENDS}, "the model ties it"),
+        (
+            "tied",
+            {"trainable_token_indices": [2, 1]},
+            {"trainable_token_indices": [3]},
+            "has the trainable_token_indices 2, 1",
+        ),
     ],
 )
 def test_a_pretrained_adapter_must_fit(tmp_path, sources, source, written, asked, message):

@@ -253,3 +253,63 @@ def test_code_that_a_config_names_is_neither_run_nor_passed_on(tmp_path):
     _loaded(tmp_path, source)
     assert not (source / "boom").exists()
     assert "custom" not in (tmp_path / "run/export/config.json").read_text()
+
+
+def test_a_head_that_differs_from_its_tie_is_untied_as_in_transformers(tmp_path):
+    source = oracles.save_tiny(tmp_path / "model", "qwen3", tie_word_embeddings=False)
+    _in_config(tie_word_embeddings=True)(source)
+    expected = oracles.logits(oracles.load(source), IDS)
+    with pytest.raises(api.UserError, match=r"set model.config.tie_word_embeddings=false"):
+        _loaded(tmp_path, source, "model.config.tie_word_embeddings=true")
+    for steps in (1, 2):
+        recipe = oracles.from_source(tmp_path, source, "lora={}", *STILL, f"train.steps={steps}")
+        run = support.train(recipe)
+    for folder in (export(run, merge=True), convert_checkpoint(source, tmp_path / "out")):
+        assert support.relative_error(oracles.logits(oracles.load(folder), IDS), expected) < 1e-6
+    found = inference.load_source(str(run / "export"), exact=True).logits(IDS)
+    assert support.relative_error(found, expected) < 1e-5
+
+
+def test_a_head_that_the_recipe_unties_starts_from_the_embedding(tmp_path):
+    source = oracles.save_tiny(tmp_path / "model", tie_word_embeddings=True)
+    loaded = _loaded(tmp_path, source, "model.config.tie_word_embeddings=false")
+    assert loaded["lm_head.weight"].equal(_files(source)["model.embed_tokens.weight"])
+
+
+def test_shards_without_their_index(tmp_path):
+    source = oracles.save_tiny(tmp_path / "model", shard_size="60KB")
+    (source / "model.safetensors.index.json").unlink()
+    support.assert_identical(_files(convert_checkpoint(source, tmp_path / "out")), _files(source))
+    first, *others = sorted(source.glob("*.safetensors"))
+    first.rename(source / "model-00001-of-00099.safetensors")
+    with pytest.raises(api.UserError, match="not one series"):
+        api.open_model(str(source)).weights()
+    (source / "model-00001-of-00099.safetensors").rename(source / "weights.safetensors")
+    with pytest.raises(api.UserError, match=f"lacks the shard {first.name}"):
+        api.open_model(str(source)).weights()
+    for path in others:
+        path.unlink()
+    with pytest.raises(api.UserError, match=r"has weights.safetensors, and no model.safetensors"):
+        api.open_model(str(source)).weights()
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"model_type": "qwen2", "num_hidden_layers": 10**8}, "num_hidden_layers=100000000"),
+        ({"model_type": "gpt2", "n_layer": 10**8}, "n_layer="),
+        ({"model_type": "gemma3", "text_config": {"num_hidden_layers": 1e9}}, "text_config.num_h"),
+        ({"model_type": "qwen3_vl", "vision_config": {"depth": 10**8}}, "vision_config.depth"),
+        ({"model_type": "deepseek_v3", "num_nextn_predict_layers": 10**8}, "predict_layers"),
+        ({"model_type": "mixtral", "num_local_experts": 10**8}, "num_local_experts"),
+        ({"model_type": "qwen3_moe", "num_experts": 9000, "num_hidden_layers": 900}, "in all"),
+        ({"model_type": "llama", "head_dim": 10**10}, "head_dim"),
+        ({"model_type": "llama", "vocab_size": 10**12}, "vocab_size"),
+        ({"model_type": "gpt_neo", "max_position_embeddings": 10**6}, "tables are too large"),
+        ({"model_type": "llama", "x": json.loads('{"x":' * 20 + "1" + "}" * 20)}, "nested"),
+    ],
+)
+def test_a_config_past_every_real_model_is_refused_at_once(tmp_path, config, message):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(api.UserError, match=message):
+        inference.load_source(str(tmp_path))

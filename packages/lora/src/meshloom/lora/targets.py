@@ -5,6 +5,8 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TypeVar
 
+from torch import nn
+
 from meshloom.core import api
 from meshloom.lora import experts
 from meshloom.lora.layers import can_adapt, is_linear

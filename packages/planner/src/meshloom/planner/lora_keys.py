@@ -11,6 +11,8 @@ _Names = list[str] | str | None
 _USUAL_TARGETS = {"q_proj", "k_proj", "v_proj", "c_attn"}
 _ENDS: dict[str, End] = {"embed_tokens": "embedding", "wte": "embedding", "lm_head": "head"}
 _FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "qkv_proj": ("q_proj", "k_proj", "v_proj")}
+_FUSED |= {"w1": ("gate_proj",), "w2": ("down_proj",), "w3": ("up_proj",)}
+_OF_EXPERTS = {"gate_proj", "up_proj", "down_proj"}
 _BITS = {"nf4": 4, "int8": 8}
 
 
@@ -42,6 +44,8 @@ def lora_of(keys: LoraKeys, model: ModelShape) -> LoraSpec:
     method = str(keys.init_lora_weights).lower().partition("_")[0]
     kind = keys.quantize or ("nf4" if method == "loftq" else None)
     beyond = saved or keys.trainable_token_indices or keys.use_dora or keys.pretrained_lora_path
+    is_named = keys.target_parameters is None
+    experts = targets & _OF_EXPERTS if is_named else _last_names(keys.target_parameters)
     uncounted = {
         "rank_pattern": keys.rank_pattern,
         "exclude_modules": keys.exclude_modules,
@@ -53,7 +57,8 @@ def lora_of(keys: LoraKeys, model: ModelShape) -> LoraSpec:
         targets=tuple(sorted(inside)) if is_known else None,
         base_bits=_BITS[kind] if kind else None,
         quantises_all=bool(keys.quantize) or not kind,
-        experts=tuple(sorted(_last_names(keys.target_parameters))),
+        experts=tuple(sorted(experts)),
+        doubles_fused=is_named,
         dora=bool(keys.use_dora),
         dropout=keys.dropout > 0,
         offset=method in ("olora", "pissa", "corda"),

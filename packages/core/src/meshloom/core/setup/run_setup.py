@@ -18,6 +18,7 @@ from meshloom.core.model.parameters import ParamInfo, blocks_of, param_infos
 from meshloom.core.recipe import registry
 from meshloom.core.recipe.schema import Recipe
 from meshloom.core.setup import planning
+from meshloom.core.utils.console import log
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,7 @@ def set_up_run(recipe: Recipe, world_size: int, config: api.Config | None = None
     name = sources.family_name(model, stored)
     family = registry.MODELS.load(name)()
     _check_vision(recipe, family, name)
+    is_new = config is None
     if config is None:
         own = stored.config if stored else {}
         check_limits(own, model.config)
@@ -82,6 +84,13 @@ def set_up_run(recipe: Recipe, world_size: int, config: api.Config | None = None
     source = sources.anchored(model.source)
     base, transforms = source if model.pretrained else None, recipe.active_transforms
     spec = build_meta_model(family, config, base, transforms, freeze_encoder=model.freezes_encoder)
+    if is_new and spec.family.anatomy.generic:
+        log.warning(
+            "No model family describes %r, so it runs as a generic model: transformers' own "
+            "forward on one example at a time, with data parallelism and LoRA, and no loss but "
+            "the objective's.",
+            config.get("model_type"),
+        )
     if not any(parameter.requires_grad for parameter in spec.module.parameters()):
         raise api.UserError("The transforms leave no parameter to train.")
     paths = {"model.source": source, "model.tokenizer": sources.anchored(model.tokenizer)}

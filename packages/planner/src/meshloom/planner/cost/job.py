@@ -41,6 +41,8 @@ class LoraSpec:
     """The loss cannot be fused with a head that has an adapter, or trained rows."""
     uncounted: tuple[str, ...] = ()
     """Keys of the recipe whose cost is not known."""
+    doubles_fused: bool = False
+    """Whether the experts' fused gate and up projection has twice the rank."""
     switches_off: bool = True
     """Whether the model without its adapters is the one with which the run began."""
 

@@ -100,7 +100,9 @@ def adapter_parameters(job: Job, layout: Layout, block: BlockShape, linear: Line
         return 0.0
     inputs, outputs = linear.shape(layout.tp)
     shares_a = linear.routed and linear.name == "up_proj"  # It is fused with gate_proj.
-    return job.lora.rank * (inputs * (not shares_a) + outputs) + job.lora.dora * outputs
+    is_fused = linear.routed and linear.name != "down_proj"
+    rank = job.lora.rank * (2 if is_fused and job.lora.doubles_fused else 1)
+    return rank * (inputs * (not shares_a) + outputs) + job.lora.dora * outputs
 
 
 def has_plain_loss(job: Job) -> bool:

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import logging
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -44,13 +43,7 @@ class AnyCausalModel(TransformersFamily):
         name = overrides.get("model_type") or stored.get("model_type")
         config_class, model_class, stored = _language_model(name, stored)
         config = configs.combine(model_class, stored, overrides, tokenizer, config_class)
-        self.specialised(config)  # a refusal comes before the notice
-        logging.getLogger("meshloom").warning(
-            "No model family describes %r, so it runs as a generic model: transformers' own "
-            "forward on one example at a time, with data parallelism and LoRA, and no loss but "
-            "the objective's.",
-            name,
-        )
+        self.specialised(config)  # refuses a model that cannot be trained
         return config
 
     def specialised(self, config: api.Config) -> api.ModelFamily:
