@@ -155,7 +155,7 @@ def test_a_smaller_vocabulary_and_the_advice_for_it(tmp_path):
     _assert_loads(folder, expected)
     support.write_rows(tmp_path / "train.jsonl", [{"input_ids": [7, 8, 9]}] * 7)
     lora = {"pretrained_lora_path": str(folder)}
-    with pytest.raises(api.UserError, match="set model.config") as refusal:
+    with pytest.raises(api.UserError, match=r"set model\.config") as refusal:
         _train(tmp_path, source, lora, *STILL)
     advice = str(refusal.value).rpartition(" set ")[2].rstrip(".").split()
     _assert_same(_logits(_train(tmp_path, source, lora, *STILL, *advice)), expected)

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
 import torch
-from torch import Tensor
 
 from meshloom.core import api
 from meshloom.lora import experts
@@ -40,17 +39,29 @@ def translated(
 
     updates = _renamed(adapter.updates, layer)
     whole = _renamed(adapter.whole, lambda name: find(name) or name)
+    tokens = _renamed(adapter.tokens, layer)
     if spec:
         updates = _for_parameters(updates, spec)
-        whole |= _following_ties(adapter, whole, spec)
+    if spec and is_tied(spec):
+        embedding, head = spec.family.anatomy.embedding, spec.family.anatomy.head
+        if adapter.settings.get("ensure_weight_tying") and f"{embedding}.weight" in whole:
+            whole[f"{head}.weight"] = whole[f"{embedding}.weight"]
+        if {embedding, head} <= tokens.keys() and tokens[head][1].equal(tokens[embedding][1]):
+            del tokens[head]  # after resizing, PEFT stores tied rows twice
     return dataclasses.replace(
         adapter,
         updates=updates,
         embeddings=set(map(layer, adapter.embeddings)),
         whole=whole,
-        tokens=_renamed(adapter.tokens, layer),
+        tokens=tokens,
         biases=_renamed(adapter.biases, layer),
     )
+
+
+def is_tied(spec: api.ModelSpec) -> bool:
+    """Whether the embedding and the head share their weight."""
+    anatomy, find = spec.family.anatomy, spec.module.get_parameter
+    return find(f"{anatomy.embedding}.weight") is find(f"{anatomy.head}.weight")
 
 
 def _bare(name: str) -> str:
@@ -76,18 +87,6 @@ def _renamed(values: Mapping[str, _Value], rename: Callable[[str], str]) -> dict
     if len(renamed) < len(values):
         raise api.UserError("The adapter holds one layer under two names. Save it again with PEFT.")
     return renamed
-
-
-def _following_ties(
-    adapter: StoredAdapter, whole: Mapping[str, Tensor], spec: api.ModelSpec
-) -> dict[str, Tensor]:
-    """With `ensure_weight_tying`, PEFT stores only the embedding of a tied pair."""
-    anatomy, model = spec.family.anatomy, spec.module
-    embedding, head = f"{anatomy.embedding}.weight", f"{anatomy.head}.weight"
-    if not (adapter.settings.get("ensure_weight_tying") and embedding in whole):
-        return {}
-    is_tied = model.get_parameter(embedding) is model.get_parameter(head)
-    return {head: whole[embedding]} if is_tied else {}
 
 
 def _for_parameters(

@@ -89,7 +89,7 @@ def set_up_run(recipe: Recipe, world_size: int, config: api.Config | None = None
             "No model family describes %r, so it runs as a generic model: transformers' own "
             "forward on one example at a time, with data parallelism and LoRA, and no loss but "
             "the objective's.",
-            config.get("model_type"),
+            (stored.config if stored else {}).get("model_type") or config.get("model_type"),
         )
     if not any(parameter.requires_grad for parameter in spec.module.parameters()):
         raise api.UserError("The transforms leave no parameter to train.")

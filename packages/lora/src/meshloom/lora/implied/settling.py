@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Sequence
 
 from meshloom.core import api
+from meshloom.lora import names
 from meshloom.lora.adapter import UNTIED
 from meshloom.lora.implied.untrained import untrained_rows
 from meshloom.lora.layers import can_adapt
@@ -78,9 +79,8 @@ def _experts(settings: LoraSettings, spec: api.ModelSpec, saved: Sequence[str]) 
 
 def _ends(spec: api.ModelSpec) -> tuple[str, str, bool]:
     """The weights of the embedding and of the head, and whether they are one."""
-    anatomy, model = spec.family.anatomy, spec.module
-    embedding, head = f"{anatomy.embedding}.weight", f"{anatomy.head}.weight"
-    return embedding, head, model.get_parameter(embedding) is model.get_parameter(head)
+    anatomy = spec.family.anatomy
+    return f"{anatomy.embedding}.weight", f"{anatomy.head}.weight", names.is_tied(spec)
 
 
 def _unties(stored: StoredAdapter, start: api.RunStart) -> bool:
@@ -152,8 +152,8 @@ def _unlearnable(
     return ids
 
 
-def _patterns(names: Sequence[str], among: Sequence[str]) -> list[str]:
+def _patterns(wanted: Sequence[str], among: Sequence[str]) -> list[str]:
     """Write `{*}` for the blocks' numbers, where that means the same."""
-    short = list(dict.fromkeys(re.sub(r"(?<=\.)\d+(?=\.)", "{*}", name) for name in names))
+    short = list(dict.fromkeys(re.sub(r"(?<=\.)\d+(?=\.)", "{*}", name) for name in wanted))
     meant = {name for pattern in short for name in match(pattern, among)}
-    return short if meant == set(names) else list(names)
+    return short if meant == set(wanted) else list(wanted)
