@@ -71,6 +71,13 @@ def test_an_exported_config_has_the_keys_that_transformers_4_reads(older):
     assert again == config["rope_parameters"]
 
 
+def test_a_factor_that_phi3_implies_is_left_out(tmp_path):
+    source = oracles.save_tiny(tmp_path / "model", "phi3")
+    out, ids = convert_checkpoint(source, tmp_path / "out"), torch.arange(5, 45)[None]
+    assert json.loads((out / "config.json").read_text())["rope_scaling"].keys() == LONG.keys()
+    assert oracles.logits(oracles.load(out), ids).equal(oracles.logits(oracles.load(source), ids))
+
+
 def test_an_export_with_older_keys_takes_new_rotary_settings(tmp_path):
     source = oracles.save_tiny(tmp_path / "model", rope_parameters=LLAMA3 | {"rope_theta": 5e5})
     out = convert_checkpoint(source, tmp_path / "out")

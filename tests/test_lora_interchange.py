@@ -311,3 +311,27 @@ def test_an_adapter_without_a_tokenizer_takes_that_of_its_base(tmp_path):
     source, folder = _source(tmp_path, "llama"), tmp_path / "adapter"
     _saved_by_peft(source, folder)
     assert inference.recipe_for(str(folder)).data_context().tokenizer == str(source)
+
+
+@pytest.mark.parametrize(
+    ("name", "lora", "layer"),
+    [
+        (
+            "mixtral",
+            {"target_modules": ["w1", "w2", "w3", "gate"]},
+            "block_sparse_moe.experts.1.w3",
+        ),
+        slow("moe", {"target_parameters": ["gate_up_proj"]}, "mlp.experts.1.up_proj"),
+        slow("deepseek", {"target_modules": MLP}, "mlp.experts.1.up_proj"),
+    ],
+)
+def test_experts_are_exported_under_their_file_names(tmp_path, name, lora, layer):
+    source = _source(tmp_path, name)
+    run = _train(tmp_path, source, lora, *SGD)
+    assert "target_parameters" not in (run / "export/adapter_config.json").read_text()
+    key = f"base_model.model.model.layers.1.{layer}.lora_B.weight"
+    assert load_file(run / "export/adapter_model.safetensors")[key].any()
+    _assert_exports(run)
+    lora = lora | {"pretrained_lora_path": str(run / "export")}
+    again = _train(tmp_path / "again", source, lora, *STILL)
+    support.assert_close(support.stored(again, 1), support.stored(run, 3), 1e-6)

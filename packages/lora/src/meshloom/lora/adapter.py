@@ -99,27 +99,33 @@ class LoraAdapter:
 
         All layers get one rank and one scale, since not every reader knows PEFT's patterns.
         """
-        outer = self._outer_names(folder, base)
+        outer, layers = self._outer_names(folder, base), self._expert_layers(weights)
         updates = [target.update(weights) for target in self.targets]
         rank, alpha = max(update.rank for update in updates), self.settings.alpha
         tensors = {name: weights[self.ties.get(name, name)].whole() for name in self.saved}
         for target, update in zip(self.targets, updates, strict=True):
-            tensors |= _peft_tensors(self._peft_name(target), target, update, rank, alpha / rank)
+            parts = {self._peft_name(target): update}
+            if layers and target.is_fused:
+                parts = _by_layer(target.name, update, self.family.keys)
+            for name, part in parts.items():
+                tensors |= _peft_tensors(name, target, part, rank, alpha / rank)
         # PEFT ties the rows where the model ties the weights, and stores them once.
         own_rows = [name for name, key in self.token_layers.items() if key == f"{name}.weight"]
         tensors |= {f"{n}.{PEFT_ROWS}": weights[f"{n}.{tokens.ROWS}"].whole() for n in own_rows}
         prefixed = {PEFT_PREFIX + outer(key): t.contiguous() for key, t in tensors.items()}
         fused = [outer(target.name) for target in self.targets if target.is_fused]
-        name, _, revision = (base, "", "") if Path(base).is_absolute() else base.partition("@")
+        repository, _, revision = (
+            (base, "", "") if Path(base).is_absolute() else base.partition("@")
+        )
         (folder / WEIGHTS_FILE).write_bytes(save(prefixed, metadata={"format": "pt"}))
         config = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
-            "base_model_name_or_path": name,
+            "base_model_name_or_path": repository,
             "r": rank,
             "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
             "lora_dropout": 0.0 if fused else self.settings.dropout,  # PEFT refuses both together
-            "target_modules": self._target_names(weights, outer),
+            "target_modules": layers or self._target_names(weights, outer),
             "modules_to_save": sorted({outer(key).rpartition(".")[0] for key in self.saved})
             or None,
             "use_dora": bool(self.settings.use_dora),
@@ -129,13 +135,35 @@ class LoraAdapter:
         }
         if revision:
             config["revision"] = revision
-        if fused:
+        if fused and not layers:
             config["target_parameters"] = fused  # older releases of PEFT do not know the key
         if own_rows:
-            layers = (outer(f"{layer}.")[:-1] for layer in own_rows)
-            config["trainable_token_indices"] = dict.fromkeys(layers, self.settings.token_ids)
+            ends = (outer(f"{layer}.")[:-1] for layer in own_rows)
+            config["trainable_token_indices"] = dict.fromkeys(ends, self.settings.token_ids)
         (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n", "utf-8")
         self._write_quantization(folder, base)
+
+    def _expert_layers(self, weights: api.Weights) -> list[str]:
+        """The targets' last names, if they can mean the experts as the model's files have them.
+
+        transformers 4 has a layer for each expert's projection, and no fused parameter to target.
+        PEFT converts these names for transformers 5, but only for all blocks at once.
+        """
+        keys, anatomy = self.family.keys, self.family.anatomy
+        if not (anatomy.experts and any(target.is_fused for target in self.targets)):
+            return []
+
+        def last_names(weight: str) -> set[str]:
+            stored = keys.of_expert(weight, 0) or [weight]
+            return {key.removesuffix(".weight").rpartition(".")[2] for key in stored}
+
+        adapted = {t.name if t.is_fused else f"{t.name}.weight" for t in self.targets}
+        names = {name for weight in adapted for name in last_names(weight)}
+        meant = {key for key in (*weights, *self.ties) if last_names(key) & names}
+        are_layers = all(keys.of_expert(t.name, 0) for t in self.targets if t.is_fused)
+        has_linear_router = not anatomy.stored_buffers  # DeepSeek's has a bias, and its own class
+        is_exact = meant == adapted and (are_layers or has_linear_router)
+        return sorted(names) if is_exact and keys.stacked else []
 
     def _outer_names(self, folder: Path, base: str) -> Callable[[str], str]:
         """Return the function from our keys to those of the class that `base` is published with."""
@@ -196,6 +224,18 @@ class LoraAdapter:
             merged = target.update(weights).merged(weights[target.weight], target.transposed)
             plain[target.name if target.is_fused else f"{target.name}.weight"] = merged
         return plain
+
+
+def _by_layer(name: str, update: LoraUpdate, keys: api.KeyMap) -> dict[str, LoraUpdate]:
+    """Split the update of fused experts among their layers on disk. Those of one share its A."""
+    if update.a.dim() == 2:
+        return {keys.on_disk(name).removesuffix(".weight"): update}
+    parts = {}
+    for expert, (a, b) in enumerate(zip(update.a, update.b, strict=True)):
+        layers = keys.of_expert(name, expert)
+        for key, rows in zip(layers, b.chunk(len(layers)), strict=True):
+            parts[key.removesuffix(".weight")] = LoraUpdate(a.clone(), rows, update.scale)
+    return parts
 
 
 def _peft_tensors(

@@ -129,10 +129,13 @@ def _stacked(
     if any(u.shape != (rows, shape[2]) or u.magnitude is not None for u in found.values()):
         return None
     scale = next(iter(found.values())).scale
-    a = torch.zeros(shape[0], parts * rank, shape[2])
-    b = torch.zeros(shape[0], shape[1], parts * rank)
+    # In an export of ours, an expert's layers have one A between them.
+    shares_a = all((e, 0) in found and u.a.equal(found[e, 0].a) for (e, _), u in found.items())
+    step = 0 if shares_a and len(found) == parts * shape[0] else rank
+    a = torch.zeros(shape[0], rank + (parts - 1) * step, shape[2])
+    b = torch.zeros(shape[0], shape[1], a.shape[1])
     for (expert, part), update in found.items():
-        ranks = slice(part * rank, part * rank + update.rank)
+        ranks = slice(part * step, part * step + update.rank)
         a[expert, ranks] = update.a
         b[expert, part * rows : (part + 1) * rows, ranks] = update.b * (update.scale / scale)
     return LoraUpdate(a, b, scale)

@@ -29,8 +29,19 @@ def with_older_keys(config: api.Config) -> dict[str, Any]:
     kind = transformers.CONFIG_MAPPING[config["model_type"]]
     aliases = {k: config[v] for k, v in kind.attribute_map.items() if v in config}
     spelled |= {key: aliases[key] for key in aliases.keys() & _EXPERT_COUNTS}
-    older = _rotary_keys(config)
+    spelled = _without_implied_factor(spelled)
+    older = _rotary_keys(spelled)
     return spelled | older if _rotary(kind, spelled | older) == _rotary(kind, spelled) else spelled
+
+
+def _without_implied_factor(config: dict[str, Any]) -> dict[str, Any]:
+    """Phi-3's `factor` defaults to the ratio of its lengths, and transformers 4 refuses the key."""
+    rope = config.get("rope_parameters") or {}
+    if config["model_type"] != "phi3" or not rope.get("factor"):
+        return config
+    ratio = config["max_position_embeddings"] / config["original_max_position_embeddings"]
+    others = {key: value for key, value in rope.items() if key != "factor"}
+    return config | {"rope_parameters": others} if rope["factor"] == ratio else config
 
 
 def _rotary_keys(config: api.Config) -> dict[str, Any]:
@@ -48,7 +59,7 @@ def _rotary_keys(config: api.Config) -> dict[str, Any]:
     scaling = {key: value for key, value in rope.items() if key not in _SCALARS}
     if scaling.keys() <= {"rope_type", "type"} and scaling.get("rope_type") == "default":
         return older | {"rope_scaling": None}
-    if kind == "phi3":  # it takes exactly these keys
+    if kind == "phi3" and scaling.keys().isdisjoint(("factor", "attention_factor")):
         factors = {key: scaling.get(key) for key in ("short_factor", "long_factor")}
         scaling = {"type": scaling.get("rope_type"), **factors}
     return older | {"rope_scaling": scaling}
