@@ -97,9 +97,10 @@ def test_a_replacement_that_was_killed_loses_nothing(tmp_path, monkeypatch):
 
     write("one")
     (tmp_path / "export/theirs").write_text("mine")
-    with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(own_files, "_move_users_files", lambda *_: sys.exit())
+    monkeypatch.setattr(own_files, "_move_users_files", lambda *_: sys.exit())
+    with pytest.raises(SystemExit):
         write("two")
+    monkeypatch.undo()
     write("three")
     found = {path.name: path.read_text() for path in (tmp_path / "export").iterdir()}
     assert found == {"ours": "three", "theirs": "mine"}

@@ -1,5 +1,7 @@
 """Checkpoints on S3, against a real server on loopback."""
 
+import random
+import time
 import uuid
 
 import boto3
@@ -7,7 +9,8 @@ import pytest
 from moto.server import ThreadedMotoServer
 
 import support
-from meshloom.core import api, evaluate, inspect_checkpoint, verify_checkpoints
+from meshloom.core import api, evaluate, inspect_checkpoint, parse_recipe, verify_checkpoints
+from meshloom.core.checkpoint import object_storage
 from meshloom.core.checkpoint.storage import open_storage
 
 
@@ -29,7 +32,7 @@ def bucket(endpoint, monkeypatch):
 
 
 def _folders(bucket):
-    return sorted({entry.key.split("/")[1] for entry in bucket.objects.all()})
+    return sorted({entry.key.split("/")[1] for entry in bucket.objects.all()} - {".owner.json"})
 
 
 @pytest.mark.distributed
@@ -65,3 +68,45 @@ def test_the_checkpoints_of_other_tools_are_left_alone(tmp_path, bucket):
     with pytest.raises(api.UserError, match="step-500 was not written by meshloom"):
         support.train(support.tiny_recipe(tmp_path, f"checkpoint.url=s3://{bucket.name}/run"))
     assert _folders(bucket) == ["step-500"]
+
+
+def test_a_bucket_belongs_to_one_run_and_its_checkpoint_can_be_pinned(tmp_path, bucket):
+    url = f"checkpoint.url=s3://{bucket.name}/run"
+    run = support.train(support.tiny_recipe(tmp_path, url))
+    with pytest.raises(api.UserError, match="holds the checkpoints of the run"):
+        support.train(support.tiny_recipe(tmp_path / "other", url))
+    with pytest.raises(FileExistsError):
+        open_storage(f"s3://{bucket.name}/run").put(".owner.json", b"", exclusive=True)
+    values = support.tiny_values(tmp_path / "adapter", *support.LORA)
+    adapter = support.train(parse_recipe(values | {"model": {"source": str(run)}}))
+    assert list(verify_checkpoints(adapter / "pinned/model.source").values()) == [None]
+
+
+def test_a_file_too_large_to_copy_is_set_aside_in_parts(bucket, monkeypatch):
+    monkeypatch.setattr(object_storage, "_LARGEST_COPY", 10)
+    monkeypatch.setattr(object_storage, "_PART_BYTES", 5 << 20)
+    monkeypatch.setattr(object_storage.obstore, "rename", None)
+    storage, content = open_storage(f"s3://{bucket.name}/run"), random.Random(0).randbytes(6 << 20)
+    bucket.put_object(Key="run/step-1/rank-0.safetensors", Body=content)
+    storage.set_aside("step-1")
+    (moved,) = bucket.objects.all()
+    assert moved.key == "run/damaged-step-1/rank-0.safetensors"
+    assert moved.get()["Body"].read() == content
+
+
+@pytest.mark.exhaustive
+def test_a_request_may_take_longer_than_obstores_30_seconds(bucket, monkeypatch):
+    from moto.s3.responses import S3Response
+
+    answer, delays = S3Response.put_object, [33]
+
+    def slowly(self):
+        time.sleep(delays.pop() if delays else 0)
+        calls.append(self)
+        return answer(self)
+
+    calls = []
+    monkeypatch.setattr(S3Response, "put_object", slowly)
+    open_storage(f"s3://{bucket.name}/run").put("file", b"content")
+    time.sleep(4)  # a request that had timed out and been repeated would arrive by now
+    assert len(calls) == 1
