@@ -2,7 +2,9 @@
 
 import json
 import random
+import types
 
+import numpy as np
 import probes
 import pytest
 import torch
@@ -181,7 +183,8 @@ def test_early_stopping_counts_across_a_resume_and_stays_stopped(tmp_path, caplo
 def test_patience_starts_again_at_each_improvement(tmp_path, options, values, stops_at):
     listener = registry.CALLBACKS.load("early_stopping")(patience=2, **options).build()
     views = [api.RunView(tmp_path, n, 9, {options["metric"]: v}) for n, v in enumerate(values)]
-    assert next(view.step for view in views if listener.on_eval(view)) == stops_at
+    stop = api.Request.STOP
+    assert next(view.step for view in views if listener.on_eval(view) == stop) == stops_at
 
 
 @pytest.mark.parametrize(
@@ -262,3 +265,14 @@ def test_the_id_lasts_until_another_recipe_takes_the_folder(tmp_path, monkeypatc
             support.train(support.tiny_recipe(tmp_path, *settings))
     assert seen[0].run_id == seen[1].run_id != seen[2].run_id
     assert {run.status for run in seen} == {"failed"}
+
+
+@pytest.mark.parametrize("options", [{}, {"limit": 100}])
+def test_exact_match_is_not_of_a_sorted_files_first_rows(tmp_path, options):
+    ids = [np.array([0, row // 1000]) for row in range(4000)]
+    model = types.SimpleNamespace(
+        eval_examples=lambda limit: [api.Example(one, one) for one in ids[:limit]],
+        predict=lambda examples: [[0]] * len(examples),
+    )
+    listener = registry.CALLBACKS.load("exact_match")(**options).build()
+    assert listener.measure(api.RunView(tmp_path, 0, 9, {}), model)["exact_match"] == 0.25

@@ -231,6 +231,9 @@ def test_calibrate_writes_a_cluster_that_the_planner_reads(tmp_path, capsys):
     assert cluster.sources[1] == "assumed: reserved_gib, between_nodes"
     assert planner.read_cluster(path, devices=4).memory_gib == cluster.memory_gib / 2
     assert support.command(capsys, *words, tmp_path)[0] == 2
+    (tmp_path / "recipe.yaml").write_text("mine")
+    assert "is no cluster file" in support.command(capsys, *words, tmp_path / "recipe.yaml")[2]
+    assert not support.command(capsys, *words, path)[0]
 
 
 def test_calibrate_leaves_the_ranks_to_torchrun(monkeypatch):

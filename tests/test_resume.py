@@ -105,7 +105,9 @@ def test_a_chain_of_layouts(tmp_path, family, settings):
 
 
 def test_more_steps_continue_a_finished_run_on_its_schedule(tmp_path, caplog):
-    support.train(support.tiny_recipe(tmp_path, "callbacks={scripted: null}"))
+    support.train(
+        support.tiny_recipe(tmp_path, "callbacks={scripted: null}", "lr_schedule.decay_steps=3")
+    )
     run = support.train(support.tiny_recipe(tmp_path, "train.steps=6", "callbacks.scripted={}"))
     unbroken = support.tiny_recipe(tmp_path / "b", "train.steps=6", "lr_schedule.decay_steps=3")
     _assert_identical_runs(run, support.train(unbroken))
@@ -115,6 +117,17 @@ def test_more_steps_continue_a_finished_run_on_its_schedule(tmp_path, caplog):
     support.assert_identical(
         oracles.parameters(oracles.load(run / "export")), support.stored(run, 6)
     )
+
+
+@pytest.mark.parametrize("through_its_recipe", [False, True])
+def test_an_automatic_schedule_stretches_with_the_run(tmp_path, through_its_recipe):
+    run = support.train(support.tiny_recipe(tmp_path, "train.steps=2"))
+    longer = "train.steps=1000", "callbacks.scripted.stop_at=5"
+    again = load_recipe([run / "recipe.yaml", *longer]) if through_its_recipe else None
+    support.train(again or support.tiny_recipe(tmp_path, *longer))
+    fresh = support.train(support.tiny_recipe(tmp_path / "b", *longer))
+    assert support.metrics(run, "lr")[2:] == support.metrics(fresh, "lr")[2:]
+    assert support.values_of(run, "lr")[-1] == pytest.approx(6e-4 * 5 / 50)
 
 
 def test_a_finished_run_is_left_alone_and_a_lost_export_comes_back(tmp_path):
@@ -379,7 +392,9 @@ def test_the_best_step_is_chosen_again_for_another_evaluation_set(tmp_path):
     harder = f"data.eval={tmp_path / 'eval.jsonl'}", "train.steps=4"
     run = support.train(support.tiny_recipe(tmp_path, *settings, *harder))
     *_, before, after = support.values_of(run, "eval_loss")
-    assert (after > before, _steps(run)) == (True, ["step-4"])
+    assert (after > before, _steps(run)) == (True, ["step-3", "step-4"])
+    state = json.loads((run / "checkpoints/step-4/checkpoint.json").read_text())["state"]
+    assert state["progress"]["best_step"] == 4
 
 
 def test_files_that_other_hosts_wrote_elsewhere_are_not_committed(tmp_path):

@@ -1,11 +1,9 @@
 """Checkpoints on S3, GCS or Azure. There is no rename, so the manifest is the commit."""
 
-import datetime
 import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import obstore
 from obstore.exceptions import AlreadyExistsError, BaseError
@@ -27,8 +25,12 @@ class ObjectStorage:
 
     def __init__(self, url: str) -> None:
         self._url = url.rstrip("/")
+        # obstore's own limit is 30 s, which a part of 64 MiB needs a fast link to meet. Passed as
+        # an argument, this would replace all of the client's other environment variables.
+        for provider in ("AWS", "GOOGLE", "AZURE"):
+            os.environ.setdefault(f"{provider}_TIMEOUT", "30m")
         try:
-            self._store = from_url(self._url, client_options=_limits())
+            self._store = from_url(self._url)
         except (BaseError, ValueError) as error:
             raise UserError(f"Cannot use {url} for checkpoints: {_first_line(error)}") from None
 
@@ -117,7 +119,14 @@ class ObjectStorage:
 
     def put(self, name: str, content: bytes, *, exclusive: bool = False) -> None:
         with self._errors():
-            obstore.put(self._store, name, content, mode="create" if exclusive else "overwrite")
+            try:
+                obstore.put(self._store, name, content, mode="create" if exclusive else "overwrite")
+            except (BaseError, NotImplementedError) as error:
+                if not exclusive or isinstance(error, AlreadyExistsError):
+                    raise
+                if name in self._files():  # some stores cannot write on a condition
+                    raise FileExistsError(name) from error
+                obstore.put(self._store, name, content)
 
     def get(self, name: str) -> bytes:
         with self._errors():
@@ -126,12 +135,6 @@ class ObjectStorage:
     def delete(self, name: str) -> None:
         with self._errors():
             obstore.delete(self._store, name)
-
-
-def _limits() -> Any:
-    """obstore ends a request after 30 s, which a part of 64 MiB needs a fast link to meet."""
-    is_set = any(f"{provider}_TIMEOUT" in os.environ for provider in ("AWS", "GOOGLE", "AZURE"))
-    return {} if is_set else {"timeout": datetime.timedelta(minutes=30)}
 
 
 def _parts(chunks: Iterable[Bytes]) -> Iterator[bytes]:
