@@ -98,13 +98,11 @@ class ObjectStorage:
                 if (size := self.size(checkpoint, name)) <= _LARGEST_COPY:
                     obstore.rename(self._store, old, new)
                     continue
-                obstore.put(self._store, new, self._download(old, size), chunk_size=_PART_BYTES)
+                with obstore.open_writer(self._store, new, buffer_size=_PART_BYTES) as copy:
+                    for start in range(0, size, _PART_BYTES):
+                        end = min(start + _PART_BYTES, size)
+                        copy.write(obstore.get_range(self._store, old, start=start, end=end))
                 obstore.delete(self._store, old)
-
-    def _download(self, path: str, size: int) -> Iterator[bytes]:
-        for start in range(0, size, _PART_BYTES):
-            end = min(start + _PART_BYTES, size)
-            yield bytes(obstore.get_range(self._store, path, start=start, end=end))
 
     def sweep(self) -> None:
         for checkpoint, names in self._files().items():
