@@ -1,6 +1,7 @@
 """What must hold on real devices. `nox -s accelerator` runs these and the layout tests there."""
 
 import pytest
+import torch
 
 import support
 from meshloom.core import api, diagnose, generate
@@ -63,3 +64,21 @@ def test_more_ranks_than_devices_are_refused(tmp_path, kind):
     too_many = registry.ACCELERATORS.load(kind)().count() + 1
     with pytest.raises(api.UserError, match=f"needs {too_many} {kind} device"):
         support.train(support.tiny_recipe(tmp_path, f"train.accelerator={kind}"), too_many)
+
+
+@pytest.mark.parametrize(
+    ("card", "capability", "precision", "tflops"),
+    [
+        ("NVIDIA A100-SXM4-80GB", (8, 0), "bf16-mixed", 312),
+        ("NVIDIA H100 PCIe", (9, 0), "bf16-mixed", 756),
+        ("NVIDIA RTX A1000", (8, 6), "bf16-mixed", None),
+        ("Tesla T4", (7, 5), "16-mixed", None),
+        ("NVIDIA GeForce GTX 1080", (6, 1), "fp32", None),
+    ],
+)
+def test_what_follows_from_a_cards_name(card, capability, precision, tflops, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: card)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+    cuda = registry.ACCELERATORS.load("cuda")()
+    assert cuda.usual_precision() == precision
+    assert cuda.peak_flops(torch.bfloat16) == (tflops and tflops * 1e12)

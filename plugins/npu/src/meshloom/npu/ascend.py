@@ -42,6 +42,8 @@ class Ascend(api.Accelerator):
         # HCCL waits two minutes for a peer to connect; reading a large model can take longer.
         # This is its maximum, and leaves the verdict to the watchdog.
         os.environ.setdefault("HCCL_CONNECT_TIMEOUT", "7200")
+        # A collective has a limit of its own, of 1,836 s, which parallel.timeout does not raise.
+        os.environ.setdefault("HCCL_EXEC_TIMEOUT", "17340")
         _npu().set_device(local_rank)
         return torch.device("npu", local_rank)
 

@@ -144,7 +144,7 @@ class PackedBatch:
         return attention(query, key, value)
 
 
-@dataclass(frozen=True)
+@dataclass
 class MicroBatcher:
     """Splits a global batch into this rank's micro-batches. Every rank passes the same examples."""
 

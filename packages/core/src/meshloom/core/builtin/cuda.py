@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import importlib.util
 import os
+import re
 import shutil
+import sysconfig
+from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from meshloom.core import api
@@ -15,9 +18,12 @@ if TYPE_CHECKING:
 # Ranks are forked from a process that has imported the model families. Without this, a library
 # that asks there whether CUDA is available would make it unusable in every rank.
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+# Micro-batches differ in length, which would fragment the allocator's segments of fixed size.
+if "PYTORCH_ALLOC_CONF" not in os.environ:
+    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
 
 _DENSE_16_BIT_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
-"""From NVIDIA's data sheets. The first name that a card's contains counts."""
+"""From NVIDIA's data sheets. The first name that a card's contains as whole words counts."""
 
 
 class Cuda(api.Accelerator):
@@ -38,8 +44,20 @@ class Cuda(api.Accelerator):
     def build(self, local_rank: int, local_world_size: int) -> torch.device:
         import torch
 
-        torch.cuda.set_device(local_rank)
-        return torch.device("cuda", local_rank)
+        if local_world_size > 1 and "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(max(torch.get_num_threads() // local_world_size, 1))
+        torch.cuda.set_device(device := torch.device("cuda", local_rank))
+        try:
+            torch.ones(1, device=device).item()
+        except RuntimeError as error:
+            if "no kernel image" not in str(error):
+                raise
+            raise api.UserError(
+                f"This build of torch has no code for the {self.describe()}, only for "
+                f"{', '.join(torch.cuda.get_arch_list())}. Install a build for this card, or set "
+                "train.accelerator=cpu."
+            ) from None
+        return device
 
     def upload(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
         # From pageable memory, a copy waits for all the work that is queued.
@@ -56,10 +74,13 @@ class Cuda(api.Accelerator):
     def compile_gain(self) -> float:
         """Assumed, from torchtitan's published 5,762 and 6,667 tokens/s on H100s."""
         has_compiler = any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang")))
-        return 0.13 if has_compiler and importlib.util.find_spec("triton") else 0.0
+        # Triton builds its launcher as an extension module.
+        has_headers = Path(sysconfig.get_path("include"), "Python.h").is_file()
+        return 0.13 if has_compiler and has_headers and importlib.util.find_spec("triton") else 0.0
 
     def peak_flops(self, dtype: torch.dtype) -> float | None:
-        known = (rate for name, rate in _DENSE_16_BIT_TFLOPS.items() if name in self.describe())
+        rates, card = _DENSE_16_BIT_TFLOPS, self.describe()
+        known = (rate for name, rate in rates.items() if re.search(rf"\b{name}\b", card))
         return next(known, 0) * 1e12 or None if dtype.itemsize == 2 else None
 
     def describe(self) -> str:
@@ -71,6 +92,13 @@ class Cuda(api.Accelerator):
         import torch
 
         return torch.cuda.get_device_capability() >= (8, 0)
+
+    def usual_precision(self) -> str:
+        """A T4 or a V100 has fast products in fp16 alone."""
+        import torch
+
+        has_fast_fp16 = torch.cuda.get_device_capability() >= (7, 0)
+        return "bf16-mixed" if self.has_fast_bf16() else "16-mixed" if has_fast_fp16 else "fp32"
 
     def memory(self) -> int:
         import torch

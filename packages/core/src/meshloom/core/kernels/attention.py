@@ -113,7 +113,10 @@ class PackedCausalAttention:
             if rows < length:
                 output = self._after_prefix(attention, q, k, v, None)
             else:
-                output = attention(q, k, v, is_causal=True, enable_gqa=True)
+                if q.device.type != "cpu" and (group := q.shape[1] // k.shape[1]) > 1:
+                    # Without FlashAttention, grouped heads take the kernel that keeps every score.
+                    k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+                output = attention(q, k, v, is_causal=True, enable_gqa=q.shape[1] != k.shape[1])
             output = output.transpose(1, 2)
             outputs.append((output[:, dropped:] if dropped else output).flatten(0, 1))
         return outputs

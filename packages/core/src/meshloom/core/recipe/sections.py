@@ -103,7 +103,7 @@ class TrainSection(Section):
     micro_batch_tokens: Count | Auto = "auto"
     """Tokens per forward pass. Changes speed and memory and, without dropout, only rounding."""
     precision: Precision | Auto = "auto"
-    """`auto` is bf16-mixed on devices with fast bf16, else fp32."""
+    """`auto` is bf16-mixed on devices with fast bf16, 16-mixed on a T4 or V100, else fp32."""
     recompute: Recompute | Auto = "auto"
     """`selective` recomputes each block's MLP. `auto` is the least that is expected to fit."""
     compile: bool | Auto = "auto"

@@ -56,6 +56,7 @@ def build_trainer(
     progress = resume_checks.progress_of(setup.recipe, data, stored)
     last_step = schedule.last_step(setup.recipe.train, len(data.train), progress)
     tuner = partial(_tuned, accelerator, ranks, data.train, last_step - progress.step)
+    may_shrink = setup.recipe.train.micro_batch_tokens == "auto"
     automatic = schedule.automatic_keys(setup.recipe.lr_schedule, stored)
     stretched = schedule.stretched(automatic, stored, last_step)
     setup = dataclasses.replace(setup, recipe=setup.recipe.with_values(stretched))
@@ -84,7 +85,7 @@ def build_trainer(
         model, setup, accelerator, data, examples, ranks, earlier=earlier, keep_in=folder
     )
     model.load(weights, ranks.heartbeat)
-    train_module = TrainModule(model, recipe, accelerator, reference)
+    train_module = TrainModule(model, recipe, accelerator, reference, may_shrink=may_shrink)
     callbacks = CallbackList(recipe.callbacks, active=ranks.is_main)
     if checkpoint:
         _restore(checkpoint, recipe, train_module, callbacks)

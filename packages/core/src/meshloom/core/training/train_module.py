@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import torch
+import torch.distributed as dist
 
 from meshloom.core import api
 from meshloom.core.batching.micro_batch import MicroBatcher, PackedBatch, count_labels
@@ -18,6 +19,7 @@ from meshloom.core.recipe.schema import Recipe
 from meshloom.core.training.loss_scale import LossScale
 from meshloom.core.training.optimizer import build_optimizer
 from meshloom.core.training.reference import Reference
+from meshloom.core.utils.console import log
 
 StepOutcome = Literal["updated", "overflow", "non-finite"]
 """The weights changed only if it is `updated`. An `overflow` lowered the loss scale."""
@@ -46,6 +48,8 @@ class TrainModule:
         accelerator: The kind of device that the model is on.
         reference: The reference model or the teacher, if the objective needs one.
         with_optimizer: False for a module that only evaluates.
+        may_shrink: Whether to halve the micro-batches after running out of memory. Only a single
+            process can: other ranks would be left waiting in a collective.
     """
 
     def __init__(
@@ -56,6 +60,7 @@ class TrainModule:
         reference: Reference | None = None,
         *,
         with_optimizer: bool = True,
+        may_shrink: bool = False,
     ) -> None:
         self.model, self._reference = model, reference
         self.batcher = build_batcher(model, recipe, accelerator, reference)
@@ -71,6 +76,7 @@ class TrainModule:
             accelerator.logits_per_slice,
         )
         self._pipeline = Pipeline(model) if model.meshes.pp else None
+        self._may_shrink = may_shrink and not dist.is_initialized()
         self._holds_gradients = _has_room_for_whole_gradients(model)
 
     def train_batch(
@@ -105,13 +111,13 @@ class TrainModule:
     def eval_batch(self, examples: Sequence[api.Example]) -> StepStats:
         """The loss sums of one global batch, without gradients or dropout."""
         with torch.no_grad():
-            losses = self._run_micro_batches(examples, 1.0, training=False)
+            losses = self._run_what_fits(examples, 1.0, training=False)
         fsdp.release(self.model.stages)
         return losses.all_reduce()
 
     def forward_backward(self, examples: Sequence[api.Example], factor: float) -> LossAccumulator:
         """Leave on the parameters the gradient of `factor` times the batch's loss sum."""
-        losses = self._run_micro_batches(examples, factor, training=True)
+        losses = self._run_what_fits(examples, factor, training=True)
         self.model.sync_gradients()
         if (layout := self.model.meshes.layout).shares_samples and layout.dp > 1:
             losses.check_replicas(layout)  # the self-check parallel.vision.share_samples_across_dp
@@ -129,6 +135,23 @@ class TrainModule:
             for group in self.optimizer.param_groups:
                 group["lr"] = lr * group.get("lr_factor", 1.0)
             self.optimizer.step()
+
+    def _run_what_fits(
+        self, examples: Sequence[api.Example], factor: float, *, training: bool
+    ) -> LossAccumulator:
+        """Run the batch, and run it again in smaller micro-batches if the device has no room."""
+        while True:
+            try:
+                return self._run_micro_batches(examples, factor, training=training)
+            except torch.OutOfMemoryError:
+                lengths = [len(example.input_ids) for example in examples]
+                tokens = min(self.batcher.max_tokens, sum(lengths))
+                if not self._may_shrink or tokens <= min(lengths):
+                    raise
+            # Out here, the error's traceback no longer holds the failed pass's tensors.
+            self.model.zero_grad()
+            self.batcher.max_tokens = tokens // 2
+            log.warning("Out of device memory: micro-batches now have %d tokens.", tokens // 2)
 
     def _run_micro_batches(
         self, examples: Sequence[api.Example], factor: float, *, training: bool

@@ -127,14 +127,8 @@ class Trainer:
         # Seeding each step leaves no random state to store.
         torch.manual_seed(derive_seed(self.recipe.train.seed, step, *self._seed_parts))
         lr = float(self.recipe.optimizer.lr) * schedule.multiplier(self.recipe.lr_schedule, step)
-        try:
-            with self._profiled(step):
-                result = self.train_module.train_batch(examples, lr, self.saver.before_update)
-        except torch.OutOfMemoryError as error:
-            raise api.RunError(
-                f"Step {step} ran out of device memory. Lower train.micro_batch_tokens or "
-                "data.max_length, set train.recompute=full, or shard over more devices."
-            ) from error
+        with self._profiled(step):
+            result = self.train_module.train_batch(examples, lr, self.saver.before_update)
         rows = tuple(dict.fromkeys(example.origin for example in examples if example.origin))
         self._check_outcome(result, rows)
         peak, waited = self.ranks.all_max(self.accelerator.peak_memory(), waited)
@@ -185,6 +179,7 @@ class Trainer:
             "callbacks": self.callbacks.state_dict(),
         }
         state = self.state.model_copy(update=changing).model_copy(deep=True)
+        state.recipe["train"]["micro_batch_tokens"] = module.batcher.max_tokens  # if it shrank
         with_frozen = state.base_identity is None
         pieces = local_pieces(module.model, module.optimizer, with_frozen=with_frozen)
         files = {}
@@ -232,9 +227,11 @@ class Trainer:
             log.warning("%s, and was skipped.", fault)
             return
         self.saver.wait()
+        is_fp16 = self.train_module.loss_scale is not None
+        in_fp16 = " Some models overflow fp16, and need train.precision=fp32."
         raise api.RunError(
             f"{fault}. It reached neither the weights nor a checkpoint. Lower optimizer.lr, or "
-            "raise train.skip_non_finite to skip such steps."
+            f"raise train.skip_non_finite to skip such steps.{in_fp16 * is_fp16}"
         )
 
     def _record(self, event: str, line: dict[str, Any], rows: Sequence[str] = ()) -> api.Request:

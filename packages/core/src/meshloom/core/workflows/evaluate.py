@@ -40,7 +40,8 @@ def _evaluate(
         hardware = find_hardware(recipe, rank_info.local_world_size)
         setup = set_up_run(recipe, rank_info.world_size, checkpoint.state.config)
         timeout, fsdp = recipe.sizes.timeout, setup.layout.uses_fsdp
-        with init_distributed(rank_info, hardware.accelerator, timeout, needs_group=fsdp) as ranks:
+        job = init_distributed(rank_info, hardware.accelerator, timeout, needs_group=fsdp)
+        with job as ranks, launch.explaining_memory():
             data = launch.agreed_data(setup, ranks)
             if data.eval is None:
                 raise api.UserError("The recipe's data has no evaluation set. Add data.eval=FILE.")

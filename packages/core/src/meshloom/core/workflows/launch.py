@@ -1,8 +1,11 @@
 """Run a piece of work on the ranks that `--nproc` or torchrun asks for."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
+
+import torch
 
 from meshloom.core import api
 from meshloom.core.distributed import launcher
@@ -53,6 +56,19 @@ def _plugin_modules(recipe: Recipe) -> list[str]:
         *(one for one in registry.MODELS.installed() if one.name == family),
     ]
     return [plugin.entry_point.module for plugin in plugins]
+
+
+@contextmanager
+def explaining_memory() -> Iterator[None]:
+    """Report a device that has run out of memory as one message, with what to change."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise api.RunError(
+            "The device ran out of memory. If the model loaded, lower train.micro_batch_tokens or "
+            "data.max_length, or set train.recompute=full. Otherwise shard over more devices, or "
+            "use LoRA with lora.quantize=nf4. `meshloom plan` says what fits."
+        ) from error
 
 
 def agreed_data(setup: RunSetup, ranks: DistContext) -> api.PreparedData:

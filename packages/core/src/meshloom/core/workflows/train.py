@@ -52,7 +52,8 @@ def _train(rank_info: RankInfo, recipe: Recipe) -> TrainResult:
         setup = _with_output(set_up_run(recipe, rank_info.world_size), stack)
         folder = RunFolder(Path(setup.recipe.output))
         timeout, fsdp = setup.recipe.sizes.timeout, setup.layout.uses_fsdp
-        with init_distributed(rank_info, hardware.accelerator, timeout, needs_group=fsdp) as ranks:
+        job = init_distributed(rank_info, hardware.accelerator, timeout, needs_group=fsdp)
+        with job as ranks, launch.explaining_memory():
             data = launch.agreed_data(setup, ranks)
             ranks.on_main(lambda: stack.enter_context(folder.claimed()))
             setup = _pin_inputs(recipe, setup, folder, ranks)
