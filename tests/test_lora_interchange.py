@@ -335,3 +335,15 @@ def test_experts_are_exported_under_their_file_names(tmp_path, name, lora, layer
     lora = lora | {"pretrained_lora_path": str(run / "export")}
     again = _train(tmp_path / "again", source, lora, *STILL)
     support.assert_close(support.stored(again, 1), support.stored(run, 3), 1e-6)
+
+
+def test_an_export_that_includes_its_base_goes_on_only_from_those_weights(tmp_path):
+    source = _source(tmp_path, "llama")
+    first = _train(tmp_path, source, {}, *SGD, "model.init=random")
+    lora = {"pretrained_lora_path": str(first / "export")}
+    with pytest.raises(api.UserError, match=rf"Set model.source={first}/export/base"):
+        _train(tmp_path / "again", source, lora, *STILL)
+    for at, start in enumerate(
+        [(first / "export/base", lora), (source, lora, "model.init=random")]
+    ):
+        _assert_same(_logits(_train(tmp_path / str(at), *start, *STILL)), _logits(first))

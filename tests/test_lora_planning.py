@@ -32,6 +32,7 @@ def slow(*values):
         slow(1, ("lora.trainable_token_indices=[5]", "model.config.vocab_size=20000")),
         slow(1, (*MOE, "lora.quantize=nf4")),
         slow(1, (*MOE, "lora.target_parameters=[gate_up_proj, down_proj]")),
+        slow(1, (*MOE, "lora.target_modules=[gate_proj, up_proj, down_proj]", "lora.rank=32")),
         slow(2, ("parallel={pp: 2, schedule: zbv}", "train.recompute=selective")),
         slow(1, ("train.fuse=false",)),
     ],

@@ -10,6 +10,7 @@ from huggingface_hub import errors
 from safetensors.torch import save_file
 
 from meshloom.core import api
+from meshloom.lora.peft_format import PeftFolder
 from meshloom.lora.reading import read_adapter
 
 PAIR = {"x.lora_A.weight": torch.ones(2, 3), "x.lora_B.weight": torch.ones(5, 2)}
@@ -106,3 +107,10 @@ def test_a_download_that_breaks_off_is_one_message(monkeypatch):
     monkeypatch.setattr("huggingface_hub.hf_hub_download", mock.Mock(side_effect=ReadError))
     with pytest.raises(api.UserError, match=r"the Hub did not give it \(ReadError\)"):
         read_adapter("owner/adapter")
+
+
+def test_a_base_on_the_hub_is_taken_at_the_adapters_revision(tmp_path, monkeypatch):
+    folder = _write(tmp_path, base_model_name_or_path="owner/base", revision="v1")
+    monkeypatch.setattr(api, "open_model", opened := mock.Mock())
+    PeftFolder().build(folder)
+    opened.assert_called_once_with("owner/base@v1")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from meshloom.planner import Job, Layout, LoraSpec, PlanError, read_model
+from meshloom.planner import Job, Layout, LoraSpec, PlanError, read_cluster, read_model, search
 from meshloom.planner.cost.estimate import model_flops
 from meshloom.planner.cost.sizes import held_by_block
 
@@ -94,6 +94,7 @@ def test_a_folder_and_a_file_give_the_same_model(llama, stored, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
+        ({"model_type": "gemma2"}, "cannot price a 'gemma2' model"),
         ({"hidden_size": None}, "hidden_size: Field required"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
         ({"num_experts": 2, "num_experts_per_tok": 3}, "exceeds the 2 experts"),
@@ -103,3 +104,14 @@ def test_a_folder_and_a_file_give_the_same_model(llama, stored, tmp_path):
 def test_a_bad_config_names_its_field(llama, change, message):
     with pytest.raises(PlanError, match=message):
         read_model(llama | change)
+
+
+def test_offloading_a_quantised_base_asks_for_its_quantised_size(llama):
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
+    sizes |= {"num_attention_heads": 64, "num_key_value_heads": 8, "vocab_size": 128256}
+    job = Job(read_model(llama | sizes), 4096, 8, lora=LoraSpec(16, base_bits=4))
+    ends = 2 * 128256 * 8192
+    factors = 80 * 16 * (2 * 2 * 8192 + 2 * (8192 + 1024) + 3 * (8192 + 28672))
+    gib = ((job.model.parameters - ends) * 4.5 / 8 + 2 * ends + 16 * factors) / 2**30
+    with pytest.raises(PlanError, match=f"with {gib:.0f} GiB of host memory"):
+        search(job, read_cluster("rtx-4090:2"))

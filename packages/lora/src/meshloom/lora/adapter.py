@@ -113,7 +113,8 @@ class LoraAdapter:
         own_rows = [name for name, key in self.token_layers.items() if key == f"{name}.weight"]
         tensors |= {f"{n}.{PEFT_ROWS}": weights[f"{n}.{tokens.ROWS}"].whole() for n in own_rows}
         prefixed = {PEFT_PREFIX + outer(key): t.contiguous() for key, t in tensors.items()}
-        fused = [outer(target.name) for target in self.targets if target.is_fused]
+        fused = _in_both_classes([t.name for t in self.targets if t.is_fused], outer)
+        whole = sorted({key.rpartition(".")[0] for key in self.saved})
         repository, _, revision = (
             (base, "", "") if Path(base).is_absolute() else base.partition("@")
         )
@@ -126,8 +127,7 @@ class LoraAdapter:
             "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
             "lora_dropout": 0.0 if fused else self.settings.dropout,  # PEFT refuses both together
             "target_modules": layers or self._target_names(weights, outer),
-            "modules_to_save": sorted({outer(key).rpartition(".")[0] for key in self.saved})
-            or None,
+            "modules_to_save": _in_both_classes(whole, outer) or None,
             "use_dora": bool(self.settings.use_dora),
             "fan_in_fan_out": any(t.transposed and not t.is_embedding for t in self.targets),
             "bias": "none",
@@ -201,7 +201,7 @@ class LoraAdapter:
         """Last names such as `q_proj`, as servers expect, where they mean exactly the targets."""
         names = [target.name for target in self.targets if not target.is_fused]
         if any(outer(f"{name}.") != f"{name}." for name in names):
-            return [outer(f"{name}.")[:-1] for name in names]  # a tower has the same last names
+            return _in_both_classes(names, outer)  # a tower has the same last names
         has_experts = any(key.endswith(f".{experts.FUSED[0]}") for key in weights)
         if has_experts and any(name.endswith(_ALSO_OF_EXPERTS) for name in names):
             return names
@@ -224,6 +224,11 @@ class LoraAdapter:
             merged = target.update(weights).merged(weights[target.weight], target.transposed)
             plain[target.name if target.is_fused else f"{target.name}.weight"] = merged
         return plain
+
+
+def _in_both_classes(names: Sequence[str], outer: Callable[[str], str]) -> list[str]:
+    """Name each module as in the published class, and as in that of its language model alone."""
+    return list(dict.fromkeys([*(outer(f"{name}.")[:-1] for name in names), *names]))
 
 
 def _by_layer(name: str, update: LoraUpdate, keys: api.KeyMap) -> dict[str, LoraUpdate]:

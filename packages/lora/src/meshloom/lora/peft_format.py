@@ -1,5 +1,6 @@
 """A PEFT adapter folder as a `model.source`: its base model with the adapter merged in."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,6 +39,11 @@ class PeftFolder(api.CheckpointFormat):
         revision = adapter.settings.get("revision")
         if revision and not Path(base).expanduser().exists():
             base = f"{base}@{revision}"
+        elif revision not in (None, "", "main"):
+            logging.getLogger("meshloom").warning(
+                "%s was trained on the revision %r of its base, which the folder %s should hold.",
+                *(folder, revision, base),
+            )
         return _MergedModel(folder, adapter, api.open_model(base))
 
 

@@ -37,6 +37,7 @@ def from_pretrained(
     """Return initial values with which the model computes what the adapter at `location` does."""
     stored, absent = read_for(location, spec)
     _check_fit(location, stored, adapter, spec, context.weights)
+    _check_base(location, spec, context.weights)
     if absent:
         logging.getLogger("meshloom").warning(
             "Only the language model is built, so the new adapter leaves out %s. To keep them, "
@@ -56,7 +57,7 @@ def from_pretrained(
         if layer in stored.tokens:
             theirs, rows = stored.tokens[layer]
             values[name][[ids.index(id_) for id_ in theirs]] = rows
-    _warn_of_another_base(location, spec.source, stored, adapter)
+    _warn_of_quantization(location, stored, adapter)
     ratios = {
         target.name: stored.updates[target.name].scale / target.scale if stored.settings else 1.0
         for target in adapter.targets
@@ -99,17 +100,28 @@ def _check_fit(
         )
 
 
-def _warn_of_another_base(
-    location: str, source: str | None, stored: StoredAdapter, adapter: LoraAdapter
-) -> None:
-    shipped, wanted = Path(location).expanduser() / "base", None
-    if shipped.is_dir() and shipped.resolve() != Path(source or "").resolve():
-        wanted = f"model.source={shipped}"
-    elif stored.quantization and stored.quantization.quantize != adapter.settings.quantize:
-        wanted = f"lora.quantize={stored.quantization.quantize}"
-    if wanted:
+def _check_base(location: str, spec: api.ModelSpec, weights: api.Weights) -> None:
+    """An export that includes its base is right only on those weights."""
+    shipped = Path(location).expanduser() / "base"
+    if not shipped.is_dir() or shipped.resolve() == Path(spec.source or "").resolve():
+        return
+    for name, theirs in api.by_parameter(api.open_model(str(shipped))).tensors.items():
+        ours = weights.get(name, theirs)
+        if name in spec.codecs:
+            ours = spec.codecs[name].rounded(ours)
+        same = (ours.read(box).float().equal(theirs.read(box).float()) for box in ours.row_boxes())
+        if ours.shape != theirs.shape or not all(same):
+            raise api.UserError(
+                f"lora.pretrained_lora_path: {location} was trained on a base with another "
+                f"{name}, which it includes. Set model.source={shipped}."
+            )
+
+
+def _warn_of_quantization(location: str, stored: StoredAdapter, adapter: LoraAdapter) -> None:
+    if stored.quantization and stored.quantization.quantize != adapter.settings.quantize:
         logging.getLogger("meshloom").warning(
-            "%s was trained with %s, and may compute something else without it.", location, wanted
+            "%s was trained with lora.quantize=%s, and may compute something else without it.",
+            *(location, stored.quantization.quantize),
         )
 
 
