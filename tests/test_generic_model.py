@@ -198,13 +198,16 @@ def test_the_language_model_within_a_wrapper(tmp_path, kind, caplog):
     assert "will not export" not in caplog.text
     base = json.loads((run / "export/adapter_config.json").read_text())["base_model_name_or_path"]
     assert base == str(source)
-    assert_first_step_is_that_of(load(base, run / "export"), run)
-    ids = torch.arange(5, 25)[None]
-    expected = oracles.logits(load(base, run / "export"), ids)
-    assert support.relative_error(oracles.logits(load(source), ids), expected) > 0.01
     published = transformers.AutoModelForImageTextToText.from_pretrained
-    adapted = peft.PeftModel.from_pretrained(published(source), run / "export")
-    assert support.relative_error(oracles.logits(adapted, ids), expected) < 1e-5
+    adapted = peft.AutoPeftModel.from_pretrained(run / "export", is_trainable=True).eval()
+    assert type(adapted.get_base_model()) is type(published(source))
+    loss = oracles.backward(adapted, support.token_rows(23)[:7])
+    assert support.values_of(run) == [pytest.approx(loss, rel=1e-6)]
+    gradients = {n.replace("language_model.", ""): g for n, g in oracles.gradients(adapted).items()}
+    support.assert_close(support.first_gradients(run), gradients, 1e-5)
+    ids = torch.arange(5, 25)[None]
+    expected = oracles.logits(adapted, ids)
+    assert support.relative_error(oracles.logits(load(source), ids), expected) > 0.01
     merged, report = published(export(run, merge=True, verify=True), output_loading_info=True)
     assert not any(report.values())
     assert support.relative_error(oracles.logits(merged, ids), expected) < 1e-5

@@ -321,7 +321,7 @@ def test_an_adapter_without_a_tokenizer_takes_that_of_its_base(tmp_path):
             {"target_modules": ["w1", "w2", "w3", "gate"]},
             "block_sparse_moe.experts.1.w3",
         ),
-        slow("moe", {"target_parameters": ["gate_up_proj"]}, "mlp.experts.1.up_proj"),
+        slow("moe", {"target_parameters": ["gate_up_proj", "down_proj"]}, "mlp.experts.1.up_proj"),
         slow("deepseek", {"target_modules": MLP}, "mlp.experts.1.up_proj"),
     ],
 )

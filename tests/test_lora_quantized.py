@@ -244,8 +244,8 @@ def test_a_loftq_adapter_goes_on_from_the_base_that_it_ships(tmp_path, sources, 
     again = _train(tmp_path / "again", first / "export/base", lora, *STILL)
     assert support.values_of(again) == pytest.approx(support.values_of(first))
     assert "was trained with" not in caplog.text
-    _train(tmp_path, sources["llama"], lora, *STILL)
-    assert f"was trained with model.source={first}/export/base" in caplog.text
+    with pytest.raises(api.UserError, match=f"Set model.source={first}/export/base"):
+        _train(tmp_path, sources["llama"], lora, *STILL)
 
 
 def test_a_base_that_only_checkpoints_have_is_stored_as_bytes(tmp_path):

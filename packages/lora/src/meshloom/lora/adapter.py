@@ -1,5 +1,6 @@
 """A trained adapter: written as PEFT reads it, or merged into its base."""
 
+import functools
 import json
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -99,7 +100,8 @@ class LoraAdapter:
 
         All layers get one rank and one scale, since not every reader knows PEFT's patterns.
         """
-        outer, layers = self._outer_names(folder, base), self._expert_layers(weights)
+        wrapper, layers = self._wrapper(folder, base), self._expert_layers(weights)
+        outer = functools.partial(_within, self.family.wrapper_prefixes(wrapper))
         updates = [target.update(weights) for target in self.targets]
         rank, alpha = max(update.rank for update in updates), self.settings.alpha
         tensors = {name: weights[self.ties.get(name, name)].whole() for name in self.saved}
@@ -113,7 +115,7 @@ class LoraAdapter:
         own_rows = [name for name, key in self.token_layers.items() if key == f"{name}.weight"]
         tensors |= {f"{n}.{PEFT_ROWS}": weights[f"{n}.{tokens.ROWS}"].whole() for n in own_rows}
         prefixed = {PEFT_PREFIX + outer(key): t.contiguous() for key, t in tensors.items()}
-        fused = _in_both_classes([t.name for t in self.targets if t.is_fused], outer)
+        fused = [outer(target.name) for target in self.targets if target.is_fused]
         whole = sorted({key.rpartition(".")[0] for key in self.saved})
         repository, _, revision = (
             (base, "", "") if Path(base).is_absolute() else base.partition("@")
@@ -127,18 +129,24 @@ class LoraAdapter:
             "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
             "lora_dropout": 0.0 if fused else self.settings.dropout,  # PEFT refuses both together
             "target_modules": layers or self._target_names(weights, outer),
-            "modules_to_save": _in_both_classes(whole, outer) or None,
+            "modules_to_save": list(map(outer, whole)) or None,
             "use_dora": bool(self.settings.use_dora),
             "fan_in_fan_out": any(t.transposed and not t.is_embedding for t in self.targets),
             "bias": "none",
             "inference_mode": True,
         }
+        if classes := wrapper.get("architectures"):  # as PEFT records a class without a task type
+            config["task_type"] = None
+            config["auto_mapping"] = {
+                "base_model_class": classes[0],
+                "parent_library": "transformers",
+            }
         if revision:
             config["revision"] = revision
         if fused and not layers:
             config["target_parameters"] = fused  # older releases of PEFT do not know the key
         if own_rows:
-            ends = (outer(f"{layer}.")[:-1] for layer in own_rows)
+            ends = map(outer, own_rows)
             config["trainable_token_indices"] = dict.fromkeys(ends, self.settings.token_ids)
         (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n", "utf-8")
         self._write_quantization(folder, base)
@@ -147,10 +155,11 @@ class LoraAdapter:
         """The targets' last names, if they can mean the experts as the model's files have them.
 
         transformers 4 has a layer for each expert's projection, and no fused parameter to target.
-        PEFT converts these names for transformers 5, but only for all blocks at once.
+        PEFT converts these names for transformers 5, but only both parameters of all blocks.
         """
         keys, anatomy = self.family.keys, self.family.anatomy
-        if not (anatomy.experts and any(target.is_fused for target in self.targets)):
+        fused = {target.name.rpartition(".")[2] for target in self.targets if target.is_fused}
+        if not (anatomy.experts and fused.issuperset(experts.FUSED)):
             return []
 
         def last_names(weight: str) -> set[str]:
@@ -165,18 +174,12 @@ class LoraAdapter:
         is_exact = meant == adapted and (are_layers or has_linear_router)
         return sorted(names) if is_exact and keys.stacked else []
 
-    def _outer_names(self, folder: Path, base: str) -> Callable[[str], str]:
-        """Return the function from our keys to those of the class that `base` is published with."""
-        prefixes: Mapping[str, str] = {}
-        if base and self.family.anatomy.generic:
-            source = str(folder / "base") if (folder / "base").is_dir() else base
-            prefixes = self.family.wrapper_prefixes(api.open_model(source).config)
-
-        def outer(key: str) -> str:
-            start = next((start for start in prefixes if key.startswith(start)), "")
-            return prefixes.get(start, "") + key.removeprefix(start)
-
-        return outer
+    def _wrapper(self, folder: Path, base: str) -> api.Config:
+        """The config of `base`, if the trained model is only the language model within it."""
+        if not (base and self.family.anatomy.generic):
+            return {}
+        config = api.open_model(str(folder / "base") if (folder / "base").is_dir() else base).config
+        return config if self.family.wrapper_prefixes(config) else {}
 
     def _write_quantization(self, folder: Path, base: str) -> None:
         if not (kind := self.settings.quantization) or (folder / "base").is_dir():
@@ -200,8 +203,8 @@ class LoraAdapter:
     def _target_names(self, weights: api.Weights, outer: Callable[[str], str]) -> list[str]:
         """Last names such as `q_proj`, as servers expect, where they mean exactly the targets."""
         names = [target.name for target in self.targets if not target.is_fused]
-        if any(outer(f"{name}.") != f"{name}." for name in names):
-            return _in_both_classes(names, outer)  # a tower has the same last names
+        if any(outer(name) != name for name in names):
+            return list(map(outer, names))  # a tower has the same last names
         has_experts = any(key.endswith(f".{experts.FUSED[0]}") for key in weights)
         if has_experts and any(name.endswith(_ALSO_OF_EXPERTS) for name in names):
             return names
@@ -226,9 +229,10 @@ class LoraAdapter:
         return plain
 
 
-def _in_both_classes(names: Sequence[str], outer: Callable[[str], str]) -> list[str]:
-    """Name each module as in the published class, and as in that of its language model alone."""
-    return list(dict.fromkeys([*(outer(f"{name}.")[:-1] for name in names), *names]))
+def _within(prefixes: Mapping[str, str], name: str) -> str:
+    """A module's or a tensor's name in the wrapper that has these `wrapper_prefixes`."""
+    start = next((start for start in prefixes if f"{name}.".startswith(start)), "")
+    return (prefixes.get(start, "") + f"{name}.".removeprefix(start))[:-1]
 
 
 def _by_layer(name: str, update: LoraUpdate, keys: api.KeyMap) -> dict[str, LoraUpdate]:
