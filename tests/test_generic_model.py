@@ -201,7 +201,7 @@ def test_the_language_model_within_a_wrapper(tmp_path, kind, caplog):
     published = transformers.AutoModelForImageTextToText.from_pretrained
     adapted = peft.AutoPeftModel.from_pretrained(run / "export", is_trainable=True).eval()
     assert type(adapted.get_base_model()) is type(published(source))
-    loss = oracles.backward(adapted, support.token_rows(23)[:7])
+    loss = oracles.backward(adapted, ROWS)
     assert support.values_of(run) == [pytest.approx(loss, rel=1e-6)]
     gradients = {n.replace("language_model.", ""): g for n, g in oracles.gradients(adapted).items()}
     support.assert_close(support.first_gradients(run), gradients, 1e-5)
@@ -220,7 +220,7 @@ def test_the_language_model_within_a_wrapper(tmp_path, kind, caplog):
     lora = f"lora={{rank: 2, target_modules: all-linear, pretrained_lora_path: {folder}}}"
     for name, start, keys in (("merged", folder, ()), ("continued", source, (lora,))):
         run = support.train(oracles.from_source(tmp_path / name, start, *STILL, *keys))
-        loss = oracles.backward(theirs, support.token_rows(23)[:7])
+        loss = oracles.backward(theirs, ROWS)
         assert support.values_of(run) == [pytest.approx(loss, rel=1e-6)]
 
 

@@ -341,9 +341,8 @@ def test_an_export_that_includes_its_base_goes_on_only_from_those_weights(tmp_pa
     source = _source(tmp_path, "llama")
     first = _train(tmp_path, source, {}, *SGD, "model.init=random")
     lora = {"pretrained_lora_path": str(first / "export")}
-    with pytest.raises(api.UserError, match=rf"Set model.source={first}/export/base"):
+    with pytest.raises(api.UserError, match=r"Set model\.source=") as refusal:
         _train(tmp_path / "again", source, lora, *STILL)
-    for at, start in enumerate(
-        [(first / "export/base", lora), (source, lora, "model.init=random")]
-    ):
-        _assert_same(_logits(_train(tmp_path / str(at), *start, *STILL)), _logits(first))
+    advice = str(refusal.value).rpartition(" Set ")[2].rstrip(".")
+    for folder, key in (("again", advice), ("alike", "model.init=random")):
+        _assert_same(_logits(_train(tmp_path / folder, source, lora, *STILL, key)), _logits(first))

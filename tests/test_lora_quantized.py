@@ -244,7 +244,7 @@ def test_a_loftq_adapter_goes_on_from_the_base_that_it_ships(tmp_path, sources, 
     again = _train(tmp_path / "again", first / "export/base", lora, *STILL)
     assert support.values_of(again) == pytest.approx(support.values_of(first))
     assert "was trained with" not in caplog.text
-    with pytest.raises(api.UserError, match=f"Set model.source={first}/export/base"):
+    with pytest.raises(api.UserError, match=r"Set model\.source=\S*/base"):
         _train(tmp_path, sources["llama"], lora, *STILL)
 
 

@@ -85,8 +85,9 @@ def pin(recipe: Recipe, folder: RunFolder) -> None:
             if RunFolder(path).exists():
                 _copy_checkpoint(find_checkpoint(str(path)), copy)
             else:
-                for file in filter(Path.is_file, path.iterdir()):
-                    _link_or_copy(file, copy / file.name)
+                for file in filter(Path.is_file, [*path.iterdir(), *path.glob("base/*")]):
+                    (copy / file.parent.relative_to(path)).mkdir(exist_ok=True)
+                    _link_or_copy(file, copy / file.relative_to(path))
         log.info("%s belongs to another run, so this run keeps it in %s.", path, folder.pinned(key))
 
 
