@@ -3,6 +3,7 @@
 import json
 
 import peft
+import pictures
 import pytest
 import torch
 import transformers
@@ -346,3 +347,27 @@ def test_an_export_that_includes_its_base_goes_on_only_from_those_weights(tmp_pa
     advice = str(refusal.value).rpartition(" Set ")[2].rstrip(".")
     for folder, key in (("again", advice), ("alike", "model.init=random")):
         _assert_same(_logits(_train(tmp_path / folder, source, lora, *STILL, key)), _logits(first))
+
+
+@pytest.mark.distributed
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("key", ["dp_shard", "tp", "pp"])
+def test_what_is_implied_is_the_same_on_every_layout(tmp_path, key):
+    source, folder = _source(tmp_path, "gemma3"), tmp_path / "adapter"
+    _saved_by_peft(source, folder, trainable_token_indices=[9], bias="all")
+    lora = f"lora={{rank: 4, target_modules: [q_proj, v_proj], pretrained_lora_path: {folder}}}"
+    one = support.train(oracles.from_source(tmp_path / "one", source, lora, *SGD))
+    recipe = oracles.from_source(tmp_path, source, lora, *SGD, f"parallel.{key}=2")
+    support.assert_same_run(support.train(recipe, 2), one)
+
+
+@pytest.mark.exhaustive
+def test_a_frozen_tower_that_runs_applies_its_factors(tmp_path):
+    source, data = pictures.source(tmp_path / "model", "idefics3"), pictures.write_data(tmp_path)
+    settings = peft.LoraConfig(r=8, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    model = transformers.AutoModelForImageTextToText.from_pretrained(source)
+    peft.get_peft_model(model, settings).eval().save_pretrained(folder := tmp_path / "adapter")
+    lora = f"lora={{target_modules: [q_proj, v_proj], pretrained_lora_path: {folder}}}"
+    run = support.train(pictures.recipe(source, data, tmp_path / "run", lora))
+    loss = pictures.mean_loss(model, source, "idefics3", list(pictures.rows_of(data))[:3])
+    assert support.values_of(run)[0] == pytest.approx(loss.item(), rel=1e-5)

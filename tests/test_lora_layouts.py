@@ -29,6 +29,8 @@ KINDS = {
     ),
 }
 EXPERTS = ("lora.target_parameters=[gate_up_proj, down_proj]", "lora.init_lora_weights=false")
+NAMED = ("lora.target_modules=[gate, gate_proj, up_proj, down_proj]", EXPERTS[1])
+SCALED = ("lora.target_modules=[embed_tokens, q_proj]", EXPERTS[1], "lora.alpha=0.2")
 GATE = [
     ("experts", "qwen3_moe", "tp"),
     ("pissa-dora", "llama", "tp"),
@@ -45,6 +47,8 @@ REST = [
     ("pissa-dora", "gpt2", "tp"),
     ("corda", "gpt2", "tp"),
     *(("experts", "qwen3_moe", sizes) for sizes in ("dp_shard ep", "dp_shard", "pp")),
+    *(("named", "qwen3_moe", sizes) for sizes in ("tp", "dp_shard ep")),
+    *(("scaled", "gemma3_text", sizes) for sizes in ("tp", "pp dp_shard")),
     ("eva", "qwen3_moe", "dp_shard ep"),
     ("pissa-dora", "qwen3_moe", "dp_shard ep"),
 ]
@@ -59,7 +63,7 @@ def test_layout(tmp_path, kind, family, sizes):
         settings = (
             *SGD,
             EVERY_LAYER,
-            *KINDS.get(kind, EXPERTS),
+            *(KINDS | {"named": NAMED, "scaled": SCALED}).get(kind, EXPERTS),
             *(f"parallel.{size}=2" for size in layout),
         )
         return support.train(support.tiny_recipe(tmp_path / name, *settings, family=family), nproc)

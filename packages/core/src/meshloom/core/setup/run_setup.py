@@ -1,7 +1,6 @@
 """All that follows from a recipe and a number of ranks, before any data or weight is read."""
 
 import copy
-import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -108,8 +107,8 @@ def set_up_run(recipe: Recipe, world_size: int, config: api.Config | None = None
 
 def resumed_recipe(recipe: Recipe, stored: Mapping[str, Any]) -> Recipe:
     """Return the recipe with what its transforms settled when the `stored` recipe's run began."""
-    sections = itertools.chain(stored.get("transforms") or (), itertools.repeat({}))
-    transforms = [one.resumed(own) for one, own in zip(recipe.transforms, sections, strict=False)]
+    sections = dict(enumerate(stored.get("transforms") or ()))
+    transforms = [one.resumed(sections.get(at, {})) for at, one in enumerate(recipe.transforms)]
     lora = recipe.lora and recipe.lora.resumed(stored.get("lora") or {})
     return recipe.with_values({"transforms": transforms, "lora": lora})
 

@@ -17,7 +17,7 @@ from meshloom.core.distributed.context import init_distributed
 from meshloom.core.distributed.meshes import Meshes
 from meshloom.core.distributed.parallel_dims import ParallelDims
 from meshloom.core.distributed.rank_info import RankInfo, choose_accelerator
-from meshloom.core.model import key_mapping
+from meshloom.core.model.published import published
 from meshloom.core.recipe import registry
 from meshloom.core.recipe.loading import parse_recipe, with_overrides
 from meshloom.core.recipe.schema import Recipe
@@ -48,10 +48,9 @@ class CoreWorkbench:
 
     def store(self, spec: api.ModelSpec, tensors: Mapping[str, Tensor], folder: Path) -> None:
         lazy = {name: api.Computed(tuple(t.shape), t.__getitem__) for name, t in tensors.items()}
-        on_disk = key_mapping.to_disk(lazy, spec.family.keys)
         folder.mkdir()
         limit = exporting.parse_size(api.DEFAULT_SHARD_SIZE)
-        model = exporting.PlainModel(spec.config, {}, on_disk)
+        model = published(spec, spec.config, {}, lazy)
         exporting.write_model(model, folder, "float32", limit)
 
     def pack(self, examples: Sequence[api.Example]) -> api.MicroBatch:

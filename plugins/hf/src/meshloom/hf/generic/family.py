@@ -167,7 +167,7 @@ def _wrapper_ends(config_json: str) -> tuple[str, str] | None:
         return None
     with configs.explained():
         config = configs.parse(transformers.CONFIG_MAPPING[values["model_type"]], values)
-    known = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    known: Any = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     if type(config) not in known:
         known = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     if type(config) not in known:
