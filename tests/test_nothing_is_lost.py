@@ -146,7 +146,7 @@ def test_an_edited_recipe_is_kept(tmp_path):
     assert (run / "recipe.yaml.kept-1").read_text() == edited
 
 
-@pytest.mark.parametrize("part", ["export", "", "checkpoints/step-3"])
+@pytest.mark.parametrize("part", ["export", "", "checkpoints/step-3", "export/model.safetensors"])
 def test_an_adapter_outlives_the_run_that_it_started_from(part, tmp_path, monkeypatch):
     monkeypatch.setattr(pins, "_PART_BYTES", 1000)  # so that weights are linked
     source = _train(tmp_path, "a") / part
@@ -271,6 +271,10 @@ def test_early_stopping_keeps_and_exports_the_step_that_it_calls_best(tmp_path):
     torch.testing.assert_close(weights, support.stored(run, best), rtol=0, atol=0)
     assert torch.equal(_logits(run), _logits(export(run)))
     assert torch.equal(_logits(run), _logits(run / f"checkpoints/step-{best}"))
+    _truncate(run / f"checkpoints/step-{best}")
+    with pytest.raises(api.UserError, match="best step, so export/ is left as it was"):
+        _train(tmp_path, "run", *keys, stop, "train.steps=40")
+    assert export(run, tmp_path / "last").is_dir()
 
 
 def test_the_best_step_of_an_earlier_evaluation_set_is_kept(tmp_path):

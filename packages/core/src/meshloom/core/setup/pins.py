@@ -27,11 +27,17 @@ _PART_BYTES = 64 << 20
 def _paths(recipe: Recipe) -> dict[str, Path]:
     """Each key that may name a local model, with its value as an absolute path."""
     return {
-        key: Path(os.path.expanduser(value)).absolute()  # noqa: PTH111  Path raises for "~text"
+        key: _folder_of(value)
         for key, value in flattened(recipe.as_dict())
         if key.rpartition(".")[0] in _SECTIONS and isinstance(value, str)
         if key.rpartition(".")[2] not in ("type", "family") and "\0" not in value
     }
+
+
+def _folder_of(value: str) -> Path:
+    """A single weights file is read with the config beside it, so it stands for its folder."""
+    path = Path(os.path.expanduser(value)).absolute()  # noqa: PTH111  Path raises for "~text"
+    return path.parent if path.name == "model.safetensors" else path
 
 
 def pinned_keys(recipe: Recipe, folder: RunFolder) -> list[str]:

@@ -10,6 +10,7 @@ from pydantic import ByteSize, Field, TypeAdapter, ValidationError
 
 from meshloom.core import api
 from meshloom.core.checkpoint import own_files
+from meshloom.core.checkpoint.manifest import DamagedCheckpointError
 from meshloom.core.checkpoint.reader import Checkpoint, checkpoint_name
 from meshloom.core.checkpoint.run_folder import RunFolder
 from meshloom.core.model import key_mapping, sources
@@ -79,14 +80,22 @@ def _check_nothing_newer_is_lost(folder: RunFolder, target: Path, step: int) -> 
 def export_run(folder: RunFolder, last_step: int, chosen_step: int | None) -> None:
     """Write export/ at the end of training, unless it holds this step already."""
     facts, step = folder.facts(), chosen_step or last_step
+    storage = folder.checkpoints(facts["checkpoints"])
     if step != last_step:
+        try:
+            Checkpoint.open(storage, checkpoint_name(step)).verify()
+        except DamagedCheckpointError as error:
+            raise api.UserError(
+                f"{error} It is the run's best step, so export/ is left as it was. "
+                f"`meshloom export {folder.path} --output DIR` exports the last step."
+            ) from None
         log.info("The run's result is step %d, which was its best.", step)
         folder.note(result_step=step)
     if facts.get("lost_step", 0) > last_step and folder.export.exists():
         own_files.keep_aside(folder.export)  # it is the last copy of a later step
     if facts.get("exported_step") == step and folder.export.is_dir():
         return
-    checkpoint = Checkpoint.open(folder.checkpoints(facts["checkpoints"]), checkpoint_name(step))
+    checkpoint = Checkpoint.open(storage, checkpoint_name(step))
     with own_files.replacing_own(folder.export) as partial:
         limit = parse_size(api.DEFAULT_SHARD_SIZE)
         _write(TrainedModel(checkpoint, folder), partial, folder.export, "auto", limit, merge=False)

@@ -85,9 +85,9 @@ def agreed_data(setup: RunSetup, ranks: DistContext) -> api.PreparedData:
 
 
 def prepare_data(setup: RunSetup, rank_info: RankInfo) -> api.PreparedData:
-    if has_hidden_secret(setup.recipe.as_dict()["data"]):
+    if has_hidden_secret(setup.recipe.as_dict()):
         raise api.UserError(
-            f"A URL in the data section has {HIDDEN} where its password or signature was, since a "
+            f"A URL in the recipe has {HIDDEN} where its password or signature was, since a "
             "run does not store those. Give the whole URL again, as in data.train=URL."
         )
     context = setup.recipe.data_context(show_progress=rank_info.rank == 0)
