@@ -159,7 +159,7 @@ def _check_priced(model: ModelSection, stored: api.StoredModel | None) -> None:
         raise api.UserError(
             f"The planner cannot price this {name!r} model, which has no family of its own here. "
             "It trains as a generic model, with parallel.dp_shard and dp_replicate alone. "
-            "`meshloom summary` counts its parameters, and `meshloom train --dry-run` its memory."
+            "`meshloom summary` counts its parameters and the memory that they take."
         )
 
 
