@@ -21,6 +21,7 @@ COLUMN_NAMES: dict[str, tuple[str, ...]] = {
     "history": ("history",),
     "tools": ("tools", "functions"),
     "images": ("images", "image"),
+    "template_options": ("chat_template_kwargs", "template_options"),
     "chosen": ("chosen",),
     "rejected": ("rejected",),
     "text": ("text",),
@@ -34,7 +35,7 @@ COLUMN_NAMES: dict[str, tuple[str, ...]] = {
 UNUSED = "; not used: "
 
 _LAST_RESORT = {"prompt": ("input", "inputs"), "response": ("target", "targets", "outputs")}
-_CONTEXT = ("system", "tools", "images")
+_CONTEXT = ("system", "tools", "images", "template_options")
 _SHAPES: dict[Shape, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "tokens": (("input_ids",), ("labels", "loss_mask", "attention_mask")),
     "preference": (("chosen", "rejected"), ("prompt", "input", "history", *_CONTEXT)),

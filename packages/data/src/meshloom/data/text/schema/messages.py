@@ -24,6 +24,10 @@ _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _IMAGE_PARTS = ("image", "image_url", "input_image")
 _IMAGE_KEYS = ("image", "image_url", "bytes", "path", "url")
+_FLAG_KEYS = ("weight", "loss", "train", "loss_weight")
+_READ = {*_ROLE_KEYS, *_CONTENT_KEYS, *_REASONING_KEYS, *_FLAG_KEYS}
+_READ |= {"tool_calls", "function_call", "name", "tool_call_id"}
+_TEMPLATE_KEYS = ("functions", "function_calls", "tools", "tool_responses")
 _plain = lru_cache(maxsize=1024)(plain_name)
 
 IMAGE = "\ufdd2"
@@ -32,7 +36,11 @@ IMAGE = "\ufdd2"
 
 @dataclass
 class Chat:
-    """A conversation. Each message has `role` and a string as `content`."""
+    """A conversation. Each message has `role` and a string as `content`.
+
+    It may have `tool_calls` and its reasoning, in one form whatever the file's. Keys that mean
+    nothing here are kept as the file has them, for the template to read.
+    """
 
     messages: list[dict[str, Any]] = field(default_factory=list)
     tools: list[Any] | None = None
@@ -40,6 +48,10 @@ class Chat:
     """The indices of assistant messages that are context only."""
     images: list[Any] = field(default_factory=list)
     """For each `IMAGE`, what the row gives as that image; None if a column is to supply it."""
+    untrained: dict[int, list[tuple[int, int]]] = field(default_factory=dict)
+    """For a reply that is trained only in part: the character ranges of `content` that are not."""
+    template_options: dict[str, Any] = field(default_factory=dict)
+    """The row's own variables for the template. They outrank `data.template_options`."""
 
     def add_message(self, role: str, content: str) -> None:
         """Add a plain message."""
@@ -55,7 +67,8 @@ class Chat:
             fields = {_plain(key): value for key, value in turn.items() if value is not None}
             if not _is_trained(fields):
                 self.context_only.add(len(self.messages))
-            self.messages.append(_message(fields, self.images))
+            others = {k: v for k, v in turn.items() if v is not None and _plain(k) not in _READ}
+            self.messages.append(_message(fields, self.images) | others)
 
     def mark_context(self, stop: int) -> None:
         """Make the first `stop` messages context only."""
@@ -100,7 +113,8 @@ def _message(fields: dict[str, Any], images: list[Any]) -> dict[str, Any]:
     for key in ("name", "tool_call_id"):
         if not is_missing(fields.get(key)):
             message[key] = as_text(fields[key], key)
-    if content is None and (others := set(fields) - {*_ROLE_KEYS, "weight"}) and len(message) == 2:
+    others = set(fields) - {*_ROLE_KEYS, *_FLAG_KEYS}
+    if content is None and others and others.isdisjoint(_TEMPLATE_KEYS) and len(message) == 2:
         raise RowError(f"a message has {quote(sorted(others))} but no content; rename the key")
     return message
 
@@ -169,7 +183,7 @@ def _arguments(function: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_trained(fields: dict[str, Any]) -> bool:
-    weight = fields.get("weight", 1)
+    weight = next((fields[key] for key in _FLAG_KEYS if key in fields), 1)
     if weight not in (0, 1, "0", "1"):
         raise RowError(f"a message has the weight {quote(weight)}; use 0 or 1")
     return weight in (1, "1")

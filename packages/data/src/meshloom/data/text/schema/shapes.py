@@ -12,7 +12,7 @@ from meshloom.data.text.rows import IGNORE, Passage, RowError, quote
 from meshloom.data.text.schema.columns import ColumnMapping, Shape
 from meshloom.data.text.schema.images import ImageSpan
 from meshloom.data.text.schema.messages import IMAGE, Chat, is_turn, read_tools
-from meshloom.data.text.schema.values import as_list, as_text, is_missing
+from meshloom.data.text.schema.values import as_list, as_object, as_text, is_missing
 
 Parts = Mapping[str, Any]
 _TYPED_IMAGE = "<image>"
@@ -63,6 +63,7 @@ def _turns(value: Any) -> list[Any] | None:
 def _context(parts: Parts) -> Chat:
     """Return the conversation up to the reply that `response` or `chosen` holds."""
     chat = Chat(tools=read_tools(parts["tools"]) if "tools" in parts else None)
+    chat.template_options = as_object(parts.get("template_options"), "chat_template_kwargs")
     if "messages" in parts:
         chat.extend(as_list(parts["messages"], "the conversation"))
     if "history" in parts:
@@ -133,7 +134,7 @@ def _messages(parts: Parts) -> Chat:
 def _answered(parts: Parts, part: str = "response") -> Chat:
     chat, answer = _context(parts), parts[part]
     if turns := _turns(answer):
-        whole = Chat(tools=chat.tools)
+        whole = Chat(tools=chat.tools, template_options=chat.template_options)
         whole.extend(turns)
         # Preference sets often repeat the prompt inside each answer.
         roles = [message["role"] for message in whole.messages]

@@ -108,6 +108,17 @@ def as_list(value: Any, what: str) -> list[Any]:
     return value
 
 
+def as_object(value: Any, what: str) -> dict[str, Any]:
+    """Return a mapping without its nulls, which a table adds for the keys of other rows."""
+    if is_missing(value):
+        return {}
+    if isinstance(value, str):
+        value = parse_json(value, what)
+    if not isinstance(value, dict):
+        raise RowError(f"{what} is {quote(value)}, not a JSON object; mend it")
+    return {key: item for key, item in value.items() if item is not None}
+
+
 def check_unicode(text: str) -> str:
     """Return `text`, unless it holds undecodable bytes or half of a surrogate pair."""
     if not text.isascii():
