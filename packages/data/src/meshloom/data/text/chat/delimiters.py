@@ -15,7 +15,7 @@ from typing import Any, cast
 from tokenizers import AddedToken, Encoding, Tokenizer
 
 from meshloom.data.text.chat.spans import Span
-from meshloom.data.text.chat.template import Message, Tools
+from meshloom.data.text.chat.template import Message
 from meshloom.data.text.rows import RowError
 
 # Unicode keeps these two for a program's own use: text in files does not have them.
@@ -34,16 +34,18 @@ class DelimiterEscaper:
         }
         self._pattern = re.compile("|".join(map(re.escape, names)) or "(?!)")
 
-    def escape(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools] | None:
-        """Return the conversation with breaks in the typed delimiters, or None if it has none."""
-        typed = [message for message in messages if message["role"] != "assistant"]
-        texts = [m["content"] if len(m) == 2 else _flat(m) for m in typed]
-        if not self._pattern.search("\0".join([*texts, _flat(tools)] if tools else texts)):
+    def escape(self, messages: list[Message], others: list[Any]) -> tuple[list[Message], list[Any]] | None:
+        """Return the conversation with breaks in the typed delimiters, or None if it has none.
+
+        `others` is whatever else the row gives the template, such as its tools.
+        """
+        texts = [m["content"] if len(m) == 2 else _flat(m) for m in map(_typed, messages) if m]
+        texts += [_flat(other) for other in others if other]
+        if not self._pattern.search("\0".join(texts)):
             return None
-        if re.search(f"[{_BREAK}{_FILLER}]|ufdd0", _flat([messages, tools])):
+        if re.search(f"[{_BREAK}{_FILLER}]|ufdd0", _flat([messages, others])):
             raise RowError("it has the noncharacter U+FDD0 or U+FDD1; remove that")
-        escaped = [m if m["role"] == "assistant" else self._break(m) for m in messages]
-        return escaped, self._break(tools)
+        return [{**m, **self._break(_typed(m))} for m in messages], self._break(others)
 
     def encode(self, text: str, spans: Sequence[Span]) -> tuple[Encoding, list[Span]]:
         """Encode an escaped conversation's text. Pass the ids through `restore`."""
@@ -99,6 +101,13 @@ class DelimiterEscaper:
         if model["type"] == "Unigram":  # It would find a delimiter among its own pieces.
             model["vocab"] = [[self._aliases.get(p, p), score] for p, score in model["vocab"]]
         return state
+
+
+def _typed(message: Message) -> Message:
+    """Return the part of a message that the assistant does not write."""
+    if message["role"] != "assistant":
+        return message
+    return {"tool_responses": message["tool_responses"]} if "tool_responses" in message else {}
 
 
 def _flat(value: Any) -> str:

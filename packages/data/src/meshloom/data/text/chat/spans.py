@@ -1,28 +1,45 @@
-"""Finds the characters of a rendered conversation that the assistant writes."""
+"""Lays a conversation's turns out as examples, each with the spans that the assistant writes.
 
-import json
-from bisect import bisect_left
-from collections.abc import Sequence
-from dataclasses import dataclass
+A turn is trained in the conversation's own text if that starts with the turn's prompt and goes on
+with its reply. Any other turn gets an example of its own, which earlier turns may share.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from itertools import accumulate
 
-from meshloom.data.text.chat.anchors import Anchors, MarkedChat
 from meshloom.data.text.chat.template import REASONING_KEYS, ChatTemplate, Message, Tools
+from meshloom.data.text.chat.turns import Completion, completions
 from meshloom.data.text.rows import RowError
 
 Span = tuple[int, int]
 _MAX_FRAMES = 1024
+_CHECK_LENGTH_EVERY = 16
+_MARK = "Qzmark{}z"
+
+
+@dataclass(slots=True)
+class MarkedText:
+    """An example's text, and the character spans of the replies that are trained in it."""
+
+    text: str
+    spans: list[Span]
+    messages: int
+    """How many of the conversation's messages it has."""
+    seam: bool = False
+    """Whether its last prompt ends between two line breaks, which must not become one token."""
 
 
 @dataclass(slots=True)
 class RenderedChat:
-    """A conversation's rendered text, and the character spans of the assistant's replies."""
+    """A conversation's text as the template writes it, and its examples."""
 
     text: str
-    spans: dict[int, Span]
-    """For the index of each assistant message: its content and its end marker."""
-    omits: bool = False
-    """Whether the template left out a message or some reasoning."""
+    examples: list[MarkedText]
+    flags: list[str] = field(default_factory=list)
+    is_plain: bool = True
+    """Whether the labels are on the messages' own text and their end markers, in `text` alone."""
 
 
 @dataclass(frozen=True)
@@ -30,148 +47,187 @@ class _Frame:
     """The text that a template puts around plain messages with given roles."""
 
     gaps: list[str]
-    closings: dict[int, int]
-    """For each reply, how much of the gap after it is its end marker."""
+    margins: dict[int, Span]
+    """For each trained reply, how much of the gaps before and after it is trained."""
+    is_plain: bool
 
-    def fit(self, contents: list[str], text: str) -> dict[int, Span] | None:
+    def fit(self, contents: list[str], text: str) -> RenderedChat | None:
         pieces = [""] * (2 * len(contents) + 1)
         pieces[::2], pieces[1::2] = self.gaps, contents
         if "".join(pieces) != text:
             return None
         ends = list(accumulate(map(len, pieces)))
-        return {i: (ends[2 * i], ends[2 * i + 1] + size) for i, size in self.closings.items()}
+        spans = [(ends[2 * i] - a, ends[2 * i + 1] + b) for i, (a, b) in self.margins.items()]
+        return RenderedChat(text, [MarkedText(text, spans, len(contents))], [], self.is_plain)
 
 
 class SpanFinder:
-    """Renders conversations with one template and finds the replies."""
+    """Renders conversations with one template, and finds the replies.
 
-    def __init__(self, template: ChatTemplate) -> None:
-        self.template = template
-        self._frames: dict[tuple[str, ...], _Frame] = {}
-        self._prompts: dict[tuple[str, bool], str] = {}
+    Args:
+        template: The template with its variables.
+        is_overlong: Says whether a text has more tokens than an example may.
+        joins_breaks: Whether the tokenizer has one token for two line breaks.
+    """
 
-    def __call__(self, messages: list[Message], tools: Tools = None) -> RenderedChat:
-        """Render `messages` and return the text with the span of each reply."""
-        rendered = self._find(messages, tools)
-        if not (next_turn_tokens := self.template.next_turn_tokens):
-            return rendered
-        # With nothing to close a reply, a served model stops by opening the next turn itself.
-        text, spans = rendered.text, dict(rendered.spans)
-        for index, (start, end) in spans.items():
-            token = next_turn_tokens["tool_calls" in messages[index]]
-            text += token * (end == len(text))
-            spans[index] = (start, end + len(token) * text.startswith(token, end))
-        return RenderedChat(text, spans, rendered.omits)
-
-    def _find(self, messages: list[Message], tools: Tools) -> RenderedChat:
-        text = self.template.render(messages, tools)
-        roles = tuple([message["role"] for message in messages])
-        contents = [message["content"] for message in messages]
-        plain = not tools and sum(map(len, messages)) == 2 * len(messages)
-        # Most rows differ from an earlier one only in their contents, which saves a rendering.
-        if plain and (frame := self._frames.get(roles)) and (spans := frame.fit(contents, text)):
-            return RenderedChat(text, spans)
-        marked = MarkedChat(self.template, messages, tools, text)
-        found = {
-            index: self._span(index, messages, marked, text, bool(tools))
-            for index, role in enumerate(roles)
-            if role == "assistant"
-        }
-        spans = {index: span for index, span in found.items() if span}
-        if plain and len(self._frames) < _MAX_FRAMES:
-            self._remember(roles, contents, marked.anchors, text, spans)
-        written = (text[slice(*spans.get(index, (0, 0)))] for index in range(len(messages)))
-        return RenderedChat(text, spans, any(map(_omits, messages, marked.anchors, written)))
-
-    def _span(
-        self, index: int, messages: list[Message], marked: MarkedChat, text: str, tools: bool
-    ) -> Span | None:
-        message, anchors = messages[index], marked.anchors[index]
-        _require_calls(message, anchors)
-        places = anchors.places()
-        if not places:
-            return None
-        first = min(places)
-        plain = message["content"] and text.startswith(message["content"], first)
-        if not (plain and first == anchors.start):
-            key = (messages[index - 1]["role"] if index else "", tools)
-            first = self._after_prompt(index, key, marked, text, first)
-        return first, self._end(index, message, marked, text, max(places))
-
-    def _after_prompt(
-        self, index: int, key: tuple[str, bool], marked: MarkedChat, text: str, first: int
-    ) -> int:
-        """Return where a served model would take over: after the generation prompt.
-
-        Only the text since the previous message is compared, so it does not matter that earlier
-        turns are rendered differently once a later one follows.
-        """
-        before = bisect_left(marked.places, first)
-        previous = marked.places[before - 1] if before else 0
-        prompt = self._prompts.get(key)
-        if not prompt or not text.startswith(prompt, previous):
-            prompt = self._prompts[key] = marked.prompt(index)
-        start = previous + self.template.shared(prompt, text, previous)
-        if text.startswith(self.template.reply_prefix, start, first):
-            start += len(self.template.reply_prefix)
-        return min(start, first) if prompt else first
-
-    def _end(self, index: int, message: Message, marked: MarkedChat, text: str, last: int) -> int:
-        bound, closings = marked.next_message(index, last), self.template.closings
-        typed, start = "", last
-        if calls := message.get("tool_calls"):
-            typed = json.dumps(calls[-1]["function"]["arguments"], ensure_ascii=False, default=str)
-        elif text.startswith(space := message["content"][len(message["content"].rstrip()) :], last):
-            # Trailing white space is the reply's own, unless it was trimmed and this is the end.
-            start += len(space) * any(text.startswith(c, last + len(space)) for c in closings)
-        searchable = not calls or (
-            self.template.calls_close_alike
-            and all(closing.strip() and closing not in typed for closing in closings)
-        )
-        hits = [(at, c) for c in closings if (at := text.find(c, start, bound)) >= 0]
-        if hits and searchable:
-            at, closing = min(hits)
-            return at + len(closing)
-        last, ending = marked.ending(index, last)
-        return last + len(ending[: self.template.shared(ending, text, last)].rstrip())
-
-    def _remember(
-        self,
-        roles: tuple[str, ...],
-        contents: list[str],
-        anchors: Sequence[Anchors],
-        text: str,
-        spans: dict[int, Span],
+    def __init__(
+        self, template: ChatTemplate, is_overlong: Callable[[str], bool], joins_breaks: bool
     ) -> None:
-        gaps, closings, end = [], {}, 0
-        for index, (content, found) in enumerate(zip(contents, anchors, strict=True)):
-            if found.start is None or found.start < end:
-                return
-            gaps.append(text[end : found.start])
-            end = found.start + len(content)
+        self.template, self._is_overlong, self._joins_breaks = template, is_overlong, joins_breaks
+        self._frames: dict[tuple[object, ...], _Frame | None] = {}
+        keys = {*template.sandbox.keys, *REASONING_KEYS, "tool_calls", "function_calls"}
+        self._meaningful = keys - {"role", "content"}
+
+    def __call__(
+        self, messages: list[Message], tools: Tools, turns: Mapping[int, Sequence[str]]
+    ) -> RenderedChat:
+        """Render `messages`. `turns` has each turn to train, with any parts of it that are not."""
+        text = self.template.render(messages, tools)
+        # Most rows differ from an earlier one only in their contents, which saves many renderings.
+        if not tools and not any(turns.values()) and all(map(self._is_plain, messages)):
+            frame = self._frame([message["role"] for message in messages], turns)
+            if frame and (found := frame.fit([message["content"] for message in messages], text)):
+                return found
+        return self._find(messages, tools, turns, text)
+
+    def _is_plain(self, message: Message) -> bool:
+        content, tags = message["content"], self.template.reasoning_tags
+        if not isinstance(content, str) or (tags and tags.closing.strip() in content):
+            return False
+        return len(message) == 2 or self._meaningful.isdisjoint(message)
+
+    def _frame(self, roles: list[str], turns: Mapping[int, Sequence[str]]) -> _Frame | None:
+        key = (*roles, *turns)
+        if key not in self._frames and len(self._frames) < _MAX_FRAMES:
+            self._frames[key] = None
+            with suppress(RowError):
+                self._frames[key] = self._learn_frame(roles, turns)
+        return self._frames.get(key)
+
+    def _learn_frame(self, roles: list[str], turns: Mapping[int, Sequence[str]]) -> _Frame | None:
+        marks = [_MARK.format(index) for index in range(len(roles))]
+        messages = [{"role": r, "content": mark} for r, mark in zip(roles, marks, strict=True)]
+        text = self.template.render(messages)
+        found = self._find(messages, None, turns, text)
+        if found.flags or [(e.text, e.seam) for e in found.examples] != [(text, False)]:
+            return None
+        gaps, margins, end = [], {}, 0
+        spans = dict(zip(turns, found.examples[0].spans, strict=True))
+        for index, mark in enumerate(marks):
+            if (start := text.find(mark, end)) < 0:
+                return None
+            gaps.append(text[end:start])
+            end = start + len(mark)
             if index in spans:
-                closings[index] = spans[index][1] - end
-        frame = _Frame([*gaps, text[end:]], closings)
-        if frame.fit(contents, text) == spans and all(c == c.strip() for c in contents):
-            self._frames[roles] = frame
+                margins[index] = (start - spans[index][0], spans[index][1] - end)
+        return _Frame([*gaps, text[end:]], margins, found.is_plain)
+
+    def _find(
+        self, messages: list[Message], tools: Tools, turns: Mapping[int, Sequence[str]], text: str
+    ) -> RenderedChat:
+        result = RenderedChat(text, [])
+        requests = self._requests(messages, tools, turns, result)
+        if (tokens := self.template.next_turn_tokens) and messages[-1]["role"] == "assistant":
+            result.text += tokens["tool_calls" in messages[-1]]
+        whole = MarkedText(result.text, [], len(messages))
+        examples = [whole]
+        for index, request in reversed(requests):
+            seam = self._has_seam(request)
+            for example in () if seam else (whole, examples[-1]):
+                if (size := self._size_in(example.text, request)) is not None:
+                    break
+            else:
+                own = request.prompt + request.reply + request.trailer
+                examples.append(example := MarkedText(own, [], index + 1, seam))
+                size = len(request.reply)
+            start = len(request.prompt)
+            example.spans[:0] = _without(example.text, (start, start + size), turns[index])
+            is_bare = not (prefix := self.template.reply_prefix) or not request.reply.startswith(prefix)
+            result.is_plain &= example is whole and is_bare and not request.is_rebuilt
+        result.examples = sorted((e for e in examples if e.spans), key=lambda e: e.messages)
+        if any(request.omits for _, request in requests) or self._omits(messages, tools, text):
+            result.flags.append("omitted")
+        return result
+
+    def _requests(
+        self,
+        messages: list[Message],
+        tools: Tools,
+        turns: Mapping[int, Sequence[str]],
+        result: RenderedChat,
+    ) -> list[tuple[int, Completion]]:
+        requests: list[tuple[int, Completion]] = []
+        for number, index in enumerate(turns, 1):
+            try:
+                prompt = self.template.render(messages[:index], tools, True)
+            except RowError:
+                if any(message["role"] == "user" for message in messages[:index]):
+                    raise
+                result.flags[:] = ["unprompted"]  # A greeting that no server could ask for.
+                result.is_plain = False
+                continue
+            found = completions(self.template, messages, tools, index, prompt)
+            requests += [(index, request) for request in found]
+            # Each turn costs a rendering of all before it, and those past the cut are not trained.
+            if number % _CHECK_LENGTH_EVERY == 0 and self._is_overlong(
+                prompt[: self.template.shared(prompt, result.text)]
+            ):
+                break
+        return requests
+
+    def _has_seam(self, request: Completion) -> bool:
+        """Whether the prompt opens the reasoning with a line break, and the template adds one."""
+        tags = self.template.reasoning_tags
+        if not (self._joins_breaks and tags and request.reply.startswith("\n")):
+            return False
+        return request.prompt.endswith(tags.opening.strip() + "\n")
+
+    def _size_in(self, text: str, request: Completion) -> int | None:
+        """Return the size of the reply in `text`, or None if that has another prompt or reply.
+
+        Two differences leave it the same answer: no empty reasoning, and another stop token.
+        """
+        if not text.startswith(request.prompt):
+            return None
+        template, replies = self.template, [request.reply]
+        if (tags := template.reasoning_tags) and tags.opening.strip() in template.reply_prefix:
+            replies.append(request.reply.removeprefix(template.reply_prefix))
+        for end in filter(request.reply.endswith, stops := template.reply_stops):
+            replies += [reply.removesuffix(end) + other for reply in replies for other in stops]
+        return next((len(r) for r in replies if text.startswith(r, len(request.prompt))), None)
+
+    def _omits(self, messages: list[Message], tools: Tools, text: str) -> bool:
+        """Return whether the template leaves out a message that is not the assistant's."""
+        marked = {
+            index: {**message, "content": message["content"] + _MARK.format(index)}
+            for index, message in enumerate(messages)
+            if message["role"] != "assistant"
+            and isinstance(content := message["content"], str)
+            and content.strip()
+            and (len(content) < 16 or content.strip() not in text)
+        }
+        if marked:
+            with suppress(RowError):
+                text = self.template.render([marked.get(*pair) for pair in enumerate(messages)], tools)
+                return any(_MARK.format(index) not in text for index in marked)
+        return False
 
 
-def _require_calls(message: Message, anchors: Anchors) -> None:
-    calls = len(message.get("tool_calls", ()))
-    if len(anchors.calls) < calls:
-        what = "ignores tool calls" if not anchors.calls else f"leaves out some of {calls} calls"
-        raise RowError(
-            f"the row has tool calls, but the chat template {what}; set data.chat_template "
-            "to a template that renders them",
-            "template",
-        )
-
-
-def _omits(message: Message, anchors: Anchors, written: str) -> bool:
-    """Return whether the template left out some of a message. `written` is its span's text."""
-    if REASONING_KEYS[0] in message and anchors.reasoning is None:
-        return True
-    if anchors.start is None and anchors.end is not None and written:
-        # Reasoning inside the content was split off: written anew, or else dropped.
-        return len("".join(written.split())) < len("".join(message["content"].split()))
-    return anchors.start is None and anchors.end is None and bool(message["content"].strip())
+def _without(text: str, span: Span, pieces: Sequence[str]) -> list[Span]:
+    """Return `span` less every second one of `pieces`, which are its content in order."""
+    spans, (start, end), at = [], span, span[0]
+    if pieces:  # Reasoning that comes before the content may quote it.
+        at = max(at, text.rfind("".join(pieces).strip(), start, end))
+    for number, piece in enumerate(pieces):
+        found = piece if text.startswith(piece, at) else piece.strip()
+        if (first := text.find(found, at, end)) < 0:
+            raise RowError(
+                "the chat template rewrites a reply of which only a part is trained; train all of "
+                "it, or set data.chat_template to one that writes it as it is",
+                "template",
+            )
+        at = first + len(found)
+        if number % 2:
+            spans.append((start, first))
+            start = at
+    return [(a, b) for a, b in [*spans, (start, end)] if a < b]

@@ -1,11 +1,11 @@
 """Compiles a chat template, and finds its turn markers by rendering probe conversations."""
 
-import datetime
 import json
 import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 from meshloom.data.errors import DataError
 from meshloom.data.text.chat.sandbox import Sandbox
@@ -21,19 +21,14 @@ TAG = r"<[^<>\s]{1,64}>|\[/?[A-Z_]{1,64}\]"
 """What a delimiter looks like when the tokenizer has no token for it."""
 
 _ASK, _REPLY, _NEXT, _VALUE, _NAME = "Qzask", "Qzreply", "Qznext", "Qzvalue", "qz_tool"
+_THOUGHT = "Qzthought"
+_THINKING_END = re.compile(r"</([\w:]*(?:think|thought|reason)\w*)>")
 _USER = {"role": "user", "content": _ASK}
 _ASSISTANT = {"role": "assistant", "content": _REPLY}
-_CALL = {
-    "role": "assistant",
-    "content": "",
-    "tool_calls": [
-        {
-            "id": "call00001",
-            "type": "function",
-            "function": {"name": "qz_call", "arguments": {"key": _VALUE}},
-        }
-    ],
-}
+_FIRST_CALL = {"name": "qz_call", "arguments": {"key": _VALUE}}
+_SECOND_CALL = {"name": "qz_more", "arguments": {"key": _NEXT}}
+_CALLS = [{"id": "call00001", "type": "function", "function": _FIRST_CALL}]
+_CALL = {"role": "assistant", "content": "", "tool_calls": _CALLS}
 _RESULT = {"role": "tool", "content": _NEXT, "tool_call_id": "call00001", "name": "qz_call"}
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "K"}}}
 _TOOL = {
@@ -42,24 +37,26 @@ _TOOL = {
 }
 
 
+class Tags(NamedTuple):
+    """The text that opens and the text that closes a part of a message."""
+
+    opening: str
+    closing: str
+
+
 class ChatTemplate:
     """A compiled chat template, with the text that opens and closes an assistant's reply.
 
     Args:
-        source: The Jinja text.
+        sandbox: The compiled Jinja text.
         variables: The special tokens and the user's `template_options`.
         added_tokens: The tokenizer's added tokens, as text.
-        date: The date for templates that write one.
     """
 
     def __init__(
-        self,
-        source: str,
-        variables: Mapping[str, Any],
-        added_tokens: Collection[str] = (),
-        date: datetime.date | None = None,
+        self, sandbox: Sandbox, variables: Mapping[str, Any], added_tokens: Collection[str] = ()
     ) -> None:
-        self._sandbox = Sandbox(source, variables, date or datetime.date.today())
+        self.sandbox, self.variables = sandbox, variables
         self._end_token = variables.get("eos_token")
         self._wants_parts = self._wants_json_arguments = self._wants_no_empty_content = False
         self._learn_message_form()
@@ -67,7 +64,7 @@ class ChatTemplate:
         final = self._probe([_USER, _ASSISTANT])
         if _REPLY not in final:
             raise DataError(self._why_unusable())
-        written = "\0".join([self._sandbox.literals, chat, final])
+        written = "\0".join([sandbox.literals, chat, final])
         self.tokens = [token for token in added_tokens if token.strip() and token in written]
         """The tokenizer's added tokens that this template writes."""
         longest_first = sorted(self.tokens, key=len, reverse=True)
@@ -75,19 +72,84 @@ class ChatTemplate:
         self._atom = re.compile(rf"{self._delimiter.pattern}|\w+|.", re.DOTALL)
         before = _between(final, _ASK, _REPLY)
         prompt = _between(self._probe([_USER], prompt=True), _ASK)
-        self.reply_prefix = before[self.shared(prompt, before) :]
-        """What lies between the generation prompt and a plain reply, such as empty reasoning."""
+        shared = self.shared(prompt, before)
+        self.reply_prefix = before[shared:]
+        """What a plain reply has before it and the prompt has not, such as empty reasoning."""
+        self.prompt_suffix = prompt[shared:]
+        """What the generation prompt ends with and a plain reply has not before it."""
         at_end, before_user = _between(final, _REPLY), _between(chat, _REPLY, _NEXT)
         self.closings = self._closings(at_end, before_user, prompt)
         """The texts that end a reply. Empty if the template writes none."""
+        closing = next(filter(at_end.startswith, self.closings), "")
+        self.trailer = at_end[len(closing) :]
+        """What follows the last reply's closing, where a served model has stopped."""
         call = _between(self._probe([_USER, _CALL]), _VALUE)
-        self.calls_close_alike = any(closing in call for closing in self.closings)
-        """Whether a turn with tool calls ends with one of `closings` too."""
         self.next_turn_tokens = None if self.closings else self._next_turn_tokens(before_user, call)
         """Where nothing closes a reply: the tokens that open the user's and the tool's turn."""
-        self.end_markers = self._end_markers(call)
+        closes_alike = any(closing in call for closing in self.closings)
+        self.call_end = "" if closes_alike else "".join(self._delimiter.findall(call)[-1:])
+        """What ends a turn with tool calls, unless that is one of `closings`."""
+        thoughts = dict.fromkeys(REASONING_KEYS, _VALUE)
+        inside = _between(self._probe([_USER, {**_ASSISTANT, **thoughts}]), _VALUE, _REPLY)
+        self.reply_stops = [closing for closing in self.closings if closing not in inside]
+        """The closings that stop a served model. Another may also end its reasoning."""
+        self.end_markers = self._end_markers()
         """The texts after which a served model should stop."""
-        self.renders_tools = _NAME in self._probe([_USER, _ASSISTANT], [_TOOL])
+
+    @cached_property
+    def renders_tools(self) -> bool:
+        """Whether the template writes the tool definitions."""
+        return _NAME in self._probe([_USER, _ASSISTANT], [_TOOL])
+
+    @cached_property
+    def renders_one_call(self) -> bool:
+        """Whether the template writes only one of a turn's tool calls."""
+        second = {"id": "call00002", "type": "function", "function": _SECOND_CALL}
+        text = self._probe([_USER, {**_CALL, "tool_calls": [*_CALLS, second]}])
+        return (_VALUE in text) != (_NEXT in text)
+
+    @cached_property
+    def renders_calls(self) -> bool:
+        """Whether the template writes tool calls."""
+        return "qz_call" in self._probe([_USER, _CALL])
+
+    @cached_property
+    def text_follows_result(self) -> bool:
+        """Whether a calling turn's text is written after the result of its call."""
+        text = self._probe([_USER, {**_CALL, "content": _REPLY}, _RESULT])
+        return _REPLY in _between(text, _NEXT)
+
+    @cached_property
+    def result_tags(self) -> Tags | None:
+        """The tags that the template puts around a tool's result, such as `<tool_response>`."""
+        text = self._probe([_USER, _CALL, _RESULT])
+        found = re.search(rf"<(\w+)>\s*{_NEXT}\s*</\1>", text)
+        return Tags(f"<{found[1]}>", f"</{found[1]}>") if found else None
+
+    @cached_property
+    def reasoning_tags(self) -> Tags | None:
+        """What encloses reasoning, with its white space. None if the template knows none."""
+        for turn in (_ASSISTANT, _CALL):
+            text = self._probe([_USER, {**turn, **dict.fromkeys(REASONING_KEYS, _THOUGHT)}])
+            before, found, after = text.partition(_THOUGHT)
+            opening = list(self._delimiter.finditer(before))[-1:]
+            closing = re.match(rf"\s*(?:{self._delimiter.pattern})\s*", after)
+            if found and opening and closing:
+                return Tags(before[opening[0].start() :], closing[0])
+        if named := _THINKING_END.search(self.sandbox.literals.replace("<think>", "</think>")):
+            return Tags(f"<{named[1]}>\n", f"\n</{named[1]}>\n\n")
+        return None
+
+    @cached_property
+    def nests_reasoning(self) -> bool:
+        """Whether reasoning that is typed in a reply would follow the template's own empty block."""
+        if not (tags := self.reasoning_tags):
+            return False
+        typed = {**_ASSISTANT, "content": _THOUGHT.join(tags) + _REPLY}
+        apart = {**_ASSISTANT, **dict.fromkeys(REASONING_KEYS, _THOUGHT)}
+        texts = [_between(self._probe([_USER, turn]), _ASK) for turn in (typed, apart)]
+        first, second = (text.count(tags.closing.strip()) for text in texts)
+        return _THOUGHT in texts[1] and first > second
 
     def render(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
         """Return the text of a conversation; with `prompt`, up to where a reply would start."""
@@ -95,14 +157,19 @@ class ChatTemplate:
             messages = list(map(_in_parts, messages))
         if self._wants_json_arguments or self._wants_no_empty_content:
             messages = [self._call_turn(m) if "tool_calls" in m else m for m in messages]
-        return self._sandbox.render(messages, tools, prompt)
+        given = {"messages": messages, "tools": tools, "add_generation_prompt": prompt}
+        return self.sandbox.render({**self.variables, **given})
 
     def shared(self, expected: str, text: str, start: int = 0) -> int:
         """Return how much of `expected` is at `start` of `text`, in whole words and delimiters."""
         if text.startswith(expected, start):
             return len(expected)
         size = 0
-        for atom in self._atom.finditer(expected):
+        while (step := expected.find("\n", size + 256) + 1) and text.startswith(
+            expected[size:step], start + size
+        ):
+            size = step  # Whole lines compare much faster.
+        for atom in self._atom.finditer(expected, size):
             if not text.startswith(atom[0], start + size):
                 break
             size = atom.end()
@@ -158,18 +225,16 @@ class ChatTemplate:
         tool = self._delimiter.match(result.removeprefix(call)) or user
         return (user[0], tool[0]) if user and tool and user[0] in self.tokens else None
 
-    def _end_markers(self, call: str) -> list[str]:
+    def _end_markers(self) -> list[str]:
         if not self.closings:
             return list(self.next_turn_tokens or ())
-        thoughts = dict.fromkeys(REASONING_KEYS, _VALUE)
-        inside = _between(self._probe([_USER, {**_ASSISTANT, **thoughts}]), _VALUE, _REPLY)
-        markers = [closing for closing in self.closings if closing not in inside]
-        return markers if self.calls_close_alike else markers + self._delimiter.findall(call)[-1:]
+        return [*self.reply_stops, self.call_end] if self.call_end else self.reply_stops
 
     def _why_unusable(self) -> str:
         cause = "it leaves out the assistant's message"
         try:
-            self._sandbox.render([_USER, _ASSISTANT], None)
+            self._wants_parts = False
+            self.render([_USER, _ASSISTANT])
         except RowError as error:
             cause = error.message.partition(": ")[2]
         return (
