@@ -161,7 +161,7 @@ def test_random_chats_against_generation_markers(kind, trims, make_tokenizer, as
     expected = as_transformers(tokenizer).apply_chat_template(
         chats, return_assistant_tokens_mask=True
     )
-    results = labeller.tokenize([labeller.label_text(Chat(chat)) for chat in chats])
+    results = labeller.tokenize([labeller.label_text(Chat(chat)).examples[0] for chat in chats])
     assert [result.input_ids.tolist() for result in results] == expected["input_ids"]
     assert [(result.labels != -100).tolist() for result in results] == expected["assistant_masks"]
 
@@ -384,5 +384,5 @@ def test_a_row_that_the_template_refuses_is_named(template, make_tokenizer, writ
 
 
 def test_arithmetic_still_works_in_the_sandbox():
-    sandbox = Sandbox("{{ '-' * 3 }}{{ 2 ** 3 }}{{ 1.5 * 2 }}", {}, datetime.date.today())
-    assert sandbox.render([], None) == "---83.0"
+    sandbox = Sandbox("{{ '-' * 3 }}{{ 2 ** 3 }}{{ 1.5 * 2 }}", datetime.date.today())
+    assert sandbox.render({}) == "---83.0"

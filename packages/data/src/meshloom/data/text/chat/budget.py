@@ -118,7 +118,9 @@ def size_of_call(name: str, subject: Any, args: Sequence[Any], kwargs: Mapping[s
     if name == "join":
         return size + largest * (len(subject) if hasattr(subject, "__len__") else 1)
     if name == "sum":  # Adding up lists copies the sum so far at each step.
-        return size * len(subject) / _COPIES if any(isinstance(v, list | tuple) for v in given) else 0
+        return (
+            size * len(subject) / _COPIES if any(isinstance(v, list | tuple) for v in given) else 0
+        )
     if name in _FORMATTING:
         return size + sum(largest + width for width in _widths(str(subject), given))
     if name in _FILLING:

@@ -34,7 +34,9 @@ class DelimiterEscaper:
         }
         self._pattern = re.compile("|".join(map(re.escape, names)) or "(?!)")
 
-    def escape(self, messages: list[Message], others: list[Any]) -> tuple[list[Message], list[Any]] | None:
+    def escape(
+        self, messages: list[Message], others: list[Any]
+    ) -> tuple[list[Message], list[Any]] | None:
         """Return the conversation with breaks in the typed delimiters, or None if it has none.
 
         `others` is whatever else the row gives the template, such as its tools.

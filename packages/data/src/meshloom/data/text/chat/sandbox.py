@@ -169,7 +169,10 @@ class Sandbox:
             """Every name that the template may look up in a message."""
             self.keys.update(self.literals.split("\0"))
             tree = _Checks().visit(tree).set_environment(environment)
-            self.variables = meta.find_undeclared_variables(tree) - {"raise_exception", "strftime_now"}
+            self.variables = meta.find_undeclared_variables(tree) - {
+                "raise_exception",
+                "strftime_now",
+            }
             """The variables that the template reads."""
             self._template = environment.from_string(tree)
         except jinja2.TemplateSyntaxError as error:

@@ -142,7 +142,9 @@ class SpanFinder:
                 size = len(request.reply)
             start = len(request.prompt)
             example.spans[:0] = _without(example.text, (start, start + size), turns[index])
-            is_bare = not (prefix := self.template.reply_prefix) or not request.reply.startswith(prefix)
+            is_bare = not (prefix := self.template.reply_prefix) or not request.reply.startswith(
+                prefix
+            )
             result.is_plain &= example is whole and is_bare and not request.is_rebuilt
         result.examples = sorted((e for e in examples if e.spans), key=lambda e: e.messages)
         if any(request.omits for _, request in requests) or self._omits(messages, tools, text):
@@ -208,7 +210,9 @@ class SpanFinder:
         }
         if marked:
             with suppress(RowError):
-                text = self.template.render([marked.get(*pair) for pair in enumerate(messages)], tools)
+                text = self.template.render(
+                    [marked.get(*pair) for pair in enumerate(messages)], tools
+                )
                 return any(_MARK.format(index) not in text for index in marked)
         return False
 

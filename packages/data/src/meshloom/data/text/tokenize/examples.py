@@ -20,7 +20,7 @@ from meshloom.data.text.schema.images import StoredImage, image_stamp
 from meshloom.data.text.schema.messages import Chat, is_turn
 from meshloom.data.text.schema.shapes import Content, LabelledTokens, PreferencePair, read_row
 from meshloom.data.text.schema.values import check_unicode, parse_json
-from meshloom.data.text.tokenize.labels import ChatLabeller, LabelledText
+from meshloom.data.text.tokenize.labels import ChatLabeller, LabelledChat, TokenizedChat
 from meshloom.data.text.tokenize.report import RowReport
 from meshloom.data.text.tokenize.tokenizer import TextTokenizer
 
@@ -166,7 +166,7 @@ class RowEncoder:
             return content
         return self._checked(content)
 
-    def _rejected(self, pair: PreferencePair) -> LabelledText:
+    def _rejected(self, pair: PreferencePair) -> LabelledChat:
         try:
             return self.labeller.label_text(pair.rejected)
         except RowError as error:
@@ -201,31 +201,61 @@ class RowEncoder:
     def _examples(
         self, ready: list[tuple[int, Any]], batch: RowBatch, result: EncodedBatch
     ) -> None:
-        report, limit = result.report, self.options.max_length
-        labelled = [] if batch.kind == "tokens" else [d for _, item in ready for d in item]
-        tokenized = iter(self.labeller.tokenize(labelled) if labelled else ())
+        chats = [] if batch.kind == "tokens" else [side for _, item in ready for side in item]
+        tokenized = iter(self.labeller.tokenize_chats(chats) if chats else ())
         for line, item in ready:
-            sides = [next(tokenized) for _ in item] if labelled else [item]
+            sides = [next(tokenized) for _ in item] if chats else [TokenizedChat([item])]
+            flags = list(item[0].flags) if chats else []
             try:
-                kept = [self._fit(side, report) for side in sides]
-                if self.options.pairs and len(kept) == 2 and item[0].text == item[1].text:
-                    raise RowError("there is nothing to prefer", "identical_pair")
+                kept = [self._fit_all(side.examples, result.report, flags) for side in sides]
+                if len(sides) == 2:
+                    flags += self._compared(*item)
             except RowError as error:
-                self._refuse(error, batch, line, report)
+                self._refuse(error, batch, line, result.report)
                 continue
-            flags = list(item[0].flags) if labelled else []
-            if not labelled and item.input_ids.max() >= self.tokenizer.vocab_size:
+            if not chats and item.input_ids.max() >= self.tokenizer.vocab_size:
                 flags.append("unknown_ids")
-            if any(isinstance(s, LabelledTokens) and len(s.input_ids) > limit for s in sides):
+            for flag in dict.fromkeys(flags):
+                result.report.count(flag, batch.file, line)
+            if (own := sides[0].own_tokens) is not None:
+                size = sum(len(example.input_ids) for example in kept[0])
+                result.report.add_extra(size - min(own, self.options.max_length))
+            rejected = kept[1][-1] if len(kept) == 2 else None
+            for example in kept[0]:
+                images = [span.image for span in example.images] if example.images else ()
+                row = TokenizedRow(line, example.input_ids, example.labels, rejected, True, images)
+                result.records.append(row)
+
+    def _compared(self, chosen: LabelledChat, rejected: LabelledChat) -> list[str]:
+        """Return the flags of a pair, or raise `RowError` if the objective cannot use it."""
+        texts = [[example.text for example in side.examples] for side in (chosen, rejected)]
+        if self.options.pairs and texts[0] == texts[1]:
+            raise RowError("there is nothing to prefer", "identical_pair")
+        if self.options.pairs and max(map(len, texts)) > 1:
+            raise RowError(
+                "an answer has several turns, which the chat template cannot show in one text as "
+                "the model sees them; set data.train_on=last",
+                "template",
+            )
+        return ["same_answers"] if texts[0] == texts[1] else []
+
+    def _fit_all(
+        self, examples: Sequence[LabelledTokens | RowError], report: RowReport, flags: list[str]
+    ) -> list[LabelledTokens]:
+        """Fit a row's examples. Under `truncate`, the row is kept if any of them is."""
+        kept, errors = [], []
+        for example in examples:
+            try:
+                kept.append(self._fit(example, report))
+            except RowError as error:
+                if error.reason != "too_long" or self.options.overlong != "truncate":
+                    raise
+                errors.append(error)
+            if errors or kept[-1] is not example:
                 flags.append("truncated")
-            if len(kept) == 2 and item[0].text == item[1].text:
-                flags.append("same_answers")
-            for flag in flags:
-                report.count(flag, batch.file, line)
-            rejected = kept[1] if len(kept) == 2 else None
-            ids, labels, spans = kept[0].input_ids, kept[0].labels, kept[0].images
-            images = [span.image for span in spans] if spans else ()
-            result.records.append(TokenizedRow(line, ids, labels, rejected, True, images))
+        if not kept:
+            raise errors[0]
+        return kept
 
     def _fit(self, tokens: LabelledTokens | RowError, report: RowReport) -> LabelledTokens:
         """Cut to `max_length`, or raise `RowError` if that is not wanted or leaves no label."""

@@ -8,8 +8,7 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from meshloom.data.errors import DataError
-from meshloom.data.text.chat.spans import RenderedChat
-from meshloom.data.text.chat.template import ChatTemplate, Message, Tools
+from meshloom.data.text.chat.template import ChatTemplate, Message
 from meshloom.data.text.rows import IGNORE, RowError
 from meshloom.data.text.schema.images import ImageSpan, ImageTokenFormat, StoredImage
 from meshloom.data.text.schema.messages import IMAGE
@@ -45,27 +44,6 @@ class ImageExpander:
         with suppress(RowError):
             return self._token in template.render([{"role": "user", "content": parts}])
         return False
-
-    def render(
-        self, template: ChatTemplate, messages: list[Message], tools: Tools, plain: RenderedChat
-    ) -> RenderedChat:
-        """From the rendering in which each image is one character, make the real one.
-
-        The replies were found in `plain`. Each moves by what the images before it add.
-        """
-        messages, text, spans = list(messages), plain.text, dict(plain.spans)
-        # A template that closes no reply had the next turn's token added to its text.
-        tail = text[len(template.render(messages, tools)) :]
-        for index, message in enumerate(messages):
-            if IMAGE in message["content"]:
-                messages[index] = self.with_images(template, message)
-                before, text = len(text), template.render(messages, tools) + tail
-                for turn, (start, stop) in spans.items():
-                    shift = (len(text) - before) * (turn > index)
-                    spans[turn] = start + shift, stop + shift
-        if any(text[slice(*spans[t])] != plain.text[slice(*plain.spans[t])] for t in spans):
-            raise RowError("the chat template changes a reply that follows an image", "template")
-        return RenderedChat(text, spans, plain.omits)
 
     def expand(
         self, ids: NDArray[np.integer], labels: NDArray[np.integer], images: Sequence[StoredImage]

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cached_property, lru_cache
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -56,7 +56,15 @@ class LabelledChat:
     examples: list[LabelledText]
     flags: list[str]
     whole: LabelledText | None = None
-    """The template's own text, unless it is the one example with labels on just the messages."""
+    """The template's own text, unless that is the one example, with labels on just the replies."""
+
+
+class TokenizedChat(NamedTuple):
+    """A `LabelledChat` as tokens."""
+
+    examples: list[LabelledTokens | RowError]
+    own_tokens: int | None = None
+    """The length of its `whole`."""
 
 
 class ChatLabeller:
@@ -102,7 +110,10 @@ class ChatLabeller:
             if index in trained:
                 turns[len(messages)] = _pieces(message["content"], chat.untrained.get(index))
             messages += written_once(template, message)
-        given: list[Any] = [None if lists_tools(messages, chat.tools) else chat.tools, self._variables(chat)]
+        given: list[Any] = [
+            None if lists_tools(messages, chat.tools) else chat.tools,
+            self._variables(chat),
+        ]
         escaped = self._options.escape_delimiters and self._escaper.escape(messages, given)
         if escaped:
             messages, given = escaped
@@ -117,7 +128,12 @@ class ChatLabeller:
         if (given[0] and not template.renders_tools) or _has_unread_tools(template, messages):
             flags.append("tools_ignored")
         examples = [self._example(e, messages, bool(escaped), images) for e in rendered.examples]
-        if rendered.is_plain:
+        as_given = messages == chat.messages and given == [chat.tools, {}]
+        if (
+            rendered.is_plain
+            and (as_given or escaped)
+            and not (chat.context_only or chat.untrained)
+        ):
             return LabelledChat(examples, flags)
         whole = MarkedText(rendered.text, [], len(messages))
         return LabelledChat(examples, flags, self._example(whole, messages, bool(escaped), images))
@@ -180,8 +196,19 @@ class ChatLabeller:
         except RowError as error:
             return error
 
+    def tokenize_chats(self, chats: Sequence[LabelledChat]) -> list[TokenizedChat]:
+        """Tokenize the examples of `chats` as one batch."""
+        batches = [chat.examples + [chat.whole] * _needs_counting(chat) for chat in chats]
+        tokenized = iter(self.tokenize([item for batch in batches for item in batch if item]))
+        results = []
+        for chat, batch in zip(chats, batches, strict=True):
+            found = list(islice(tokenized, len(batch)))
+            own = len(getattr(found[-1], "input_ids", ())) if chat.whole else None
+            results.append(TokenizedChat(found[: len(chat.examples)], own))
+        return results
+
     def tokenize(self, labelled: Sequence[LabelledText]) -> list[LabelledTokens | RowError]:
-        """Tokenize the rendered conversations as one batch."""
+        """Tokenize rendered examples as one batch."""
         texts = ["" if item.is_escaped else item.text for item in labelled]
         backend = self._tokenizer.backend
         encode = backend.encode_batch_fast if self._widths else backend.encode_batch
@@ -263,7 +290,8 @@ class ChatLabeller:
         said = [
             index
             for index in turns
-            if chat.messages[index]["content"].strip() or any(map(chat.messages[index].get, _CALL_KEYS))
+            if chat.messages[index]["content"].strip()
+            or any(map(chat.messages[index].get, _CALL_KEYS))
         ]
         if not said:
             raise RowError("the reply is empty", "empty")
@@ -302,6 +330,11 @@ class ChatLabeller:
         # The template writes a start token, and the first message may begin with another.
         twice = len(ids) > 1 and ids[1] == self._start_id == ids[0]
         return LabelledTokens(ids[1:], labels[1:]) if twice else LabelledTokens(ids, labels)
+
+
+def _needs_counting(chat: LabelledChat) -> bool:
+    last = chat.examples[-1]
+    return chat.whole is not None and (last.seam or last.text != chat.whole.text)
 
 
 def _pieces(content: str, untrained: list[Span] | None) -> list[str]:

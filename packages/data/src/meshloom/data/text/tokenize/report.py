@@ -21,7 +21,9 @@ _DROPPED = {
 _FLAGGED = {
     "truncated": "the end was cut off at data.max_length",
     "escaped": "a turn delimiter is typed in a message, and stays text",
-    "omitted": "the chat template leaves out a message or some reasoning",
+    "omitted": "the chat template leaves out a message, or the text beside a tool call",
+    "split": "the model sees earlier turns in another form, so the row gives several examples",
+    "unprompted": "the chat template has no prompt for a reply before the first question",
     "tools_ignored": "the chat template leaves out the tool definitions",
     "empty_reply": "a reply is empty, and is not trained",
     "unknown_ids": "the `bytes` tokenizer lacks some ids; model.tokenizer can name theirs",
@@ -45,6 +47,9 @@ class RowReport:
     """In tokens, before any cut."""
     failed_images: list[Any] = field(default_factory=list)
     """The first image files that could not be used: [path, its stamp then]."""
+    extra_tokens: int | None = None
+    """How many more tokens the examples have than the template's own text of their rows.
+    None if each example is that text, with labels on all replies and on nothing else."""
 
     @property
     def dropped(self) -> dict[str, int]:
@@ -62,9 +67,15 @@ class RowReport:
         if len(places := self.places.setdefault(reason, [])) < PLACES_KEPT:
             places.append([file, line, detail])
 
+    def add_extra(self, tokens: int) -> None:
+        """Add to `extra_tokens`."""
+        self.extra_tokens = (self.extra_tokens or 0) + tokens
+
     def add(self, later: "RowReport", first_file: int = 0) -> None:
         """Take in the report of the rows that follow. Its file 0 is `first_file` here."""
         self.rows += later.rows
+        if later.extra_tokens is not None:
+            self.add_extra(later.extra_tokens)
         self.longest_row = max(self.longest_row, later.longest_row)
         self.failed_images += later.failed_images[: _IMAGES_KEPT - len(self.failed_images)]
         self.layouts = list(dict.fromkeys(self.layouts + later.layouts))[:10]
@@ -86,6 +97,7 @@ class RowReport:
                 for reason, places in self.places.items()
             },
             "columns": self.layouts,
+            **({} if self.extra_tokens is None else {"extra_tokens": self.extra_tokens}),
         }
 
     def notes(self, names: Sequence[str]) -> Iterator[str]:
