@@ -72,7 +72,8 @@ def _colours(data):
     return [[p.open().getpixel((0, 0)) for p in e.extras.get("images", ())] for e in data.train]
 
 
-DATA_URL = f"data:image/png;base64,{base64.b64encode(png()).decode()}"
+BASE64 = base64.b64encode(png()).decode()
+DATA_URL = f"data:image/png;base64,{BASE64}"
 
 
 @pytest.mark.parametrize(
@@ -81,6 +82,12 @@ DATA_URL = f"data:image/png;base64,{base64.b64encode(png()).decode()}"
         chat(shown(), "Red"),
         chat([{"type": "image", "path": "a.png"}, text("What?")], "Red"),
         chat([{"type": "image_url", "image_url": {"url": DATA_URL}}, text("What?")], "Red"),
+        chat(
+            [{"type": "image", "source": {"type": "base64", "data": BASE64}}, text("What?")], "Red"
+        ),
+        chat([{"inline_data": {"mime_type": "image/png", "data": BASE64}}, text("What?")], "Red"),
+        chat([{"image": {"source": {"bytes": BASE64}}}, {"text": "What?"}], "Red"),
+        chat("What?", "Red", image_path="{'bytes': None, 'path': 'a.png'}"),
         chat([{"type": "image"}, text("What?")], "Red", images=["a.png"]),
         chat("<image>What?", "Red", image="a.png"),
         chat("What?", "Red", images='["a.png"]'),
@@ -189,9 +196,24 @@ def test_a_bad_image_names_its_row_or_is_counted(tmp_path, write, load, seeing, 
     assert load(path, seeing(), malformed="skip").summary()["dropped"] == {"malformed": 1}
 
 
-def test_a_text_model_passes_over_an_images_column_and_says_so(write, load):
-    data = load(write("t.jsonl", [chat("Q", "A", image="a.png")]))
-    assert "not used: 'image'" in data.notes[0]
+def test_a_text_model_passes_over_an_images_column_only_if_told_to(write, load):
+    path = write("t.jsonl", [chat("Q", "A", image="a.png")])
+    with pytest.raises(DataError, match=r"use a vision model, or add .*images: null"):
+        load(path)
+    assert "not used: 'image'" in load(path, columns={"images": None}).notes[0]
+
+
+def test_where_relative_paths_start(write, load, seeing, tmp_path, monkeypatch):
+    path = write("rows/t.jsonl", [chat(shown(), "A")])
+    for name in ("red", "blue"):
+        write(f"{name}/a.png", png(colour=name))
+    with pytest.raises(DataError, match=r"data\.image_root"):
+        load(path, seeing())
+    for name, colour in {"red": (255, 0, 0), "blue": (0, 0, 255)}.items():
+        monkeypatch.chdir(tmp_path / name)
+        assert _colours(load(path, seeing())) == [[colour]]
+    write("rows/a.png", png(colour="black"))
+    assert _colours(load(path, seeing(), image_root="../red")) == [[(255, 0, 0)]]
 
 
 def test_the_images_are_part_of_the_data(tmp_path, write, load, seeing):

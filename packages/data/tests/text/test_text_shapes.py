@@ -88,8 +88,9 @@ def test_messages_in_the_cells_of_a_table_are_not_taken_for_text(write, texts):
     assert texts(table(prompt="Q", chosen=answer, rejected=answer)) == [PLAIN]
     assert texts(table(prompt=asked, completion=answer)) == [PLAIN]
     assert answer in texts(table(prompt="Write a chat", completion=answer))[0]
+    assert texts(table(prompt="Q", chosen=repr([REPLY]), rejected=repr([REPLY]))) == [PLAIN]
     with pytest.raises(DataError, match="`chosen` is not valid JSON"):
-        texts(table(prompt="Q", chosen=repr([REPLY]), rejected=repr([REPLY])))
+        texts(table(prompt="Q", chosen=answer[:-1], rejected=answer))
 
 
 def test_sharegpt_tool_use_is_openai_tool_use(write, texts):

@@ -1,8 +1,13 @@
 """The errors that this package raises for mistakes in users' input and for damaged data."""
 
+from meshloom.data.urls import without_secrets
+
 
 class DataError(Exception):
     """Something is wrong with the data or its options. The message names the cause and remedy."""
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(without_secrets(message))  # Other libraries' messages quote URLs too.
 
 
 class OptionError(DataError, ValueError):

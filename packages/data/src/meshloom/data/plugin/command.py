@@ -12,6 +12,7 @@ from meshloom.core import api
 from meshloom.data.plugin.errors import as_user_errors
 from meshloom.data.plugin.source import FileData
 from meshloom.data.text.rows import printable
+from meshloom.data.urls import public_url
 
 Arguments = Annotated[
     list[str] | None,
@@ -145,7 +146,7 @@ def convert(
         block_size=block_size,
         allow_pickle=allow_pickle,
     )
-    print(printable(f"{output}: {rows:,} samples"))
+    print(printable(f"{public_url(output)}: {rows:,} samples"))
 
 
 def cache(

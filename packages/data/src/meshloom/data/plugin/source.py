@@ -15,8 +15,9 @@ from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, field_va
 from meshloom.core import api
 from meshloom.data.plugin.errors import as_user_errors
 from meshloom.data.storage.paths import expand_user, path_kind
-from meshloom.data.text.options import Format, TextOptions
-from meshloom.data.text.schema.columns import COLUMN_NAMES
+from meshloom.data.storage.suffixes import Format
+from meshloom.data.text.options import TextOptions
+from meshloom.data.text.schema.columns import COLUMN_NAMES, is_header
 
 if TYPE_CHECKING:
     from meshloom.data.text.dataset.load import TextData, TextSource
@@ -43,7 +44,8 @@ def _columns(value: Any) -> Any:
                 f"has the unknown key {key!r}.{hint} The keys are {', '.join(COLUMN_NAMES)}"
             )
         columns[part] = str(column) if isinstance(column, int) else column
-    if len(set(map(str, columns.values()))) < len(value):
+    named = [str(column) for column in columns.values() if column is not None]
+    if len(columns) < len(value) or len(set(named)) < len(named):
         raise ValueError("should name each part once, and each column once")
     return columns
 
@@ -66,7 +68,8 @@ Location = Annotated[
     str, Field(min_length=1, pattern=r"^[^\x00]*$"), BeforeValidator(_path_as_text)
 ]
 Columns = Annotated[
-    dict[str, str], BeforeValidator(_columns, json_schema_input_type=dict[str, str | int] | None)
+    dict[str, str | None],
+    BeforeValidator(_columns, json_schema_input_type=dict[str, str | int | None] | None),
 ]
 Encoding = Annotated[str, AfterValidator(_known_encoding)]
 TrainOn = Literal["all", "last"]
@@ -85,6 +88,7 @@ class SourceEntry(api.Section):
     format: Format | None = None
     encoding: Encoding | None = None
     sheet: str | None = None
+    image_root: Location | None = None
 
 
 _Written = str | SourceEntry | list[str | SourceEntry]
@@ -109,7 +113,7 @@ def _are_rows(value: Any) -> bool:
     is_source = any(
         key in SourceEntry.model_fields or api.did_you_mean(str(key), ["path"]) for key in keys
     )
-    return not is_source or any(key in names for names in COLUMN_NAMES.values() for key in keys)
+    return not is_source or is_header(map(str, keys), {})
 
 
 def _sources(value: Any) -> str | list[SourceEntry]:
@@ -137,7 +141,7 @@ class FileData(api.DataSource):
     eval: str | float | list[SourceEntry] | None = None
     """The same without weights, or the fraction of `train` to hold out."""
     columns: Columns = Field(default_factory=dict)
-    """Such as {prompt: question, response: answer}. Detected when absent."""
+    """Such as {prompt: question, response: answer}. Detected when absent. Null: not read."""
     chat_template: Location | None = None
     """A Jinja file, in place of the tokenizer's template."""
     shuffle: bool = True
@@ -168,6 +172,8 @@ class FileData(api.DataSource):
     """For text that is not UTF-8, UTF-16, UTF-32 or Windows-1252."""
     sheet: str | None = None
     """For a workbook with several that could hold the data."""
+    image_root: Location | None = None
+    """The folder at which images' relative paths start, in place of the data file's."""
     workers: Annotated[api.Natural, Field(le=256)] | None = None
     """Processes that tokenize. Default: up to 4, which share all cores."""
 
@@ -195,7 +201,8 @@ class FileData(api.DataSource):
 
     def anchored(self) -> Self:
         keys = ("train", "eval", "chat_template")
-        return self.model_copy(update={key: _anchored(getattr(self, key)) for key in keys})
+        paths = {key: _anchored(getattr(self, key)) for key in keys}
+        return self.model_copy(update={**paths, "image_root": _anchored_folder(self.image_root)})
 
     def build(self, context: api.DataContext) -> api.PreparedData:
         with as_user_errors():
@@ -259,9 +266,18 @@ class FileData(api.DataSource):
         ]
 
 
+def _anchored_folder(folder: str | None) -> str | None:
+    return folder and str(expand_user(folder).absolute())
+
+
 def _anchored(value: Any) -> Any:
     if isinstance(value, list):
-        return [entry.model_copy(update={"path": _anchored(entry.path)}) for entry in value]
+        return [
+            e.model_copy(
+                update={"path": _anchored(e.path), "image_root": _anchored_folder(e.image_root)}
+            )
+            for e in value
+        ]
     if not isinstance(value, str) or "://" in value:
         return value
     # The working folder's own name is no pattern.

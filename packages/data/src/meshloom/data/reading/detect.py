@@ -9,6 +9,7 @@ from meshloom.data.reading.native import NativeSource
 from meshloom.data.reading.source import ShardSource
 from meshloom.data.storage.files import find_files
 from meshloom.data.storage.store import FileInfo, LocalStore, Location, Options, Store, open_store
+from meshloom.data.urls import public_url
 
 
 def is_dataset(location: Location, storage_options: Options = None) -> bool:
@@ -20,8 +21,12 @@ def is_dataset(location: Location, storage_options: Options = None) -> bool:
         if Path(store.url).is_dir() or "://" in store.url:
             raise
         return False
-    # A folder of users' files may hold an unrelated index.json; a damaged one of ours counts.
-    return data is not None and (FORMAT.encode() in data or b'"chunk_bytes"' in data)
+    return data is not None and is_index(data)
+
+
+def is_index(data: bytes) -> bool:
+    """Whether an index.json is ours or LitData's, even if damaged, and no file of the user's."""
+    return FORMAT.encode() in data or b'"chunk_bytes"' in data
 
 
 def open_source(
@@ -32,7 +37,7 @@ def open_source(
     named_parquet = store.url.lower().endswith((".parquet", "*")) and not Path(store.url).is_dir()
     data = None if named_parquet else store.read_if_present(INDEX)
     if data is None:
-        return _parquet(*_parquet_files(store.url, options), block_size)
+        return _parquet(*_parquet_files(store.address, options), block_size)
     index, data = parse_index(data, store.url), None
     if "chunks" not in index:
         if not {"format", "checksum"} & index.keys():
@@ -55,7 +60,7 @@ def _parquet_files(url: str, options: Options) -> tuple[Store, list[FileInfo]]:
     files = [file for file in files if _is_parquet(file.name)]
     if not files:
         raise NotFoundError(
-            f"Found no data set at {url}: no {INDEX} and no Parquet files. "
+            f"Found no data set at {public_url(url)}: no {INDEX} and no Parquet files. "
             "Check the path, and that the write has finished."
         )
     return store, files

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from meshloom.data.errors import OptionError
+from meshloom.data.urls import public_url
 
 _ALIASES = {
     "aws_access_key_id": "access_key_id",
@@ -49,7 +50,9 @@ def connect(url: str, options: Mapping[str, Any]) -> Any:
     try:
         return build(url, **shared, **config)
     except (BaseError, TypeError, ValueError) as error:
-        raise OptionError(f"Cannot open {url} with these storage_options: {cause(error)}") from None
+        raise OptionError(
+            f"Cannot open {public_url(url)} with these storage_options: {cause(error)}"
+        ) from None
 
 
 def cause(error: BaseException) -> str:

@@ -12,6 +12,7 @@ from meshloom.data.storage.cache import download_folder
 from meshloom.data.storage.paths import WILDCARD
 from meshloom.data.storage.remote import RemoteStore
 from meshloom.data.storage.store import FileInfo, Location, Options, Store, normalize, open_store
+from meshloom.data.urls import public_url
 
 
 def find_files(location: Location, options: Options) -> tuple[Store, list[FileInfo]]:
@@ -33,7 +34,7 @@ def find_files(location: Location, options: Options) -> tuple[Store, list[FileIn
 def list_files(location: Location, storage_options: Options = None) -> list[str]:
     """Return the sorted addresses of a folder's files, a glob's matches or one file."""
     store, entries = find_files(location, storage_options)
-    return [f"{store.url}/{entry.name}" for entry in entries]
+    return [f"{store.address}/{entry.name}" for entry in entries]
 
 
 def fetch_file(
@@ -56,10 +57,12 @@ def fetch_file(
 
 def _single(text: str, options: Options) -> tuple[Store, list[FileInfo]]:
     if "://" in text and text.count("/") == 2:
-        raise OptionError(f"{text} names no file.")
+        raise OptionError(f"{public_url(text)} names no file.")
     address, mark, query = text.partition("?") if text.startswith("http") else (text, "", "")
     if mark and query:
-        raise OptionError(f"{address} has a query string, which is not supported. Download it.")
+        raise OptionError(
+            f"{public_url(text)} has a query string, which is not supported. Download it."
+        )
     folder, _, name = address.rpartition("/")
     store = open_store(folder or "/", options)
     name = unquote(name) if text.startswith("http") else name

@@ -13,6 +13,7 @@ from typing import Any, BinaryIO, TypeVar
 from meshloom.data.errors import DataError, NotFoundError, WriteError
 from meshloom.data.storage.client import cause, connect
 from meshloom.data.storage.store import FileInfo, Options, Store
+from meshloom.data.urls import public_url
 
 T = TypeVar("T")
 Span = tuple[int, int] | None
@@ -34,11 +35,11 @@ class RemoteStore(Store):
     """A prefix in an object store, or a folder on a web server."""
 
     def __init__(self, url: str, options: Options = None) -> None:
-        self.url, self._options = url, dict(options or {})
+        self.address, self.url, self._options = url, public_url(url), dict(options or {})
         self._client: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RemoteStore, (self.url, self._options)
+        return RemoteStore, (self.address, self._options)
 
     def read(self, name: str, span: Span = None) -> bytes:
         return self._call(_read, name, span)
@@ -71,7 +72,7 @@ class RemoteStore(Store):
         from obstore.exceptions import BaseError
 
         if self._client is None:
-            self._client = connect(self.url, self._options)
+            self._client = connect(self.address, self._options)
         try:
             return operation(self._client, name, *arguments)
         except DataError:

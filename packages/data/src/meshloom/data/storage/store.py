@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 from urllib.parse import unquote, urlsplit
 
 from meshloom.data.errors import DataError, NotFoundError, OptionError
+from meshloom.data.urls import public_url
 
 Location: TypeAlias = str | os.PathLike[str]
 Options: TypeAlias = Mapping[str, Any] | None
@@ -30,6 +31,9 @@ class Store(ABC):
     """Files by relative name. A file that does not exist raises `NotFoundError`."""
 
     url: str
+    """Without any password or signature: the one to show and to store."""
+    address: str
+    """As it was given: the one to open."""
 
     @abstractmethod
     def read(self, name: str, span: tuple[int, int] | None = None) -> bytes:
@@ -55,7 +59,7 @@ class LocalStore(Store):
     """A folder on a mounted file system."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.url = path, str(path)
+        self.path, self.url, self.address = path, str(path), str(path)
 
     def read(self, name: str, span: tuple[int, int] | None = None) -> bytes:
         try:
@@ -124,8 +128,16 @@ def normalize(location: Location) -> str:
     if (match := _URL.fullmatch(text)) and match[1] in _SCHEMES:
         return f"{match[1]}://{match[2].rstrip('/')}"
     if match and "://" in text:
-        raise OptionError(f"Cannot open {text}: use a folder, or s3://, gs://, az:// or https://.")
+        raise OptionError(
+            f"Cannot open {public_url(text)}: use a folder, or s3://, gs://, az:// or https://."
+        )
     return str(Path(text).expanduser().absolute())
+
+
+def is_same_place(one: Location, other: Location) -> bool:
+    """Whether two locations are one, also through links."""
+    places = (public_url(normalize(location)) for location in (one, other))
+    return len({place if "://" in place else os.path.realpath(place) for place in places}) == 1
 
 
 def is_url(location: Location) -> bool:

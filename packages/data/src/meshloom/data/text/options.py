@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-Format = Literal["json", "csv", "tsv", "parquet", "arrow", "xlsx", "text"]
+from meshloom.data.storage.suffixes import Format
 
 
 @dataclass(frozen=True, kw_only=True)
 class TextOptions:
     """How rows are read and labelled. Each field is the recipe key of the same name."""
 
-    columns: Mapping[str, str] = field(default_factory=dict)
+    columns: Mapping[str, str | None] = field(default_factory=dict)
     max_length: int = 2048
     overlong: Literal["truncate", "drop", "error"] = "truncate"
     malformed: Literal["error", "skip"] = "error"
@@ -26,6 +26,7 @@ class TextOptions:
     format: Format | None = None
     encoding: str | None = None
     sheet: str | None = None
+    image_root: str | None = None
     pairs: bool = False
     """No key: the objective sets it. Only whole pairs of different answers are then kept."""
 

@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from meshloom.data.urls import without_secrets
+
 IGNORE = -100
 """The label of a token that is not trained."""
 
@@ -18,8 +20,8 @@ class RowError(Exception):
         super().__init__(message, reason)
         self.message = message
         self.reason = reason
-        self.image = ""
-        """The path of the image file that is at fault, if one is."""
+        self.images: list[str] = []
+        """If an image file is at fault, the paths at which another would mend the row."""
 
 
 @dataclass(frozen=True)
@@ -49,5 +51,5 @@ def printable(text: str) -> str:
 
 def quote(value: object, limit: int = 60) -> str:
     """Return a short form of users' data that is safe to put in a message."""
-    text = repr(value)
+    text = without_secrets(repr(value)[:8192])
     return text if len(text) <= limit else f"{text[: limit - 3]}..."

@@ -7,7 +7,7 @@ from meshloom.data.errors import OptionError
 from meshloom.data.format.schema import NONE, Field
 from meshloom.data.progress import progress_bar
 from meshloom.data.reading.reader import ShardReader
-from meshloom.data.storage.store import Location, Options, normalize
+from meshloom.data.storage.store import Location, Options, is_same_place, normalize
 from meshloom.data.writing.writer import ShardWriter
 
 
@@ -25,7 +25,7 @@ def convert(
     verbose: bool = True,
 ) -> int:
     """Copy the samples of anything that `ShardReader` opens, in order. Return their number."""
-    if normalize(source) == normalize(output_dir):
+    if is_same_place(source, output_dir):
         raise OptionError(f"Cannot convert {normalize(source)} in place. Name another folder.")
     reader = ShardReader(
         source, storage_options=storage_options, block_size=block_size, allow_pickle=allow_pickle

@@ -13,14 +13,15 @@ from meshloom.data.errors import DataError, OptionError, SampleError, WriteError
 from meshloom.data.format.manifest import (
     FORMAT,
     INDEX,
-    SHARD_NAME,
     ShardInfo,
     ShardManifest,
     digest,
     parse_index,
 )
 from meshloom.data.format.schema import unify
+from meshloom.data.reading.detect import is_index
 from meshloom.data.storage.cache import cache_home
+from meshloom.data.storage.data_files import data_files, shard_indexes
 from meshloom.data.storage.remote import RemoteStore
 from meshloom.data.storage.store import Location, Options, open_store
 
@@ -44,6 +45,7 @@ class Destination:
             raise OptionError(f"Cannot write to {store.url}. Use a folder, s3://, gs:// or az://.")
         self._remote = store if isinstance(store, RemoteStore) else None
         self._previous = store.read_if_present(INDEX)
+        self._refuse_to_cover()
         self.base = self._base(mode)
         """What the new shards are added to."""
         self._root = Path(store.url, ".writing")
@@ -87,6 +89,24 @@ class Destination:
         if not keep:
             shutil.rmtree(self.staging, ignore_errors=True)
             self._remove_root()
+
+    def _refuse_to_cover(self) -> None:
+        """An index stands for its whole folder, so it would hide the data files there."""
+        if self._previous is not None and is_index(self._previous):
+            return
+        names = []
+        with contextlib.suppress(DataError):  # Some keys may write to a bucket, but not list it.
+            names = [entry.name for entry in self.store.entries()]
+        if self._previous is not None and INDEX not in shard_indexes(names):
+            cause = f"an {INDEX} that meshloom did not write, which the shards' own would replace"
+        elif files := data_files(names):
+            cause = f"data files such as {files[0]}, which shards there would hide"
+        else:
+            return
+        raise WriteError(
+            f"{self.store.url} holds {cause}. Name a folder of their own, such as "
+            f"{self.store.url}/shards."
+        )
 
     def _base(self, mode: str | None) -> ShardManifest:
         if self._previous is None or mode == "overwrite":
@@ -138,18 +158,17 @@ class Destination:
         for path in staged:
             path.replace(folder / path.name)
         (self.staging / INDEX).replace(folder / INDEX)
-        for path in folder.iterdir():
-            if SHARD_NAME.fullmatch(path.name) and path.name not in names:
-                path.unlink()
+        for name in self._previous_names() - names:
+            (folder / name).unlink(missing_ok=True)
 
     def _remove_abandoned(self) -> None:
-        for folder in filter(Path.is_dir, list(self._root.iterdir())):
+        for folder in filter(Path.is_dir, list(self._root.glob("[0-9a-f]" * 32))):
             with contextlib.suppress(Timeout), FileLock(folder / _LOCK, timeout=0):
                 shutil.rmtree(folder, ignore_errors=True)
 
     def _remove_root(self) -> None:
         with contextlib.suppress(OSError):
-            if not any(map(Path.is_dir, self._root.iterdir())):
+            if all(path.name == _LOCK for path in self._root.iterdir()):
                 shutil.rmtree(self._root)
 
 

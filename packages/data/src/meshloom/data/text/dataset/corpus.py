@@ -106,7 +106,9 @@ class TokenizedCorpus(Corpus):
         if "rejected_labels" in sample:
             keys = ("input_ids", "labels")
             extras["rejected"] = {key: sample[f"rejected_{key}"].astype(np.int64) for key in keys}
-        return TextExample(ids, sample["labels"].astype(np.int64), origin, (), extras)
+        starts = sample.get("starts", ())
+        documents = tuple(np.diff([0, *starts, len(ids)]).tolist()) if len(starts) else ()
+        return TextExample(ids, sample["labels"].astype(np.int64), origin, documents, extras)
 
 
 class TokenBlockCorpus(Corpus):

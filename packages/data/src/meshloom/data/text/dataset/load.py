@@ -2,23 +2,27 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from meshloom.data.errors import DataError, OptionError
+from meshloom.data.format.manifest import INDEX
 from meshloom.data.reading.detect import is_dataset
 from meshloom.data.reading.reader import ShardReader
+from meshloom.data.storage.data_files import data_files
 from meshloom.data.storage.paths import path_kind
-from meshloom.data.storage.store import Location
+from meshloom.data.storage.store import Location, files_under, is_same_place
+from meshloom.data.storage.suffixes import format_of_name
 from meshloom.data.text.dataset.corpus import Corpus, TokenBlockCorpus, TokenizedCorpus
 from meshloom.data.text.dataset.order import ExampleOrder, Subset, split
 from meshloom.data.text.options import TextOptions, as_json
 from meshloom.data.text.readers.files import Split, find_data_files
-from meshloom.data.text.readers.formats import format_of_name
 from meshloom.data.text.tokenize.cache import cached_examples
 from meshloom.data.text.tokenize.examples import RowEncoder
 from meshloom.data.text.tokenize.report import RowReport
 from meshloom.data.text.tokenize.shards import METADATA_KEY, Input, name_of, write_examples
 from meshloom.data.text.tokenize.tokenizer import TextTokenizer
+from meshloom.data.urls import public_url
 from meshloom.data.writing.writer import ShardWriter
 
 
@@ -89,6 +93,12 @@ def load_data(
         wanted += [(source, _inputs(source, "eval", notes)) for source in eval]
     corpora = [_open(source, inputs, tokenizer, workers, progress) for source, inputs in wanted]
     notes += [note for corpus in corpora for note in corpus.notes]
+    notes += [
+        f"{corpus.names[0]} holds preference pairs, and the objective takes none: only the chosen "
+        "answers are used. To learn from the rejected ones too, set objective.type=dpo."
+        for corpus, (source, _) in zip(corpora, wanted, strict=True)
+        if corpus.kind == "preference" and not source.options.pairs
+    ]
     parts = [Subset(corpus) for corpus in corpora]
     trained, held = parts[: len(train)], parts[len(train) :]
     if isinstance(eval, float):
@@ -114,6 +124,10 @@ def prepare(
     inputs = _inputs(source, "train", notes)
     if isinstance(inputs[0], ShardReader) and METADATA_KEY in inputs[0].metadata:
         raise DataError(f"{source.location} is prepared already. Copy it with `data convert`.")
+    if isinstance(inputs[0], ShardReader) and is_same_place(source.location, output):
+        raise DataError(
+            f"{output} holds the rows to prepare. Name another folder for their tokens."
+        )
     if not overwrite and is_dataset(output):
         raise DataError(f"{output} holds a data set. Name another folder, or pass --overwrite.")
     mode = "overwrite" if overwrite else None
@@ -140,16 +154,36 @@ def _weights(sources: Sequence[TextSource], size: int, batch_size: int) -> dict[
 
 def _inputs(source: TextSource, split: Split, notes: list[str]) -> Sequence[Input]:
     if _is_shard_folder(source.location):
-        return [ShardReader(source.location)]
+        reader = ShardReader(source.location)
+        notes += _files_beside(reader)
+        return [reader]
     return find_data_files(source.location, split, notes)
 
 
-def _as_blocks(reader: ShardReader, length: int) -> ShardReader | None:
+def _files_beside(reader: ShardReader) -> list[str]:
+    """Return a note on the data files in a shard folder. Refuse it if it is their folder."""
+    if "://" in reader.url or reader.kind == "parquet":
+        return []
+    files = [name for name in data_files(files_under(Path(reader.url))) if name != INDEX]
+    prepared = {Path(name).name for name in reader.metadata.get(METADATA_KEY, {}).get("files", ())}
+    others = [name for name in files if Path(name).name not in prepared]
+    if others and len(others) < len(files):
+        raise DataError(
+            f"{reader.url} holds shards, and data files such as {others[0]} that are not in them. "
+            f"To train on the shards, move {INDEX} and shard-* into a folder of their own and "
+            f"name that. To train on the files, delete {INDEX} and shard-*."
+        )
+    listed = ", ".join(others[:5]) + ", ..." * (len(others) > 5)
+    note = f"{reader.url} is a shard folder, so its other files were passed over: {listed}."
+    return [note] if others else []
+
+
+def _as_blocks(reader: ShardReader, location: str, length: int) -> ShardReader | None:
     """Return the shards as blocks, if their samples are bare token arrays that can be joined."""
     if not len(reader) or "int" not in str(getattr(reader[0], "dtype", "")):
         return None
     try:
-        blocks = ShardReader(reader.url, block_size=length)
+        blocks = ShardReader(location, block_size=length)
     except OptionError:
         return None
     if not len(blocks):
@@ -160,7 +194,11 @@ def _as_blocks(reader: ShardReader, length: int) -> ShardReader | None:
 def _is_shard_folder(location: str) -> bool:
     if "://" not in location:
         return path_kind(location) == "folder" and is_dataset(location)
-    if location.startswith("hf://") or "*" in location or format_of_name(location):
+    if (
+        location.startswith("hf://")
+        or "*" in location.rpartition("@")[2]
+        or format_of_name(public_url(location))
+    ):
         return False
     return is_dataset(location)
 
@@ -178,7 +216,7 @@ def _open(
     if (
         isinstance(first, ShardReader)
         and not options.pairs
-        and (blocks := _as_blocks(first, options.max_length))
+        and (blocks := _as_blocks(first, source.location, options.max_length))
     ):
         return TokenBlockCorpus(
             blocks, tokenizer, options.max_length, options.attend_across_documents

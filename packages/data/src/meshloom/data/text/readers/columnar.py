@@ -1,7 +1,7 @@
 """Parquet and Arrow files, a batch at a time."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from meshloom.data.text.limits import MAX_ROW_CHARS, ROW_TOO_LARGE
 from meshloom.data.text.rows import Row, RowError, quote
 from meshloom.data.text.schema.columns import is_header
+from meshloom.data.text.schema.values import parse_json
 
 _BATCH_ROWS = 256
 
@@ -53,13 +54,42 @@ def _values(part: Any) -> Iterator[dict[str, Any] | RowError]:
     if twice := [name for name in names if names[name] > 1 and is_header([name], {})]:
         yield from [RowError(f"two columns are named {quote(twice[0])}; rename one")] * len(part)
         return
-    nested = [field.name for field in part.schema if field.type.num_fields]
-    singles = [field.name for field in part.schema if field.type == "float32"]
-    for row in part.to_pylist():
-        row.update((name, _without_nulls(row[name])) for name in nested)
-        # As a double, the answer 0.1 would be 0.10000000149011612.
-        row.update((name, row[name] and float(str(np.float32(row[name])))) for name in singles)
+    yield from arrow_rows(part)
+
+
+def arrow_rows(table: Any) -> Iterator[dict[str, Any]]:
+    """Yield the rows of an Arrow table or batch as their author had them."""
+    readers = {field.name: read for field in table.schema if (read := _reader(field.type))}
+    for row in table.to_pylist():
+        for name, read in readers.items():
+            try:
+                row[name] = None if row[name] is None else read(row[name])
+            except RowError as error:  # A bad cell matters only in a column that is used.
+                row[name] = error
         yield row
+
+
+def _reader(kind: Any) -> Callable[[Any], Any] | None:
+    """Return what restores a value of an Arrow type, or None if Arrow gives it back as it was."""
+    import pyarrow as pa
+
+    if getattr(kind, "extension_name", None) == "arrow.json":
+        return lambda text: parse_json(text, "a value of the JSON type")
+    if kind == pa.float32():  # As a double, the answer 0.1 would be 0.10000000149011612.
+        return lambda number: float(str(np.float32(number)))
+    if pa.types.is_map(kind):
+        item = _reader(kind.item_type)
+        return lambda pairs: {str(key): _restored(item, value) for key, value in pairs}
+    if pa.types.is_struct(kind):  # It has the keys of all rows; those that one lacked are null.
+        fields = {field.name: _reader(field.type) for field in kind}
+        return lambda row: {k: _restored(fields[k], v) for k, v in row.items() if v is not None}
+    if kind.num_fields == 1 and (element := _reader(kind.field(0).type)):
+        return lambda values: [_restored(element, value) for value in values]
+    return None
+
+
+def _restored(read: Callable[[Any], Any] | None, value: Any) -> Any:
+    return read(value) if read and value is not None else value
 
 
 def _parts(batch: Any) -> Iterator[Any]:
@@ -69,12 +99,3 @@ def _parts(batch: Any) -> Iterator[Any]:
         yield from _parts(batch.slice(len(batch) // 2))
     elif len(batch):
         yield batch
-
-
-def _without_nulls(value: Any) -> Any:
-    """A struct has the keys of all rows; those that this row never had are null."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list) and value and isinstance(value[0], dict | list):
-        return [_without_nulls(item) for item in value]
-    return value

@@ -9,16 +9,15 @@ from pathlib import Path, PurePosixPath
 from typing import Literal
 
 from meshloom.data.errors import DataError
+from meshloom.data.format.manifest import INDEX, SHARD_NAME
+from meshloom.data.reading.detect import is_dataset
+from meshloom.data.storage.data_files import data_files, is_visible
 from meshloom.data.storage.paths import WILDCARD, expand_user, path_kind
 from meshloom.data.storage.store import files_under
-from meshloom.data.text.readers.formats import format_of_name
+from meshloom.data.urls import public_url
 
 Split = Literal["train", "eval"]
 
-_NOT_DATA = re.compile(
-    r"(^|/)(\.|~\$|(readme|license)\.(md|markdown|txt|rst)$|(dataset_infos?|dataset_dict|state)\.json$)",
-    re.IGNORECASE,
-)
 _SPLITS = {
     name: re.compile(rf"(^|[/._ -])({words})([/._ -]|\d|$)", re.IGNORECASE)
     for name, words in (
@@ -34,7 +33,7 @@ class DataFile:
     """A data file on the local disk, downloaded if its source is remote."""
 
     name: str
-    """As the user would write it."""
+    """As the user would write it, but for any password."""
     path: Path
 
 
@@ -53,16 +52,15 @@ def find_data_files(location: str, split: Split, notes: list[str]) -> list[DataF
         chosen = files_of_split(location, files_under(path), split, notes)
         return [DataFile(str(Path(location, name)), path / name) for name in chosen]
     matches = glob.glob(str(path), recursive=True)  # noqa: PTH207 (the pattern may be absolute)
-    if files := [DataFile(name, Path(name)) for name in sorted(matches) if Path(name).is_file()]:
+    names = sorted(name for name in matches if Path(name).is_file())
+    if files := [DataFile(name, Path(name)) for name in names if not _is_in_shard_folder(name)]:
         return files
     raise DataError(_why_missing(location, path, split))
 
 
 def files_of_split(folder: str, names: Sequence[str], split: Split, notes: list[str]) -> list[str]:
     """Return which of a folder's files hold the data of `split`."""
-    visible = sorted(name for name in names if not _NOT_DATA.search(name))
-    # Spark and others keep unfinished work under names that start with an underscore.
-    data = [name for name in visible if format_of_name(name) and "/_" not in f"/{name}"]
+    visible, data = list(filter(is_visible, names)), data_files(names)
     if not data:
         raise DataError(
             f"{folder} has no data files. Name the files themselves, or a glob such as "
@@ -81,9 +79,15 @@ def files_of_split(folder: str, names: Sequence[str], split: Split, notes: list[
         listed = ", ".join(others[:5]) + ", ..." * (len(others) > 5)
         notes.append(
             f"For data.{split}, {len(others)} of the files in {folder} were passed over, as "
-            f"another split, unfinished or no known format: {listed}."
+            f"another split, unfinished, shards or no known format: {listed}."
         )
     return data
+
+
+def _is_in_shard_folder(name: str) -> bool:
+    path = Path(name)
+    is_index = path.name == INDEX and is_dataset(path.parent)
+    return is_index or bool(SHARD_NAME.fullmatch(path.name))
 
 
 def _remote(url: str, split: Split, notes: list[str]) -> list[DataFile]:
@@ -91,12 +95,16 @@ def _remote(url: str, split: Split, notes: list[str]) -> list[DataFile]:
 
     urls = list_files(url)
     if not urls:
-        raise DataError(f"data.{split} is {url}, where there are no files. Check the address.")
+        raise DataError(
+            f"data.{split} is {public_url(url)}, where there are no files. Check the address."
+        )
     folder = url.rstrip("/") + "/"
     if not WILDCARD.search(url) and all(name.startswith(folder) for name in urls):
-        names = files_of_split(url, [name.removeprefix(folder) for name in urls], split, notes)
+        names = files_of_split(
+            public_url(url), [name.removeprefix(folder) for name in urls], split, notes
+        )
         urls = [folder + name for name in names]
-    return [DataFile(name, fetch_file(name)) for name in urls]
+    return [DataFile(public_url(name), fetch_file(name)) for name in urls]
 
 
 def _why_missing(location: str, path: Path, split: Split) -> str:

@@ -6,12 +6,12 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import zstandard
 
 from meshloom.data.errors import DataError
-from meshloom.data.text.options import Format
+from meshloom.data.storage.suffixes import SUFFIXES, Format, format_of_name
 from meshloom.data.text.readers.columnar import read_arrow, read_parquet
 from meshloom.data.text.readers.csv_rows import read_delimited
 from meshloom.data.text.readers.json_rows import read_json
@@ -21,16 +21,6 @@ from meshloom.data.text.readers.workbook import read_workbook
 from meshloom.data.text.rows import Row
 from meshloom.data.text.schema.columns import is_header
 
-_SUFFIXES: dict[Format, tuple[str, ...]] = {
-    "json": (".jsonl", ".json", ".ndjson", ".jl"),
-    "csv": (".csv",),
-    "tsv": (".tsv", ".tab"),
-    "parquet": (".parquet", ".pq"),
-    "arrow": (".arrow", ".feather", ".ipc"),
-    "xlsx": (".xlsx", ".xlsm"),
-    "text": (".txt", ".text", ".md", ".markdown", ".rst"),
-}
-_COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
 _MAGIC: dict[Format, tuple[bytes, ...]] = {
     "parquet": (b"PAR1\x15",),
     "arrow": (b"ARROW1\0\0", b"\xff\xff\xff\xff"),
@@ -47,17 +37,11 @@ _UNREADABLE = {
 _DAMAGE = (OSError, EOFError, UnicodeError, zlib.error, zstandard.ZstdError, zipfile.BadZipFile)
 
 
-def format_of_name(name: str) -> Format | None:
-    """Return the format that a file's name states."""
-    path = PurePosixPath(name.lower())
-    suffix = path.with_suffix("").suffix if path.suffix in _COMPRESSED else path.suffix
-    return next((kind for kind, suffixes in _SUFFIXES.items() if suffix in suffixes), None)
-
-
 def read_rows(source: FileStream) -> Iterator[Row]:
     """Yield the rows of a file of any supported kind."""
     try:
         kind = _format(source)
+        source.check_expansion(has_rows=kind in ("json", "csv", "tsv"))
         if kind in _MAGIC:
             yield from _read_binary(source, kind)
         elif kind in ("csv", "tsv"):
@@ -89,7 +73,7 @@ def _format(source: FileStream) -> Format:
         return "json"
     raise DataError(
         f"The name of {source.name} does not say what it holds. Set data.format to one of "
-        f"{', '.join(_SUFFIXES)}."
+        f"{', '.join(SUFFIXES)}."
     )
 
 

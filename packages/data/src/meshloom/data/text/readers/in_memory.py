@@ -15,6 +15,7 @@ import xxhash
 from meshloom.data.errors import DataError
 from meshloom.data.format.images import is_image
 from meshloom.data.storage.cache import cache_home
+from meshloom.data.text.readers.columnar import arrow_rows
 from meshloom.data.text.schema.images import image_bytes
 
 
@@ -30,7 +31,7 @@ def _rows(table: Any) -> Iterable[Any]:
     if hasattr(table, "iloc"):
         rows = table.to_dict("records")
     elif hasattr(table, "to_pylist"):
-        rows = table.to_pylist()
+        rows = arrow_rows(table)
     return rows
 
 

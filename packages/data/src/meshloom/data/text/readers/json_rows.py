@@ -9,7 +9,7 @@ from meshloom.data.errors import DataError
 from meshloom.data.text.limits import MAX_ROW_CHARS, ROW_TOO_LARGE, TOO_DEEP
 from meshloom.data.text.readers.streams import FileStream, lines
 from meshloom.data.text.rows import Row, RowError
-from meshloom.data.text.schema.columns import is_header
+from meshloom.data.text.schema.columns import COLUMN_NAMES, is_header, matching
 from meshloom.data.text.schema.messages import is_turn
 from meshloom.data.text.schema.values import describe, parse_json
 
@@ -63,7 +63,11 @@ def _inner_rows(row: Row, source: FileStream) -> list[Any]:
         value = parse_json(row.value) if isinstance(row.value, str) else None
     except RowError:
         return []
-    if not isinstance(value, dict) or is_header(value, source.options.columns):
+    if not isinstance(value, dict) or not value:
+        return []
+    if rows := _data_frame(value):
+        return rows
+    if is_header(value, source.options.columns):
         return []
     lists = [
         items
@@ -71,6 +75,34 @@ def _inner_rows(row: Row, source: FileStream) -> list[Any]:
         if isinstance(items, list) and all(isinstance(x, dict) and not is_turn(x) for x in items)
     ]
     return lists[0] if len(lists) == 1 else []
+
+
+def _data_frame(value: dict[str, Any]) -> list[Any]:
+    """Return the rows of a table that pandas saved by columns, by index or split, if it is one."""
+    cells = list(value.values())
+    if value.keys() - {"index"} == {"columns", "data"} and _are_alike(cells, list):
+        names = list(map(str, value["columns"]))
+        fits = all(isinstance(row, list) and len(row) == len(names) for row in value["data"])
+        return [dict(zip(names, row, strict=True)) for row in value["data"]] if fits else []
+    if _are_alike(cells, dict) and all(map(str.isdigit, value)):
+        return cells
+    if _are_alike(cells, dict) and all(cell.keys() == cells[0].keys() for cell in cells):
+        is_index = len(cells) > 1 or all(map(str.isdigit, cells[0]))
+        if is_index and not is_turn(cells[0]) and not is_header(cells[0], {}):
+            return [{name: column[at] for name, column in value.items()} for at in cells[0]]
+    elif _are_alike(cells, list) and len(set(map(len, cells))) == 1:
+        # A single row has lists too, but of messages or of ids.
+        plain = [name for name, column in value.items() if _are_alike(column, str)]
+        is_row = matching(plain, COLUMN_NAMES["messages"]) or any(
+            c and is_turn(c[0]) for c in cells
+        )
+        if is_header(plain, {}) and not is_row:
+            return [dict(zip(value, row, strict=True)) for row in zip(*cells, strict=True)]
+    return []
+
+
+def _are_alike(values: list[Any], kind: type) -> bool:
+    return all(isinstance(value, kind) for value in values)
 
 
 class _JsonSplitter:

@@ -5,16 +5,16 @@ import io
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any, TextIO, cast
+from typing import IO, Any, TextIO
 
 import chardet
 import zstandard
 
 from meshloom.data.errors import DataError
-from meshloom.data.text.limits import MAX_ROW_CHARS
+from meshloom.data.text.limits import MAX_EXPANSION, MAX_EXPANSION_FROM_BYTES, MAX_ROW_CHARS
 from meshloom.data.text.options import TextOptions
 
-_CHUNK = 2**20
+_CHUNK, _BUFFER = 2**20, 2**16
 _GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
 _MARKED = ("utf-8-sig", "utf-16", "utf-32")
 _UNMARKED = ("utf-16-le", "utf-16-be")
@@ -49,6 +49,27 @@ class _Zstd(io.RawIOBase):
         return size
 
 
+class _Bounded(io.RawIOBase):
+    """Unpacked bytes, up to the limit on how much larger than the `packed` file they may be."""
+
+    def __init__(
+        self, unpacked: io.RawIOBase | gzip.GzipFile, packed: IO[bytes], name: str
+    ) -> None:
+        self._unpacked, self._packed, self._name, self._size = unpacked, packed, name, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._size += (size := self._unpacked.readinto(buffer) or 0)
+        if self._size > max(MAX_EXPANSION_FROM_BYTES, MAX_EXPANSION * self._packed.tell()):
+            raise DataError(
+                f"{self._name} unpacks to more than the limit of {MAX_EXPANSION} times its size, "
+                "which only endless repetition does. If it is the right file, unpack it first."
+            )
+        return size
+
+
 @dataclass
 class FileStream:
     """A data file that opens as decompressed bytes or as decoded text, as often as needed."""
@@ -78,9 +99,18 @@ class FileStream:
         self.close()
         self._file = file = self.path.open("rb")
         magic = file.peek(4)[:4]
-        if magic.startswith(_GZIP):
-            return cast(IO[bytes], gzip.GzipFile(fileobj=file))
-        return io.BufferedReader(_Zstd(file), _CHUNK) if magic == _ZSTD else file
+        if not magic.startswith((_GZIP, _ZSTD)):
+            return file
+        unpacked = _Zstd(file) if magic == _ZSTD else gzip.GzipFile(fileobj=file)
+        return io.BufferedReader(_Bounded(unpacked, file, self.name), _BUFFER)
+
+    def check_expansion(self, *, has_rows: bool) -> None:
+        """Refuse now, not after minutes of tokenizing, a file that starts past that limit."""
+        if self.compressed:
+            stream = self.binary()
+            for _ in _blocks(stream) if has_rows else iter(lambda: stream.read(_BUFFER), b""):
+                if self.position * MAX_EXPANSION > 2 * MAX_EXPANSION_FROM_BYTES:
+                    return
 
     def text(self) -> TextIO:
         """Return the text from the start, with "\\n" for every kind of line end."""
@@ -95,7 +125,7 @@ class FileStream:
 
     def _detect_encoding(self) -> str:
         stream = self.binary()
-        blocks = iter(lambda: stream.read(4096), b"")
+        blocks = _blocks(stream)
         # Plain ASCII tells nothing, so the sample starts where that ends.
         sample = next((b for b in blocks if 0 in b or not b.isascii()), b"") + stream.read(2**21)
         # chardet gives up UTF-8 at one stray byte or NUL, which would garble every other row.
@@ -117,6 +147,15 @@ class FileStream:
                 "is not UTF-8 and was read as Windows-1252; if that is wrong, set data.encoding"
             )
         return found or "utf-8"  # chardet names none for text with many control codes.
+
+
+def _blocks(stream: IO[bytes]) -> Iterator[bytes]:
+    """Yield the bytes up to a line that is too long in any encoding. Its reader refuses it."""
+    line = 0
+    while line <= 4 * MAX_ROW_CHARS and (block := stream.read(4096)):
+        # A JSON array may well be one line.
+        line = 0 if b"\n" in block or b"\r" in block or b"}," in block else line + len(block)
+        yield block
 
 
 def lines(stream: TextIO) -> Iterator[str | None]:

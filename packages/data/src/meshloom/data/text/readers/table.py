@@ -1,14 +1,16 @@
 """Finds the header of a table of cells, and names the cells of the rows below it."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
 from meshloom.data.errors import DataError
+from meshloom.data.text.options import TextOptions
 from meshloom.data.text.readers.streams import FileStream
 from meshloom.data.text.rows import Row, RowError, quote
-from meshloom.data.text.schema.columns import is_header, map_columns, plain_name
+from meshloom.data.text.schema.columns import Columns, is_header, map_columns
+from meshloom.data.text.schema.values import plain_name
 
 Cells = tuple[int, Sequence[Any] | RowError]
 """A line number, and the cells that start there."""
@@ -23,7 +25,7 @@ def width(cells: Sequence[Any]) -> int:
     return size
 
 
-def find_header(sample: Sequence[Sequence[Any]], given: Mapping[str, str]) -> tuple[int, int]:
+def find_header(sample: Sequence[Sequence[Any]], given: Columns) -> tuple[int, int]:
     """Return how surely a row of `sample` is the header (0 to 2), and its index."""
     usual = Counter(map(width, sample)).most_common(1)[0][0]
     best = (-1, 0)
@@ -59,9 +61,9 @@ def table_rows(table: Iterator[Cells], source: FileStream) -> Iterator[Row]:
             yield _named(line, names, cells)
 
 
-def _is_complete(names: list[str], given: Mapping[str, str]) -> bool:
+def _is_complete(names: list[str], given: Columns) -> bool:
     try:
-        map_columns(names, given)
+        map_columns(names, TextOptions(columns=given))
     except RowError:
         return False
     return True

@@ -19,6 +19,7 @@ from meshloom.data.errors import DataError
 from meshloom.data.format.images import encode_image, is_image, open_image, pillow
 from meshloom.data.text.limits import MAX_IMAGE_BYTES, MAX_IMAGE_PIXELS
 from meshloom.data.text.rows import RowError, quote
+from meshloom.data.text.schema.values import parse_cell
 
 
 class ImageTokenFormat(Protocol):
@@ -77,6 +78,8 @@ class ImageSpan:
 
 def load_image(reference: Any, folder: Path | None) -> StoredImage:
     """Read a path, bytes, a data URL, or a mapping with one of them. `folder` anchors a path."""
+    if isinstance(reference, str) and reference.startswith(("{'", '{"')):
+        reference = parse_cell(reference, "the image")
     while isinstance(reference, dict):
         reference = next(filter(None, map(reference.get, ("bytes", "path", "url"))), None)
     if is_image(reference):
@@ -86,11 +89,12 @@ def load_image(reference: Any, folder: Path | None) -> StoredImage:
     elif isinstance(reference, str) and reference.startswith("data:"):
         data = _from_data_url(reference)
     else:
-        path = str(_local_path(reference, folder))
+        places = _places(reference, folder)
+        path = next(filter(os.path.exists, places), places[0])
         try:
             return _checked(_read_file(Path(path)), path)
         except RowError as error:
-            error.image = path
+            error.images = places
             raise
     return _checked(data, "")
 
@@ -129,15 +133,16 @@ def _from_data_url(url: str) -> bytes:
         raise RowError(f"the image {quote(url)} is not valid base64; mend it") from None
 
 
-def _local_path(reference: Any, folder: Path | None) -> Path:
+def _places(reference: Any, folder: Path | None) -> list[str]:
+    """Return where an image may lie: under `folder`, or else under the current one."""
     if not isinstance(reference, str) or not reference:
         raise RowError(f"the image {quote(reference)} is neither a path nor bytes; mend it")
     if "://" in (name := reference.removeprefix("file://")):
         raise RowError(f"the image {quote(name)} is not fetched; download it and give its path")
     # macOS spells accents apart, and Windows has backslashes.
     names = [unicodedata.normalize(form, name.replace("\\", "/")) for form in ("NFC", "NFD")]
-    paths = [(folder or Path.cwd()) / spelling for spelling in (name, *names)]
-    return next(filter(os.path.lexists, paths), paths[0])
+    roots = folder or Path.cwd(), Path.cwd()
+    return list(dict.fromkeys(str(root / n) for root in roots for n in (name, *names)))
 
 
 def _read_file(path: Path) -> bytes:
@@ -150,7 +155,8 @@ def _read_file(path: Path) -> bytes:
     except (OSError, ValueError) as error:
         raise RowError(
             f"the image {quote(str(path), 200)} cannot be read "
-            f"({getattr(error, 'strerror', error)}); a relative path starts at the data file"
+            f"({getattr(error, 'strerror', error)}); a relative path starts at the data "
+            "file's folder or at the current one, and data.image_root names any other"
         ) from None
 
 

@@ -1,37 +1,53 @@
-"""Brings OpenAI and ShareGPT turns into the one form that chat templates read."""
+"""Brings turns, in any dialect, into the one form that chat templates read."""
 
-import json
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import lru_cache
+from itertools import groupby
 from typing import Any
 
 from meshloom.data.text.limits import MAX_MESSAGES
 from meshloom.data.text.rows import RowError, quote
-from meshloom.data.text.schema.columns import plain_name
-from meshloom.data.text.schema.values import as_list, as_text, is_missing, parse_json
+from meshloom.data.text.schema.dialects import EXCHANGES, FLAGS, KEYS, ROLE_OF
+from meshloom.data.text.schema.parts import (
+    Part,
+    form_of,
+    is_trained,
+    read_parts,
+    read_result,
+    text_of,
+    unseen,
+)
+from meshloom.data.text.schema.tools import read_calls
+from meshloom.data.text.schema.values import as_text, is_missing, parse_cell, plain_name
 
-_ROLES = {
-    "system": ("system", "developer"),
-    "user": ("user", "human", "prompter"),
-    "assistant": ("assistant", "gpt", "chatgpt", "bot", "model", "ai"),
-    "tool": ("tool", "observation", "function", "function_response", "ipython"),
-    "function_call": ("function_call", "tool_call"),
-}
-_ROLE_OF = {name: role for role, names in _ROLES.items() for name in names}
-_ROLE_KEYS = ("role", "from", "speaker")
-_CONTENT_KEYS = ("content", "value", "text")
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-_TEXT_PARTS = ("text", "input_text", "output_text")
-_IMAGE_PARTS = ("image", "image_url", "input_image")
-_IMAGE_KEYS = ("image", "image_url", "bytes", "path", "url")
-_FLAG_KEYS = ("weight", "loss", "train", "loss_weight")
-_READ = {*_ROLE_KEYS, *_CONTENT_KEYS, *_REASONING_KEYS, *_FLAG_KEYS}
-_READ |= {"tool_calls", "function_call", "name", "tool_call_id"}
-_TEMPLATE_KEYS = ("functions", "function_calls", "tools", "tool_responses")
-_plain = lru_cache(maxsize=1024)(plain_name)
+_READ = {key for what, keys in KEYS.items() if what != "template" for key in keys} | set(FLAGS)
+_SPEAKER_OF = {"call": "assistant", "reasoning": "assistant", "result": "tool"}
+"""The parts that may stand in a conversation by themselves."""
 
 IMAGE = "\ufdd2"
 """Stands for an image in a message's content. Unicode keeps it for a program's own use."""
+
+
+@dataclass
+class _Turn:
+    """A message whose content is still in parts."""
+
+    role: str
+    parts: list[Part]
+    keys: dict[str, Any] = field(default_factory=dict)
+    is_fragment: bool = False
+    """Whether the file gives it as a call or as reasoning, and not as a whole reply."""
+
+    def kinds(self) -> set[str]:
+        return {part.kind for part in self.parts if part.value != ""}
+
+    def continues(self, earlier: "_Turn") -> bool:
+        """Whether both are one reply. After a call, a model stops only to wait for results."""
+        if not self.role == earlier.role == "assistant":
+            return False
+        if self.kinds() == {"call"} and (self.is_fragment or "call" in earlier.kinds()):
+            return True
+        return earlier.is_fragment and earlier.kinds() <= {"reasoning"}
 
 
 @dataclass
@@ -57,133 +73,178 @@ class Chat:
         """Add a plain message."""
         self.messages.append({"role": role, "content": content})
 
-    def extend(self, turns: list[Any]) -> None:
+    def add_system(self, system: str) -> None:
+        """Put a system message first, unless the conversation starts with the same."""
+        if not system.strip():
+            return
+        if self.messages and self.messages[0]["role"] == "system":
+            if self.messages[0]["content"] != system:
+                raise RowError("the system column and the first message differ; keep one of them")
+            return
+        self.messages.insert(0, {"role": "system", "content": system})
+        self.context_only = {index + 1 for index in self.context_only}
+        self.untrained = {index + 1: ranges for index, ranges in self.untrained.items()}
+
+    def extend(self, items: list[Any]) -> None:
         """Add turns as a file has them."""
-        if len(self.messages) + len(turns) > MAX_MESSAGES:
-            raise RowError(f"the row has more than the limit of {MAX_MESSAGES} messages; split it")
+        self._check_size(len(items))
+        if all(map(_is_plain, items)):
+            self.messages += [{"role": ROLE_OF[m["role"]], "content": m["content"]} for m in items]
+            return
+        turns: list[_Turn] = []
+        for turn in (turn for item in items for turn in _read(item)):
+            if turns and turn.continues(turns[-1]):
+                earlier = turns.pop()
+                turn.parts, turn.keys = earlier.parts + turn.parts, earlier.keys | turn.keys
+            turns.append(turn)
+            self._check_size(len(turns))
         for turn in turns:
-            if not isinstance(turn, dict):
-                raise RowError(f"the message {quote(turn)} has no role and content; mend it")
-            fields = {_plain(key): value for key, value in turn.items() if value is not None}
-            if not _is_trained(fields):
-                self.context_only.add(len(self.messages))
-            others = {k: v for k, v in turn.items() if v is not None and _plain(k) not in _READ}
-            self.messages.append(_message(fields, self.images) | others)
+            self._add(turn)
 
     def mark_context(self, stop: int) -> None:
         """Make the first `stop` messages context only."""
         self.context_only.update(range(stop))
 
+    def _check_size(self, more: int) -> None:
+        if len(self.messages) + more > MAX_MESSAGES:
+            raise RowError(f"the row has more than the limit of {MAX_MESSAGES} messages; split it")
+
+    def _add(self, turn: _Turn) -> None:
+        kinds, is_reply = turn.kinds(), turn.role == "assistant"
+        if is_reply and "image" in kinds:
+            raise RowError("a reply has an image, which no model can be taught to write; remove it")
+        if not is_reply and kinds - {"text", "image"}:
+            raise RowError(
+                f"a {turn.role} message has a tool call or reasoning; make it the assistant's"
+            )
+        pieces, untrained, size = [], [], 0
+        for part in turn.parts:
+            if part.kind in ("text", "image"):
+                pieces.append(piece := part.value if part.kind == "text" else IMAGE)
+                untrained += [(size, size + len(piece))] * (piece != "" and not part.trained)
+                size += len(piece)
+        self.images += [part.value for part in turn.parts if part.kind == "image"]
+        message: dict[str, Any] = {"role": turn.role, "content": "".join(pieces)}
+        if "call" in kinds:
+            message["tool_calls"] = [part.value for part in turn.parts if part.kind == "call"]
+        thoughts = [part.value for part in turn.parts if part.kind == "reasoning"]
+        set_reasoning(message, "\n\n".join(dict.fromkeys(filter(None, thoughts))))
+        said = [part for part in turn.parts if part.value != ""] or turn.parts
+        if is_reply and said and not any(part.trained for part in said):
+            self.context_only.add(len(self.messages))
+        elif is_reply and any(part.kind != "text" and not part.trained for part in said):
+            raise RowError(
+                "a reply is trained, but not its reasoning or one of its tool calls; give them "
+                "the reply's loss flag"
+            )
+        elif is_reply and untrained:
+            self.untrained[len(self.messages)] = untrained
+        self.messages.append(message | turn.keys)
+
+
+def set_reasoning(message: dict[str, Any], reasoning: str) -> None:
+    """Give a reply its reasoning, under both of the names that templates read."""
+    if reasoning.strip():
+        message.update(reasoning_content=reasoning, thinking=reasoning)
+
 
 def is_turn(value: Any) -> bool:
-    """Return whether `value` is a message."""
-    return isinstance(value, dict) and any(_plain(key) in _ROLE_KEYS for key in value)
+    """Return whether `value` is an item of a conversation."""
+    if not isinstance(value, dict):
+        return False
+    return any(plain_name(key) in KEYS["role"] for key in value) or bool(_speaker(value))
 
 
-def read_tools(value: Any) -> list[Any] | None:
-    """Return tool definitions in OpenAI's form. ShareGPT has them bare, and as JSON text."""
-    tools = [parse_json(t, "a tool") if isinstance(t, str) else t for t in as_list(value, "tools")]
-    if not all(isinstance(tool, dict) for tool in tools):
-        raise RowError("each tool must be a JSON object; mend the tools")
-    return [t if "function" in t else {"type": "function", "function": t} for t in tools] or None
+def _is_plain(item: Any) -> bool:
+    """Most messages are, and need none of the tables."""
+    if not isinstance(item, dict) or len(item) != 2 or not isinstance(item.get("content"), str):
+        return False
+    return item.get("role") in ("user", "assistant", "system")
 
 
-def _first(fields: dict[str, Any], keys: tuple[str, ...]) -> Any:
-    for key in keys:
-        if key in fields:
-            return fields[key]
-    return None
+def _speaker(item: dict[str, Any]) -> str | None:
+    """Return the role of an item that names none: a lone part, or Gemini's first question."""
+    if "type" in item and (form := form_of(item)):
+        return _SPEAKER_OF.get(form.kind)
+    return "user" if item.keys() == {"parts"} else None
 
 
-def _message(fields: dict[str, Any], images: list[Any]) -> dict[str, Any]:
-    name = _first(fields, _ROLE_KEYS)
-    role = _ROLE_OF.get(_plain(name)) if isinstance(name, str) else None
-    if role is None:
-        cause = f"the unknown role {quote(name)}" if name is not None else "no role"
-        raise RowError(f"a message has {cause}; use system, user, assistant or tool")
-    content = _first(fields, _CONTENT_KEYS)
-    if role == "function_call":
-        calls = parse_json(content, "a function call") if isinstance(content, str) else content
-        return {"role": "assistant", "content": "", "tool_calls": _calls(calls)}
-    message = {"role": role, "content": _content(content, role, images)}
-    if content is not None and len(fields) == 2:
-        return message
+def _first(fields: dict[str, Any], what: str) -> Any:
+    return next((fields[key] for key in KEYS[what] if key in fields), None)
+
+
+def _read(item: Any) -> Iterator[_Turn]:
+    if isinstance(item, str) and item.startswith("{"):
+        item = parse_cell(item, "a message")
+    if not isinstance(item, dict):
+        raise RowError(f"the message {quote(item)} has no role and content; mend it")
+    fields = {plain_name(key): value for key, value in item.items() if value is not None}
+    if (name := _first(fields, "role")) is not None:
+        if (role := ROLE_OF.get(plain_name(name)) if isinstance(name, str) else None) is None:
+            raise RowError(
+                f"a message has the unknown role {quote(name)}; use system, user, assistant or tool"
+            )
+        others = {k: v for k, v in item.items() if v is not None and plain_name(k) not in _READ}
+        yield from _apart(_turn(role, fields, others))
+    elif role := _speaker(item):
+        yield from _apart(_Turn(role, read_parts(item.get("parts", item)), is_fragment=True))
+    elif keys := next((keys for keys in EXCHANGES if fields.keys() >= set(keys)), None):
+        if not is_missing(system := fields.pop("system", None)):
+            yield _turn("system", {"content": system}, {})
+        yield from _apart(_turn("user", {"content": fields.pop(keys[0])}, {}))
+        yield from _apart(_turn("assistant", {"content": fields.pop(keys[1]), **fields}, {}))
+    else:
+        raise RowError("a message has no role; use system, user, assistant or tool")
+
+
+def _turn(role: str, fields: dict[str, Any], others: dict[str, Any]) -> _Turn:
+    _refuse_unread(fields)
+    content, is_call = _first(fields, "content"), role == "call"
+    if is_call:
+        role, parts = "assistant", [Part("call", call) for call in read_calls(content)]
+    elif role == "tool" and content is not None:
+        parts = read_result(content, typed_only=True)
+    else:
+        parts = read_parts(_first(fields, "parts") if content is None else content)
+    if images := _first(fields, "images"):
+        parts[:0] = [Part("image", i) for i in (images if isinstance(images, list) else [images])]
     if role == "assistant":
-        message.update(_assistant_fields(fields))
-    for key in ("name", "tool_call_id"):
-        if not is_missing(fields.get(key)):
-            message[key] = as_text(fields[key], key)
-    others = set(fields) - {*_ROLE_KEYS, *_FLAG_KEYS}
-    if content is None and others and others.isdisjoint(_TEMPLATE_KEYS) and len(message) == 2:
+        parts.insert(0, Part("reasoning", text_of(_first(fields, "reasoning"), "the reasoning")))
+        calls = next(filter(None, map(fields.get, KEYS["calls"])), [])
+        parts += [Part("call", call) for call in read_calls([] if is_missing(calls) else calls)]
+    if not is_trained(fields, role == "assistant"):
+        parts = [part._replace(trained=False) for part in parts]
+    named = ("name", "tool_call_id")
+    keys = {key: as_text(fields[key], key) for key in named if not is_missing(fields.get(key))}
+    turn = _Turn(role, parts, keys | others, is_call)
+    is_bare = content is None and not turn.kinds() and not keys
+    if is_bare and others and _first(fields, "template") is None:
         raise RowError(f"a message has {quote(sorted(others))} but no content; rename the key")
-    return message
+    return turn
 
 
-def _assistant_fields(fields: dict[str, Any]) -> dict[str, Any]:
-    result: dict[str, Any] = {}
-    if calls := fields.get("tool_calls") or fields.get("function_call"):
-        calls = parse_json(calls, "tool_calls") if isinstance(calls, str) else calls
-        result["tool_calls"] = _calls(calls)
-    if (reasoning := as_text(_first(fields, _REASONING_KEYS), "the reasoning")).strip():
-        result.update(reasoning_content=reasoning, thinking=reasoning)
-    return result
-
-
-def _content(content: Any, role: str, images: list[Any]) -> str:
-    if isinstance(content, str):
-        return content
-    parts = isinstance(content, list) and all(isinstance(p, dict) and "type" in p for p in content)
-    if role == "tool" and isinstance(content, dict | list) and not (parts and content):
-        return json.dumps(content, ensure_ascii=False, default=str)
-    if isinstance(content, list):
-        return "".join(_part(part, role, images) for part in content)
-    return as_text(content, "a message's content")
-
-
-def _part(part: Any, role: str, images: list[Any]) -> str:
-    if not isinstance(part, dict):
-        return as_text(part, "a part of a message")
-    if part.get("type") in _IMAGE_PARTS:
-        if role == "assistant":
-            raise RowError("a reply has an image, which no model can be taught to write; remove it")
-        images.append(next(filter(None, map(part.get, _IMAGE_KEYS)), None))
-        return IMAGE
-    if part.get("type", "text") not in _TEXT_PARTS:
+def _refuse_unread(fields: dict[str, Any]) -> None:
+    if media := _first(fields, "media"):
+        raise unseen(f"the video or sound {quote(media)}")
+    if _first(fields, "offsets"):
         raise RowError(
-            f"a message has a part of type {quote(part.get('type'))}, and only text and "
-            "images can be trained on; remove it"
+            "a message says by offsets which of its text to train; give its content as parts, "
+            'such as {"type": "text", "text": "...", "weight": 0}'
         )
-    if "text" not in part:
-        raise RowError(f"the part {quote(part)} of a message has no `text`; add it")
-    return as_text(part["text"], "a part of a message")
+    if _first(fields, "unclear_flag") is not None:
+        raise RowError(
+            "a message has a `mask`, which could mean either; name it `train` if true means "
+            "that the message is trained, or else `masked`"
+        )
 
 
-def _calls(value: Any) -> list[dict[str, Any]]:
-    calls = []
-    for call in value if isinstance(value, list) and value else [value]:
-        function = (call.get("function") or call) if isinstance(call, dict) else None
-        name = function.get("name") if isinstance(function, dict) else None
-        if not isinstance(function, dict) or not isinstance(name, str) or not name:
-            raise RowError(f"the tool call {quote(call)} has no function name; mend it")
-        named = {"id": as_text(call["id"], "a call's id")} if call.get("id") else {}
-        function = {"name": name, "arguments": _arguments(function)}
-        calls.append({**named, "type": "function", "function": function})
-    return calls
-
-
-def _arguments(function: dict[str, Any]) -> dict[str, Any]:
-    arguments = function.get("arguments", function.get("parameters"))
-    if is_missing(arguments):
-        return {}
-    if isinstance(arguments, str):  # Or the template's `tojson` would encode it a second time.
-        arguments = parse_json(arguments, "a tool call's `arguments`")
-    if not isinstance(arguments, dict):
-        raise RowError(f"the arguments {quote(arguments)} are not a JSON object; mend them")
-    return arguments
-
-
-def _is_trained(fields: dict[str, Any]) -> bool:
-    weight = next((fields[key] for key in _FLAG_KEYS if key in fields), 1)
-    if weight not in (0, 1, "0", "1"):
-        raise RowError(f"a message has the weight {quote(weight)}; use 0 or 1")
-    return weight in (1, "1")
+def _apart(turn: _Turn) -> Iterator[_Turn]:
+    """Make each tool's result among a turn's parts a message of its own."""
+    if "result" not in turn.kinds():
+        yield turn
+        return
+    for is_result, group in groupby(turn.parts, lambda part: part.kind == "result"):
+        if is_result:
+            yield from (_Turn("tool", part.value, dict(part.keys)) for part in group)
+        elif (rest := _Turn(turn.role, list(group), turn.keys)).kinds():
+            yield rest

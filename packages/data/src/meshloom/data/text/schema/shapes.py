@@ -8,15 +8,31 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from meshloom.data.text.rows import IGNORE, Passage, RowError, quote
-from meshloom.data.text.schema.columns import ColumnMapping, Shape
+from meshloom.data.text.rows import IGNORE, Passage, RowError
+from meshloom.data.text.schema.columns import COLUMN_NAMES, ColumnMapping, Shape
 from meshloom.data.text.schema.images import ImageSpan
-from meshloom.data.text.schema.messages import IMAGE, Chat, is_turn, read_tools
-from meshloom.data.text.schema.values import as_list, as_object, as_text, is_missing
+from meshloom.data.text.schema.messages import IMAGE, Chat, is_turn, set_reasoning
+from meshloom.data.text.schema.pairs import shared_start, transcript_turns
+from meshloom.data.text.schema.parts import form_of, text_of
+from meshloom.data.text.schema.side_columns import check_side_columns, is_filled
+from meshloom.data.text.schema.token_rows import read_tokens
+from meshloom.data.text.schema.tools import calls_in, read_calls, read_tools
+from meshloom.data.text.schema.values import (
+    as_list,
+    as_object,
+    as_text,
+    is_missing,
+    parse_cell,
+    plain_name,
+)
 
 Parts = Mapping[str, Any]
 _TYPED_IMAGE = "<image>"
-_WRITTEN_TURNS = re.compile(r"""\s*\[\s*\{(?=.*?["'](role|from)["']\s*:)""", re.DOTALL)
+_WRITTEN_TURNS = re.compile(r"""\s*(\[\s*'?)?\{(?=.*?["'](role|from)["']\s*:)""", re.DOTALL)
+_WRITTEN_PARTS = re.compile(r"""(\[\s*)?\{\s*["'](role|parts|type|text)["']\s*:""")
+_SWITCHES = ("on", "off", "true", "false", "yes", "no", "none", "low", "medium", "high")
+"""Some data sets say in a `reasoning` column only whether there is any."""
+_SAID = ("role", "content", "tool_calls", "reasoning_content")
 
 
 @dataclass(frozen=True)
@@ -34,6 +50,8 @@ class LabelledTokens:
     input_ids: NDArray[np.integer]
     labels: NDArray[np.integer]
     images: Sequence[ImageSpan] = ()
+    starts: Sequence[int] = ()
+    """Where each packed document after the first starts."""
 
 
 Content = Chat | PreferencePair | Passage | LabelledTokens
@@ -42,45 +60,92 @@ Content = Chat | PreferencePair | Passage | LabelledTokens
 def read_row(row: Mapping[str, Any], mapping: ColumnMapping) -> Content:
     """Return what `row` holds, or raise `RowError`."""
     parts = {part: row[column] for part, column in mapping.columns.items()}
+    check_side_columns(parts, mapping)
     if mapping.shape in ("prompt", "preference"):
         parts |= _written_turns(parts)
-    return _READERS[mapping.shape](parts)
+    return _READERS[mapping.shape](_unwrapped(parts), mapping)
 
 
 def _written_turns(parts: Parts) -> Parts:
     """A table holds messages as JSON. One such cell may be text about a chat; two are not."""
-    cells = {part: parts.get(part) for part in ("prompt", "response", "chosen", "rejected")}
-    written = {p: c for p, c in cells.items() if isinstance(c, str) and _WRITTEN_TURNS.match(c)}
-    return {p: as_list(c, f"`{p}`") for p, c in written.items()} if len(written) > 1 else {}
+    names = ("messages", "prompt", "response", "chosen", "rejected")
+    cells = {part: cell for part in names if isinstance(cell := parts.get(part), str)}
+    written = {part: cell for part, cell in cells.items() if _WRITTEN_TURNS.match(cell)}
+    return {p: parse_cell(c, f"`{p}`") for p, c in written.items()} if len(written) > 1 else {}
+
+
+def _unwrapped(parts: dict[str, Any]) -> Parts:
+    """Open a prompt that is a whole request, such as {"messages": [...], "tools": [...]}."""
+    for part in ("prompt", "messages"):
+        if isinstance(request := parts.get(part), dict):
+            inner = {
+                name: value
+                for key, value in request.items()
+                for name in ("messages", "system", "tools", "template_options")
+                if plain_name(key) in COLUMN_NAMES[name]
+            }
+            if "messages" in inner:
+                inner[part] = as_list(inner.pop("messages"), "the conversation")
+                parts |= inner
+    return parts
 
 
 def _turns(value: Any) -> list[Any] | None:
-    if isinstance(value, list) and value and all(map(is_turn, value)):
+    if isinstance(value, list) and value and all(map(_is_written_turn, value)):
         return value
     return [value] if is_turn(value) else None
+
+
+def _is_written_turn(value: Any) -> bool:
+    return bool(_WRITTEN_TURNS.match(value)) if isinstance(value, str) else is_turn(value)
+
+
+def _conversation(value: Any) -> list[Any]:
+    """`datasets` once stored a list of objects as an object of lists."""
+    if isinstance(value, dict) and is_turn(value):
+        sizes = {len(column) if isinstance(column, list) else -1 for column in value.values()}
+        if len(sizes) == 1 and -1 not in sizes:
+            return [dict(zip(value, row, strict=True)) for row in zip(*value.values(), strict=True)]
+    return as_list(value, "the conversation")
 
 
 def _context(parts: Parts) -> Chat:
     """Return the conversation up to the reply that `response` or `chosen` holds."""
     chat = Chat(tools=read_tools(parts["tools"]) if "tools" in parts else None)
-    chat.template_options = as_object(parts.get("template_options"), "chat_template_kwargs")
-    if "messages" in parts:
-        chat.extend(as_list(parts["messages"], "the conversation"))
+    if "template_options" in parts:
+        chat.template_options = as_object(parts["template_options"], "chat_template_kwargs")
     if "history" in parts:
         _add_history(chat, as_list(parts["history"], "the history"))
+    if "messages" in parts:
+        chat.extend(_conversation(parts["messages"]))
     if turns := _turns(parts.get("prompt")):
         chat.extend(turns)
         chat.mark_context(len(chat.messages))
+    elif _are_parts(parts.get("prompt")):
+        chat.extend([{"role": "user", "content": parts["prompt"]}])
     elif "prompt" in parts:
         texts = [as_text(parts.get(part), f"the {part}") for part in ("prompt", "input")]
         if not (prompt := "\n\n".join(text for text in texts if text.strip())):
             raise RowError("the prompt is empty", "empty")
         chat.add_message("user", prompt)
     if "system" in parts:
-        _add_system(chat, as_text(parts["system"], "the system message"))
-    if "images" in parts or None in chat.images:
+        chat.add_system(_system(parts["system"]))
+    if is_filled(parts.get("images")) or None in chat.images:
         _add_images(chat, parts.get("images"))
     return chat
+
+
+def _are_parts(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(map(form_of, value))
+
+
+def _system(cell: Any) -> str:
+    if isinstance(cell, str) and _WRITTEN_PARTS.match(cell):
+        try:
+            return text_of(parse_cell(cell, "the system message"), "the system message")
+        except RowError:
+            return cell
+    return text_of(cell, "the system message")
 
 
 def _add_images(chat: Chat, column: Any) -> None:
@@ -106,29 +171,45 @@ def _add_images(chat: Chat, column: Any) -> None:
 
 
 def _add_history(chat: Chat, history: list[Any]) -> None:
-    for item in history:
-        if isinstance(item, list) and len(item) == 2:
-            chat.extend([{"role": "user", "content": item[0]}])
-            item = {"role": "assistant", "content": item[1]}
-        chat.extend([item])
+    chat.extend(
+        [
+            {"user": item[0] or "", "assistant": "" if item[1] is None else item[1]}
+            if isinstance(item, list) and len(item) == 2
+            else item
+            for item in history
+        ]
+    )
 
 
-def _add_system(chat: Chat, system: str) -> None:
-    if not system.strip():
-        return
-    if chat.messages and chat.messages[0]["role"] == "system":
-        if chat.messages[0]["content"] != system:
-            raise RowError("the system column and the first message differ; keep one of them")
-        return
-    chat.messages.insert(0, {"role": "system", "content": system})
-    chat.context_only = {index + 1 for index in chat.context_only}
+def _add_reply_columns(chat: Chat, parts: Parts) -> Chat:
+    """Give the last reply the reasoning and the calls that have columns of their own."""
+    if not (replies := [message for message in chat.messages if message["role"] == "assistant"]):
+        return chat
+    reply = replies[-1]
+    if is_filled(parts.get("tool_calls")) and not any("tool_calls" in m for m in replies):
+        reply["tool_calls"] = read_calls(parts["tool_calls"])
+    if "reasoning" in parts and "reasoning_content" not in reply:
+        steps = parts["reasoning"] if isinstance(parts["reasoning"], list) else [parts["reasoning"]]
+        reasoning = "\n".join(text_of(step, "the reasoning") for step in steps)
+        is_switch = reasoning.strip().lower() in _SWITCHES
+        if not is_switch and reasoning.strip() not in reply["content"]:
+            set_reasoning(reply, reasoning)
+    return chat
 
 
-def _messages(parts: Parts) -> Chat:
+def _messages(parts: Parts, mapping: ColumnMapping) -> Chat:
     chat = _context(parts)
     if not chat.messages:
         raise RowError("the conversation has no messages", "empty")
-    return chat
+    if "response" in parts and chat.messages[-1]["role"] != "assistant":
+        chat = _answered(parts)
+    elif mapping.options.columns.get("response"):
+        raise mapping.unclear("the conversation has its last reply already")
+    return _add_reply_columns(chat, parts)
+
+
+def _prompt(parts: Parts, mapping: ColumnMapping) -> Chat:
+    return _add_reply_columns(_answered(parts), parts)
 
 
 def _answered(parts: Parts, part: str = "response") -> Chat:
@@ -141,26 +222,32 @@ def _answered(parts: Parts, part: str = "response") -> Chat:
         continues = roles[0] == "assistant" and chat.messages
         if "user" in roles and not continues and part != "response":
             if chat.messages and chat.messages[0]["role"] == "system":
-                _add_system(whole, chat.messages[0]["content"])
+                whole.add_system(chat.messages[0]["content"])
             return whole
         chat.extend(turns)
-    elif not chat.messages:
-        raise RowError(
-            f"`{part}` is text without a prompt column; name the prompt in data.columns, "
-            f"or add 'data.columns={{text: {part}}}' for raw text"
-        )
+    elif _are_parts(answer):
+        chat.extend([{"role": "assistant", "content": answer}])
+    # Without tools, JSON text is an answer like any other.
+    elif (chat.tools or not isinstance(answer, str)) and (calls := calls_in(answer)) is not None:
+        chat.extend([{"role": "assistant", "content": "", "tool_calls": calls}])
     else:
         chat.add_message("assistant", as_text(answer, f"the {part}"))
     return chat
 
 
-def _preference(parts: Parts) -> PreferencePair:
-    pair = PreferencePair(_answered(parts, "chosen"), _answered(parts, "rejected"))
-    if pair.chosen.images or pair.rejected.images or not is_missing(parts.get("images") or None):
+def _preference(parts: Parts, mapping: ColumnMapping) -> PreferencePair:
+    if "chosen" in parts:
+        parts = _with_prompt(parts, mapping)
+        pair = PreferencePair(_answered(parts, "chosen"), _answered(parts, "rejected"))
+    else:
+        pair = _against_the_reply(parts)
+    if pair.chosen.images or pair.rejected.images or is_filled(parts.get("images")):
         raise RowError("a preference pair has an image, and only pairs of text can be trained on")
     shared = 0
     for chosen, rejected in zip(pair.chosen.messages, pair.rejected.messages, strict=False):
-        if chosen != rejected:
+        if any(chosen.get(key) != rejected.get(key) for key in _SAID):
+            if mapping.options.pairs and {chosen["role"], rejected["role"]} != {"assistant"}:
+                raise RowError("the two answers follow different prompts", "contradictory")
             break
         shared += 1
     for chat in (pair.chosen, pair.rejected):
@@ -168,42 +255,52 @@ def _preference(parts: Parts) -> PreferencePair:
     return pair
 
 
-def _text(parts: Parts) -> Passage:
+def _against_the_reply(parts: Parts) -> PreferencePair:
+    """The row's own reply is the chosen answer, and `rejected` takes its place."""
+    if "response" in parts:
+        return PreferencePair(_answered(parts), _answered(parts, "rejected"))
+    chosen = _context(parts)
+    roles = [message["role"] for message in chosen.messages]
+    if "user" not in roles or roles[-1] != "assistant":
+        raise RowError("the conversation does not end with a reply to prefer", "no_labels")
+    # Messages stand for all that follows the last question, and text for the last reply.
+    end = len(roles) - roles[::-1].index("user") if _turns(parts["rejected"]) else -1
+    before = {"messages": chosen.messages[:end], "system": "", "images": None}
+    return PreferencePair(chosen, _answered({**parts, **before}, "rejected"))
+
+
+def _with_prompt(parts: Parts, mapping: ColumnMapping) -> Parts:
+    """Find the prompt inside two answers that are whole texts."""
+    chosen, rejected = parts["chosen"], parts["rejected"]
+    are_texts = isinstance(chosen, str) and isinstance(rejected, str)
+    if are_texts and all(turns := [transcript_turns(chosen), transcript_turns(rejected)]):
+        return {**parts, "chosen": turns[0], "rejected": turns[1]}
+    if "prompt" in parts or "messages" in parts or _turns(chosen) or _turns(rejected):
+        return parts
+    if are_texts and not mapping.may_lack_a_column and (end := shared_start(chosen, rejected)):
+        answers = {"chosen": chosen[end:].lstrip(), "rejected": rejected[end:].lstrip()}
+        return {**parts, "prompt": chosen[:end], **answers}
+    raise mapping.unclear("the answers have no prompt column")
+
+
+def _text(parts: Parts, mapping: ColumnMapping) -> Passage:
     text = as_text(parts["text"], "the text")
     if not text.strip():
         raise RowError("the text is empty", "empty")
     return Passage(text)
 
 
-def _integers(parts: Parts, part: str, size: int | None = None) -> NDArray[np.int64]:
-    values = as_list(parts[part], part)
-    if not all(isinstance(value, int) and abs(value) < 2**31 for value in values):
-        raise RowError(f"{part} is {quote(values)}, not a list of token ids; mend it")
-    if size is not None and len(values) != size:
-        raise RowError(f"{part} has {len(values)} values for {size} tokens; make them equal")
-    return np.array(values, np.int64)
+def _tokens(parts: Parts, mapping: ColumnMapping) -> LabelledTokens:
+    ids, labels, starts = read_tokens(parts, mapping)
+    if mapping.options.attend_across_documents:
+        return LabelledTokens(ids, labels)
+    labels[starts] = IGNORE  # No earlier token may predict them.
+    return LabelledTokens(ids, labels, starts=starts)
 
 
-def _tokens(parts: Parts) -> LabelledTokens:
-    ids = _integers(parts, "input_ids")
-    given = {
-        part: _integers(parts, part, len(ids))
-        for part in ("labels", "loss_mask", "attention_mask")
-        if not is_missing(parts.get(part))
-    }
-    labels = given.get("labels", ids)
-    if "loss_mask" in given:
-        labels = np.where(given["loss_mask"] != 0, labels, IGNORE)
-    if "attention_mask" in given:
-        ids, labels = ids[given["attention_mask"] != 0], labels[given["attention_mask"] != 0]
-    if not len(ids):
-        raise RowError("the row has no tokens", "empty")
-    return LabelledTokens(ids, labels)
-
-
-_READERS: dict[Shape, Callable[[Parts], Content]] = {
+_READERS: dict[Shape, Callable[[Parts, ColumnMapping], Content]] = {
     "messages": _messages,
-    "prompt": _answered,
+    "prompt": _prompt,
     "preference": _preference,
     "text": _text,
     "tokens": _tokens,

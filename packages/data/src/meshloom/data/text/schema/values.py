@@ -4,10 +4,19 @@ import datetime
 import decimal
 import json
 import math
+import re
+from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from meshloom.data.text.limits import MAX_NESTING, TOO_DEEP
 from meshloom.data.text.rows import RowError, quote
+from meshloom.data.text.schema.notation import python_as_json
+
+# A spreadsheet saves a boolean in the language of its menus.
+_BOOLEANS = dict.fromkeys(("true", "wahr", "vrai", "verdadero", "vero", "waar"), True)
+_BOOLEANS |= dict.fromkeys(("false", "falsch", "faux", "falso", "onwaar"), False)
+_FLAG_WORDS = _BOOLEANS | {"yes": True, "no": False}
 
 
 class _FloatWithText(float):
@@ -51,6 +60,48 @@ def parse_json(text: str, what: str = "the row") -> Any:
     if text.count("{") + text.count("[") > MAX_NESTING:
         check_nesting(value)
     return value
+
+
+def parse_cell(text: str, what: str) -> Any:
+    """Return the value of a cell that holds JSON, or Python's notation as pandas writes it."""
+    try:
+        return parse_json(text, what)
+    except RowError:
+        if rewritten := python_as_json(text):
+            with suppress(RowError):
+                return parse_json(rewritten, what)
+        raise
+
+
+def plain_name(name: str) -> str:
+    """Return a column or role name without regard to letter case, spaces and hyphens."""
+    return _short_name(name) if len(name) < 100 else _short_name.__wrapped__(name)
+
+
+@lru_cache(maxsize=1024)
+def _short_name(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", name.strip("\ufeff\u200b").strip().casefold())
+
+
+def folded(name: str) -> str:
+    """Return a key in a form that is the same for `toolUse` and `tool_use`."""
+    return plain_name(name).replace("_", "")
+
+
+def at_path(value: Any, paths: str) -> Any:
+    """Return what lies at the first of the `paths`, such as "a.b|c", that leads to anything."""
+    for path in paths.split("|") if paths else ():
+        found = value
+        for key in path.split("."):
+            if not isinstance(found, dict):
+                found = None
+            elif key in found:
+                found = found[key]
+            else:
+                found = next((v for k, v in found.items() if folded(k) == folded(key)), None)
+        if found is not None:
+            return found
+    return None
 
 
 def describe(error: json.JSONDecodeError) -> str:
@@ -97,12 +148,32 @@ def as_text(value: Any, what: str) -> str:
     )
 
 
+def as_number(value: Any) -> float | None:
+    """Return a cell as a number, or None if it is none."""
+    with suppress(TypeError, ValueError, OverflowError):
+        number = float(value.replace(",", ".") if isinstance(value, str) else value)
+        return None if math.isnan(number) else number
+    return None
+
+
+def is_boolean(value: Any) -> bool:
+    """Return whether a cell holds true or false, also as a table spells them."""
+    return isinstance(value, bool) or (isinstance(value, str) and plain_name(value) in _BOOLEANS)
+
+
+def as_flag(value: Any) -> bool | None:
+    """Return a boolean, a 0 or a 1 however it is spelled, or None for any other cell."""
+    if isinstance(value, str) and (word := plain_name(value)) in _FLAG_WORDS:
+        return _FLAG_WORDS[word]
+    return bool(number) if (number := as_number(value)) in (0, 1) else None
+
+
 def as_list(value: Any, what: str) -> list[Any]:
     """Return a list, which a table's cell holds as JSON."""
     if is_missing(value):
         return []
     if isinstance(value, str):
-        value = parse_json(value, what)
+        value = parse_cell(value, what)
     if not isinstance(value, list):
         raise RowError(f"{what} is {quote(value)}, not a list; mend it")
     return value
@@ -113,7 +184,7 @@ def as_object(value: Any, what: str) -> dict[str, Any]:
     if is_missing(value):
         return {}
     if isinstance(value, str):
-        value = parse_json(value, what)
+        value = parse_cell(value, what)
     if not isinstance(value, dict):
         raise RowError(f"{what} is {quote(value)}, not a JSON object; mend it")
     return {key: item for key, item in value.items() if item is not None}

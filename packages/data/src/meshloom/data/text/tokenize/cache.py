@@ -17,9 +17,9 @@ from meshloom.data.errors import DataError
 from meshloom.data.format.manifest import digest
 from meshloom.data.reading.reader import ShardReader
 from meshloom.data.storage.cleanup import build_lock, lock_for_reading, tokenized_folder
+from meshloom.data.storage.suffixes import format_of_name
 from meshloom.data.text.options import as_json
 from meshloom.data.text.readers.files import DataFile
-from meshloom.data.text.readers.formats import format_of_name
 from meshloom.data.text.schema.images import image_stamp
 from meshloom.data.text.tokenize.examples import RowEncoder
 from meshloom.data.text.tokenize.shards import (
@@ -100,7 +100,8 @@ def _key(inputs: Sequence[Input], encoder: RowEncoder) -> str:
     options, templates = as_json(encoder.options), dict(tokenizer.templates)
     parts = [contents, options, tokenizer.digest, templates, _code_digest()]
     if tokenizer.images:  # Equal files in two folders name different images.
-        parts += [tokenizer.images.fingerprint, [str(folder_of(source)) for source in inputs]]
+        folders = [Path.cwd(), *(folder_of(source, encoder.options) for source in inputs)]
+        parts += [tokenizer.images.fingerprint, list(map(str, folders))]
     return digest([parts, tokenizer.has_own_template])
 
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -14,12 +14,12 @@ from numpy.typing import NDArray
 from meshloom.data.errors import DataError
 from meshloom.data.text.options import TextOptions
 from meshloom.data.text.readers.plain_text import PASSAGE_CHARS, passages
-from meshloom.data.text.rows import IGNORE, Passage, Row, RowError, quote
-from meshloom.data.text.schema.columns import ColumnMapping, map_columns
+from meshloom.data.text.rows import IGNORE, Passage, Row, RowError
 from meshloom.data.text.schema.images import StoredImage, image_stamp
-from meshloom.data.text.schema.messages import Chat, is_turn
-from meshloom.data.text.schema.shapes import Content, LabelledTokens, PreferencePair, read_row
-from meshloom.data.text.schema.values import check_unicode, parse_json
+from meshloom.data.text.schema.messages import Chat
+from meshloom.data.text.schema.row_reader import RowReader
+from meshloom.data.text.schema.shapes import Content, LabelledTokens, PreferencePair
+from meshloom.data.text.schema.values import check_unicode
 from meshloom.data.text.tokenize.labels import ChatLabeller, LabelledText
 from meshloom.data.text.tokenize.report import RowReport
 from meshloom.data.text.tokenize.tokenizer import TextTokenizer
@@ -59,6 +59,8 @@ class TokenizedRow(NamedTuple):
     rejected: LabelledTokens | None = None
     starts_document: bool = True
     images: Sequence[StoredImage] = ()
+    starts: Sequence[int] | None = None
+    """For a row of token ids, where each packed document after the first starts."""
 
 
 @dataclass
@@ -94,8 +96,7 @@ class RowEncoder:
 
     def __init__(self, tokenizer: TextTokenizer, options: TextOptions) -> None:
         self.tokenizer, self.options = tokenizer, options
-        mapping = partial(map_columns, given=options.columns, images=tokenizer.images is not None)
-        self._map_columns = lru_cache(maxsize=256)(mapping)
+        self._read = RowReader(options, tokenizer.images is not None)
 
     @cached_property
     def labeller(self) -> ChatLabeller:
@@ -137,20 +138,6 @@ class RowEncoder:
         result.largest_id = _largest_id(result.records)
         return result
 
-    def _read(self, row: Row) -> tuple[Content, ColumnMapping | None]:
-        value = row.value
-        if isinstance(value, RowError):
-            raise value
-        if isinstance(value, Passage):
-            return value, None
-        fields = parse_json(value) if isinstance(value, str) else value
-        if isinstance(fields, list) and fields and is_turn(fields[0]):
-            fields = {"messages": fields}
-        if not isinstance(fields, dict):
-            raise RowError(f'the row is {quote(fields)}, not an object such as {{"text": ...}}')
-        mapping = self._map_columns(tuple(fields))
-        return read_row(fields, mapping), mapping
-
     def _prepare(self, content: Content, batch: RowBatch) -> Any:
         if _KINDS[type(content)] != (kind := batch.kind):
             raise RowError(
@@ -181,7 +168,8 @@ class RowEncoder:
                 f"the token id {outside[0]} is not one of the tokenizer's; "
                 "set model.tokenizer to the one that made the ids"
             )
-        return LabelledTokens(tokens.input_ids.astype(np.int32), tokens.labels.astype(np.int32))
+        ids, labels = tokens.input_ids.astype(np.int32), tokens.labels.astype(np.int32)
+        return LabelledTokens(ids, labels, starts=tokens.starts)
 
     def _refuse(self, error: RowError, batch: RowBatch, line: int, report: RowReport) -> None:
         if error.reason in _FAULTS and self.options.malformed == "error":
@@ -195,8 +183,7 @@ class RowEncoder:
                 "data.overlong to truncate or drop."
             ) from None
         report.count(error.reason, batch.file, line, error.message)
-        if error.image:
-            report.failed_images.append([error.image, image_stamp(error.image)])
+        report.failed_images += [[path, image_stamp(path)] for path in error.images]
 
     def _examples(
         self, ready: list[tuple[int, Any]], batch: RowBatch, result: EncodedBatch
@@ -225,7 +212,8 @@ class RowEncoder:
             rejected = kept[1] if len(kept) == 2 else None
             ids, labels, spans = kept[0].input_ids, kept[0].labels, kept[0].images
             images = [span.image for span in spans] if spans else ()
-            result.records.append(TokenizedRow(line, ids, labels, rejected, True, images))
+            starts = None if labelled else [at for at in item.starts if at < len(ids)]
+            result.records.append(TokenizedRow(line, ids, labels, rejected, True, images, starts))
 
     def _fit(self, tokens: LabelledTokens | RowError, report: RowReport) -> LabelledTokens:
         """Cut to `max_length`, or raise `RowError` if that is not wanted or leaves no label."""

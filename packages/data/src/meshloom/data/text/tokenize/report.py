@@ -16,6 +16,8 @@ _DROPPED = {
     "too_large": "past the size limit",
     "template": "refused by the chat template",
     "identical_pair": "the chosen and rejected answers are the same",
+    "undesirable": "marked as a bad answer",
+    "contradictory": "the row contradicts itself",
     "repeated_header": "a copy of the header",
 }
 _FLAGGED = {

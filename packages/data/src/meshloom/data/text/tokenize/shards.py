@@ -15,7 +15,8 @@ import xxhash
 from meshloom.data.errors import DataError
 from meshloom.data.progress import progress_bar
 from meshloom.data.reading.reader import ShardReader
-from meshloom.data.text.options import as_json
+from meshloom.data.storage.paths import expand_user
+from meshloom.data.text.options import TextOptions, as_json
 from meshloom.data.text.readers.files import DataFile
 from meshloom.data.text.readers.formats import read_rows
 from meshloom.data.text.readers.in_memory import rows_folder
@@ -36,7 +37,8 @@ from meshloom.data.text.tokenize.workers import encode_all
 from meshloom.data.writing.writer import ShardWriter
 
 METADATA_KEY = "meshloom.text"
-VERSION = 1
+VERSION = 2
+"""Version 2 added `starts` to rows of token ids."""
 BATCH_CHARS = 2**18
 _BATCH_ROWS = 4096
 
@@ -48,8 +50,10 @@ def name_of(source: Input) -> str:
     return source.name if isinstance(source, DataFile) else source.url
 
 
-def folder_of(source: Input) -> Path | None:
-    """Return where the relative paths of an input's images start."""
+def folder_of(source: Input, options: TextOptions) -> Path | None:
+    """Return where the relative paths of an input's images start first."""
+    if options.image_root:
+        return expand_user(options.image_root).absolute()
     if isinstance(source, DataFile):
         folder = source.path.parent.absolute()
         return Path.cwd() if folder == rows_folder() else folder
@@ -110,9 +114,10 @@ class _BatchReader:
 
     def batches(self) -> Iterator[RowBatch]:
         for number, source in enumerate(self._inputs):
+            folder = folder_of(source, self._encoder.options)
             for rows in self._rows(number, source):
                 self.kind = self.kind or self._encoder.kind_of(rows)
-                yield RowBatch(number, name_of(source), rows, self.kind, folder_of(source))
+                yield RowBatch(number, name_of(source), rows, self.kind, folder)
 
     def _rows(self, number: int, file: Input) -> Iterator[list[Row]]:
         if isinstance(file, ShardReader):
@@ -196,10 +201,12 @@ class _ExampleWriter:
 
     def _write(self, sample: dict[str, Any]) -> None:
         for value in sample.values():
-            if isinstance(value, np.ndarray):
+            if isinstance(value, np.ndarray) and len(value):
                 self._digest.update(struct.pack("<q", len(value)) + value.tobytes())
         size = max(len(sample["input_ids"]), len(sample.get("rejected_input_ids", ())))
         part = int(sample["documents"].max()) if "documents" in sample else size
+        if len(starts := sample.get("starts", ())):
+            part = int(np.diff([0, *starts, size]).max())
         self._longest, self._longest_part = max(self._longest, size), max(self._longest_part, part)
         self._tokens += len(sample["input_ids"])
         sample["input_ids"] = sample["input_ids"].astype(self._id_type)
@@ -208,6 +215,8 @@ class _ExampleWriter:
 
 def _sample(file: int, record: TokenizedRow) -> dict[str, Any]:
     sample = {"input_ids": record.input_ids, "labels": record.labels}
+    if record.starts is not None:
+        sample["starts"] = np.array(record.starts, np.int32)
     if record.rejected:
         sample["rejected_input_ids"] = record.rejected.input_ids
         sample["rejected_labels"] = record.rejected.labels

@@ -1,0 +1,61 @@
+"""Finds the two answers of a preference pair where a row has no prompt and answer columns."""
+
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from meshloom.data.text.rows import RowError
+from meshloom.data.text.schema.dialects import RANKINGS, RankingForm
+from meshloom.data.text.schema.values import as_list, at_path
+
+_OPENING = re.compile(r"\s*(System|Human|User):")
+_LAST_WORD = re.compile(r"\S*\s*")
+_CONVERSATIONS = ("messages", "contents")
+
+
+def transcript_turns(text: str) -> list[dict[str, str]] | None:
+    """Return the turns of a text such as "Human: ... Assistant: ...", or None if it is none."""
+    if not _OPENING.match(text) or "\nAssistant:" not in text:
+        return None
+    gap = "\n\n" if "\n\nAssistant:" in text else "\n"
+    _, *pieces = re.split(f"{gap}(System|Human|User|Assistant): ?", gap + text.lstrip())
+    return [{"role": r, "content": c} for r, c in zip(pieces[::2], pieces[1::2], strict=True)]
+
+
+def shared_start(chosen: str, rejected: str) -> int:
+    """Return the length of the whole words that both texts start with, short of the last."""
+    shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 (these are no paths)
+    rest = _LAST_WORD.match(shared[::-1])
+    return len(shared) - (rest.end() if rest else 0)
+
+
+def with_ranked_answers(row: dict[str, Any]) -> dict[str, Any]:
+    """Return a row whose answers come as a list with verdicts, with `chosen` and `rejected`."""
+    for form in RANKINGS:
+        if form.key in row and (pair := _pair(row[form.key], form)):
+            return {key: value for key, value in row.items() if key != form.key} | pair
+        for key in _CONVERSATIONS:
+            if not (turns := row.get(key)) or not isinstance(turns, list | str):
+                continue
+            if isinstance(turns, str) and form.verdict in turns:
+                turns = as_list(turns, "the conversation")
+            if isinstance(last := turns[-1], dict) and (pair := _pair(last.get(form.key), form)):
+                return {**row, key: turns[:-1], **pair}
+    return row
+
+
+def _pair(entries: Any, form: RankingForm) -> Mapping[str, Any]:
+    if isinstance(entries, str):
+        with suppress(RowError):
+            entries = as_list(entries, form.key)
+    if not isinstance(entries, list) or len(entries) != 2:
+        return {}
+    pair = {}
+    for entry in entries:
+        verdict, answer = at_path(entry, form.verdict), at_path(entry, form.answer)
+        if answer is not None and verdict in (form.preferred, form.rejected):
+            turn = answer if isinstance(answer, dict) else {"role": "assistant", "content": answer}
+            pair["chosen" if verdict == form.preferred else "rejected"] = turn
+    return pair if len(pair) == 2 else {}
