@@ -26,6 +26,7 @@ from meshloom.data.text.rows import RowError
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_ATTRIBUTES = frozenset({"first", "last", "index", "index0"})
+_JINJAS_OWN = ("_loop_vars", "_block_vars")
 
 
 class _Generation(Extension):
@@ -73,16 +74,17 @@ class _Environment(ImmutableSandboxedEnvironment):
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         name = getattr(function, "__name__", "")
+        named = {key: value for key, value in kwargs.items() if key not in _JINJAS_OWN}
         if name in GROWING:
             args = tuple(list(arg) if isinstance(arg, Iterator) else arg for arg in args)
             # The sandbox wraps `str.format`.
             subject = getattr(getattr(function, "__wrapped__", function), "__self__", None)
             values = (subject, *args) if subject is not None else args
             values = values[::-1] if name == "join" else values
-            self.budget.spend(size_of_call(name, values[0], values[1:], kwargs))
+            self.budget.spend(size_of_call(name, values[0], values[1:], named))
         result = super().call(context, function, *args, **kwargs)
         if isinstance(result, Namespace):
-            self.budget.spend(size_of([args, kwargs]))
+            self.budget.spend(size_of([args, named]))
         elif name != "get":  # That builds nothing.
             self.budget.spend(size_of(result))
         return result

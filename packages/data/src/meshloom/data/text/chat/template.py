@@ -211,7 +211,8 @@ class ChatTemplate:
         with_content = self._probe([_USER, _CALL])
         self._wants_no_empty_content = True
         without = self._probe([_USER, _CALL])
-        self._wants_no_empty_content = _VALUE in without and len(without) < len(with_content)
+        before, longer = (text.partition(_VALUE)[0] for text in (without, with_content))
+        self._wants_no_empty_content = _VALUE in without and len(before) < len(longer)
 
     def _call_turn(self, message: Message) -> Message:
         message = _with_json_arguments(message) if self._wants_json_arguments else dict(message)

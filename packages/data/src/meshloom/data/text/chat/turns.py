@@ -114,6 +114,8 @@ class _Turn:
             self._refuse_reasoning()
         continues = text.startswith(self._prompt)
         rest = text[len(self._prompt) :] if continues else self._after_other_prompt(text)
+        if self._tags and self._prompt_ends_with(self._tags.opening):
+            rest = _inside_reasoning(rest, self._tags, must_close=not continues)
         completion = self._ended(rest, "tool_calls" in message)
         return replace(completion, omits=omits, is_rebuilt=not continues or text != as_rendered)
 
@@ -189,12 +191,7 @@ class _Turn:
         """Return the turn in `text`, fitted to a prompt with which `text` does not start."""
         template, tags = self._template, self._tags
         rest = text[self._start_of_turn(text) :]
-        if tags and self._prompt_ends_with(tags.opening):  # The model has to close the reasoning.
-            opening, closing = (tag.strip() for tag in tags)
-            if closing not in rest:
-                return tags.closing + rest
-            if rest.lstrip().startswith(opening):
-                return rest.lstrip().removeprefix(opening).lstrip("\n")
+        if tags and self._prompt_ends_with(tags.opening):
             return rest
         if not template.prompt_suffix or not self._prompt.endswith(template.prompt_suffix):
             return rest
@@ -222,6 +219,14 @@ class _Turn:
         if template.next_turn_tokens:  # The model stops by opening the next turn itself.
             return Completion(self._prompt, reply + template.next_turn_tokens[calls])
         return Completion(self._prompt, reply, rest[len(reply) :])
+
+
+def _inside_reasoning(rest: str, tags: Tags, must_close: bool) -> str:
+    """Return a turn as it goes on after a prompt that has opened the reasoning."""
+    opening, closing = (re.escape(tag.strip()) for tag in tags)
+    if again := re.match(rf"\s*(?:{closing}\s*)?{opening}\n*", rest):
+        return rest[again.end() :]
+    return tags.closing + rest if must_close and tags.closing.strip() not in rest else rest
 
 
 def _without_reasoning(message: Message) -> Message:
