@@ -250,7 +250,8 @@ PAIRS = [
 def test_pairs(row, write, load, texts, tmp_path):
     pd.DataFrame([row]).to_csv(tmp_path / "pairs.csv", index=False)
     for path in (write("pairs.jsonl", [row]), tmp_path / "pairs.csv"):
-        assert texts(data := load(path, pairs=True)) == [PLAIN]
+        data = load(path, pairs=True)
+        assert texts(data) == [PLAIN]
         rejected = next(iter(data.train)).extras["rejected"]
         assert rejected["input_ids"].tolist() == [*b"User:\nQ", 256, *b"\nAssistant:\nB", 256, 10]
         assert rejected["labels"][rejected["labels"] != -100].tolist() == [ord("B"), 256]
@@ -328,7 +329,8 @@ def test_rows_that_are_marked_as_bad_are_dropped(write, load, texts):
     rows = [{"messages": [Q, A], "label": True}, {"messages": [Q, B], "kto_tag": False}]
     rows += [{"prompt": "Q", "completion": "B", "label": "FALSE"}]
     rows += [{"messages": [Q, B], "weight": 0}, {"messages": [Q, {**B, "loss": 1, "weight": 0}]}]
-    assert texts(data := load(write("rows.jsonl", rows))) == [PLAIN]
+    data = load(write("rows.jsonl", rows))
+    assert texts(data) == [PLAIN]
     assert data.summary()["dropped"] == {"undesirable": 2, "no_labels": 1, "contradictory": 1}
     path = write("rows.csv", "prompt,completion,label\nQ,A,1\nQ,B,0\n")
     assert texts(path, columns={"label": "label"}) == [PLAIN]
@@ -412,6 +414,7 @@ def test_packed_rows_keep_their_documents_apart(row, write, load):
     assert (joined.documents, joined.labels.tolist()) == ((), IDS)
 
 
+@pytest.mark.exhaustive
 def test_rows_that_trl_packed(load, tmp_path):
     import datasets
     from trl.data_utils import pack_dataset

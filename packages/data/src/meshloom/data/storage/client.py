@@ -1,11 +1,14 @@
 """An obstore client from `storage_options`, in obstore's spelling or in boto3's."""
 
+import base64
 import importlib.util
 import os
+import re
 from collections.abc import Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from meshloom.data.errors import OptionError
 from meshloom.data.urls import public_url
@@ -45,6 +48,8 @@ def connect(url: str, options: Mapping[str, Any]) -> Any:
     }
     if url.startswith("s3"):
         _complete_s3(config)
+    elif url.startswith("http"):
+        url = _with_login_as_header(url, shared["client_options"])
     # from_url takes some public HTTPS hosts for buckets and then looks for credentials.
     build: Any = store.HTTPStore.from_url if url[:4] == "http" and not config else store.from_url
     try:
@@ -58,6 +63,17 @@ def connect(url: str, options: Mapping[str, Any]) -> Any:
 def cause(error: BaseException) -> str:
     """Return obstore's message without its debugging dump."""
     return str(error).split("\n\nDebug source", 1)[0].strip()
+
+
+def _with_login_as_header(url: str, client_options: dict[str, Any]) -> str:
+    """Return `url` without its user and password, which obstore would print but not send."""
+    if not (match := re.match(r"\w+://(([^/?#]*)@)", url)):
+        return url
+    user, _, password = map(unquote, match[2].partition(":"))
+    login = base64.b64encode(f"{user}:{password}".encode()).decode()
+    given = client_options.get("default_headers", {})
+    client_options["default_headers"] = {"Authorization": f"Basic {login}", **given}
+    return url.replace(match[1], "", 1)
 
 
 def _complete_s3(config: dict[str, Any]) -> None:

@@ -125,9 +125,7 @@ def prepare(
     if isinstance(inputs[0], ShardReader) and METADATA_KEY in inputs[0].metadata:
         raise DataError(f"{source.location} is prepared already. Copy it with `data convert`.")
     if isinstance(inputs[0], ShardReader) and is_same_place(source.location, output):
-        raise DataError(
-            f"{output} holds the rows to prepare. Name another folder for their tokens."
-        )
+        raise DataError(f"{output} holds the rows to prepare. Name another folder.")
     if not overwrite and is_dataset(output):
         raise DataError(f"{output} holds a data set. Name another folder, or pass --overwrite.")
     mode = "overwrite" if overwrite else None
@@ -194,11 +192,7 @@ def _as_blocks(reader: ShardReader, location: str, length: int) -> ShardReader |
 def _is_shard_folder(location: str) -> bool:
     if "://" not in location:
         return path_kind(location) == "folder" and is_dataset(location)
-    if (
-        location.startswith("hf://")
-        or "*" in location.rpartition("@")[2]
-        or format_of_name(public_url(location))
-    ):
+    if (url := public_url(location)).startswith("hf://") or "*" in url or format_of_name(url):
         return False
     return is_dataset(location)
 

@@ -93,10 +93,8 @@ def _data_frame(value: dict[str, Any]) -> list[Any]:
     elif _are_alike(cells, list) and len(set(map(len, cells))) == 1:
         # A single row has lists too, but of messages or of ids.
         plain = [name for name, column in value.items() if _are_alike(column, str)]
-        is_row = matching(plain, COLUMN_NAMES["messages"]) or any(
-            c and is_turn(c[0]) for c in cells
-        )
-        if is_header(plain, {}) and not is_row:
+        has_turns = any(column and is_turn(column[0]) for column in cells)
+        if is_header(plain, {}) and not (has_turns or matching(plain, COLUMN_NAMES["messages"])):
             return [dict(zip(value, row, strict=True)) for row in zip(*cells, strict=True)]
     return []
 

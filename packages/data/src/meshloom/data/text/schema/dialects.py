@@ -166,7 +166,7 @@ BEDROCK = Dialect(
         ("document", _MEDIA),
         ("cachePoint", _NOTHING),
     ),
-    tools=ToolForm("toolSpec", "inputSchema.json|inputSchema"),
+    tools=ToolForm("toolSpec", "inputSchema.json"),
     ranking=RankingForm("candidates", "content", "preferenceLabel", "preferred", "non-preferred"),
 )
 

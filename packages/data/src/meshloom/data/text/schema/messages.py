@@ -210,7 +210,7 @@ def _turn(role: str, fields: dict[str, Any], others: dict[str, Any]) -> _Turn:
         parts[:0] = [Part("image", i) for i in (images if isinstance(images, list) else [images])]
     if role == "assistant":
         parts.insert(0, Part("reasoning", text_of(_first(fields, "reasoning"), "the reasoning")))
-        calls = next(filter(None, map(fields.get, KEYS["calls"])), [])
+        calls: Any = next(filter(None, map(fields.get, KEYS["calls"])), [])
         parts += [Part("call", call) for call in read_calls([] if is_missing(calls) else calls)]
     if not is_trained(fields, role == "assistant"):
         parts = [part._replace(trained=False) for part in parts]

@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -46,7 +45,7 @@ def with_ranked_answers(row: dict[str, Any]) -> dict[str, Any]:
     return row
 
 
-def _pair(entries: Any, form: RankingForm) -> Mapping[str, Any]:
+def _pair(entries: Any, form: RankingForm) -> dict[str, Any]:
     if isinstance(entries, str):
         with suppress(RowError):
             entries = as_list(entries, form.key)

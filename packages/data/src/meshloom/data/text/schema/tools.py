@@ -8,7 +8,8 @@ from meshloom.data.text.schema.dialects import DIALECTS
 from meshloom.data.text.schema.values import as_text, at_path, folded, is_missing, parse_cell
 
 _DEFINITIONS = "|".join(d.tools.definitions for d in DIALECTS if d.tools.definitions)
-_SCHEMAS = "|".join(d.tools.schema for d in DIALECTS if d.tools.schema)
+# Bedrock's path leads through Anthropic's, so the longest comes first.
+_SCHEMAS = "|".join(sorted({d.tools.schema for d in DIALECTS} - {""}, key=len, reverse=True))
 _SCHEMA_KEYS = {folded(path.partition(".")[0]) for path in _SCHEMAS.split("|")}
 _ARGUMENTS = "arguments|parameters|args|input"
 _FOR_THE_SERVER = ("cache_control", "cachePoint")
