@@ -142,7 +142,9 @@ def check(name, server, stops, messages, examples):
         written = reference.decode(labels[len(seen) : end])
         labels[len(seen) : end] = [-100] * (end - len(seen))
 
-        said = re.findall(r"\b[ARP](?:one|two|three|last)\d?", json.dumps(message).replace("\\n", " "))
+        said = re.findall(
+            r"\b[ARP](?:one|two|three|last)\d?", json.dumps(message).replace("\\n", " ")
+        )
         if name.startswith("llama3_") and "tool_calls" in message:  # A call has no text there.
             said = [word for word in said if word[0] != "A"]
         assert all(word in written for word in said), (said, written)
@@ -152,7 +154,9 @@ def check(name, server, stops, messages, examples):
             assert "<think>" not in written
         newest = server.text(messages[: index + 1])
         if newest.startswith(prompt) and all(word in newest[len(prompt) :] for word in said):
-            expected = re.split("|".join(map(re.escape, [*stops, "</s>"])), newest[len(prompt) :])[0]
+            expected = re.split("|".join(map(re.escape, [*stops, "</s>"])), newest[len(prompt) :])[
+                0
+            ]
             found = written.removesuffix(reference.decode(reference.encode(written)[-1:]))
             is_nested = expected.count("</think>") > 1
             assert is_nested or found in (expected, re.sub(r"<think>\s*</think>\s*", "", expected))

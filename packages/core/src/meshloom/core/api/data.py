@@ -171,6 +171,8 @@ class PreparedData:
     """Statistics as JSON, stored with the run."""
     notes: Sequence[str] = ()
     """Lines that the user must see, such as the counts of dropped and truncated rows."""
+    modified: float | None = None
+    """When the training files were last written to, in seconds since 1970, if that is known."""
 
 
 class DataSource(Choice):

@@ -58,6 +58,8 @@ class RunState(BaseModel):
     config: dict[str, Any]
     generation_config: dict[str, Any]
     data_fingerprint: str
+    labels_version: int = 1
+    """Which release's rules made the examples that the fingerprint is of."""
     base_identity: str | None
     """Of `model.source`'s weights, when the frozen ones are left to it."""
     loss_scale: tuple[float, int] | None

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from meshloom.core import api
-from meshloom.core.checkpoint import ownership, resume_checks
+from meshloom.core.checkpoint import corrected_labels, ownership, resume_checks
 from meshloom.core.checkpoint.manifest import RunState
 from meshloom.core.checkpoint.reader import Checkpoint, checkpoint_name, newest_intact, stored_steps
 from meshloom.core.checkpoint.run_folder import RunFolder
@@ -53,6 +53,10 @@ def build_trainer(
     ranks.on_main(lambda: resume_checks.check_place(setup.recipe, folder, stored))
     saved_by = stored.recipe["output"] if stored else None
     ranks.on_main(lambda: ownership.check_owner(setup.recipe, folder, saved_by))
+    if stored:
+        stored = ranks.on_main(
+            partial(corrected_labels.carried_over, setup.recipe, folder, data, stored)
+        )
     progress = resume_checks.progress_of(setup.recipe, data, stored)
     last_step = schedule.last_step(setup.recipe.train, len(data.train), progress)
     tuner = partial(_tuned, accelerator, ranks, data.train, last_step - progress.step)
@@ -95,6 +99,7 @@ def build_trainer(
         config=dict(setup.spec.config),
         generation_config=_generation_config(setup, data),
         data_fingerprint=data.train.fingerprint,
+        labels_version=corrected_labels.LABELS_VERSION,
         base_identity=base_identity,
         loss_scale=None,
         callbacks={},

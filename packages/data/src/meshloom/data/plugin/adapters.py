@@ -35,6 +35,7 @@ def as_prepared_data(
         largest_id=max(corpus.largest_id for corpus in data.corpora),
         report=data.summary(),
         notes=[printable(note) for note in data.notes],
+        modified=data.modified,
     )
 
 

@@ -45,6 +45,8 @@ class TextData:
     eval: ExampleOrder | None
     notes: list[str]
     """What the user must know: rows that were dropped or cut, and what was assumed."""
+    modified: float | None = None
+    """When a training file was last written to, in seconds since 1970. None if none is a file."""
 
     @property
     def corpora(self) -> list[Corpus]:
@@ -86,7 +88,7 @@ def load_data(
         batch_size: Examples in a step. It matters only to weights that change at a step.
         workers: The number of tokenizing processes. With 0, this process does the work.
     """
-    notes: list[str] = []
+    notes = list(tokenizer.notes)
     # Find every file before tokenizing any: a mistyped name should not cost that wait.
     wanted = [(source, _inputs(source, "train", notes)) for source in train]
     if isinstance(eval, Sequence):
@@ -106,7 +108,12 @@ def load_data(
         trained, held = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
     weights = _weights(train, sum(map(len, trained)), batch_size)
     ordered = ExampleOrder(trained, weights, seed, shuffle)
-    return TextData(ordered, ExampleOrder(held) if held else None, list(dict.fromkeys(notes)))
+    files = [
+        i for _, inputs in wanted[: len(train)] for i in inputs if not isinstance(i, ShardReader)
+    ]
+    modified = max((file.path.stat().st_mtime for file in files), default=None)
+    evaluated = ExampleOrder(held) if held else None
+    return TextData(ordered, evaluated, list(dict.fromkeys(notes)), modified)
 
 
 def prepare(

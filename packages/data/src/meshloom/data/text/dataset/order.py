@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import takewhile
 
 import numpy as np
 import xxhash
@@ -54,7 +55,27 @@ def split(corpus: Corpus, fraction: float, seed: int) -> tuple[Subset, Subset]:
     count = min(max(1, round(len(corpus) * fraction)), len(corpus) - 1)
     # Another epoch than any run's, or the held-out rows would be those that a run sees first.
     held = np.sort(ShuffleOrder(len(corpus), seed).indices(2**40, np.arange(count)))
+    if "split" in corpus.report.counts:
+        held = _whole_rows(corpus, held)
     return Subset(corpus, held), Subset(corpus, held, rest=False)
+
+
+def _whole_rows(corpus: Corpus, chosen: Indices) -> Indices:
+    """Return the examples of the rows whose first is chosen: a row's later ones repeat its turns."""
+
+    def origin(index: int) -> str:
+        return corpus.take([index])[0].origin if 0 <= index < len(corpus) else ""
+
+    firsts = [index for index in chosen.tolist() if origin(index - 1) != origin(index)]
+    held: list[int] = []
+    for first in firsts or [0]:
+        row = origin(first)
+        held += takewhile(lambda index: origin(index) == row, range(first, len(corpus)))  # noqa: B023
+    if len(held) == len(corpus):
+        raise DataError(
+            f"{corpus.names[0]} has too few rows to split a fraction off. Lower or remove data.eval."
+        )
+    return np.array(held, np.int64)
 
 
 class ExampleOrder:

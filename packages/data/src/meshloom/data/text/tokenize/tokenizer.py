@@ -1,6 +1,5 @@
 """Loads a tokenizer as transformers does, with the chat template that is in use."""
 
-import copy
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -15,11 +14,22 @@ import xxhash
 from meshloom.data.errors import DataError
 from meshloom.data.storage.paths import expand_user, path_kind
 from meshloom.data.text.limits import MAX_TEMPLATE_BYTES
+from meshloom.data.text.rows import quote
 from meshloom.data.text.schema.images import ImageTokenFormat
+from meshloom.data.text.tokenize import tokenizer_files
 
 BYTES = "bytes"
 _BYTES_END = "<|endoftext|>"
 _VOCABULARY_FILES = ("tokenizer*", "vocab*", "*.model", "tekken.json")
+
+
+@dataclass(frozen=True)
+class TokenizerSource:
+    """The files that a tokenizer was loaded from, and what transformers made of them."""
+
+    files: Mapping[str, bytes]
+    class_name: str
+    has_end_token: bool
 
 
 @dataclass(frozen=True)
@@ -34,8 +44,8 @@ class TextTokenizer:
     templates: Mapping[str, str]
     """By name. `tool_use`, if there is one, is for rows with tools, and `default` for the rest."""
     has_own_template: bool
-    original: Any = field(default=None, compare=False, repr=False)
-    """transformers' tokenizer, kept for saving: its source may be gone by then."""
+    source: TokenizerSource | None = field(default=None, compare=False, repr=False)
+    """Kept for saving: the folder may be gone by then. None for a tokenizer without files."""
     images: ImageTokenFormat | None = None
     """None for a model that takes no images."""
 
@@ -85,13 +95,27 @@ class TextTokenizer:
         """Changes when the ids of any text can."""
         return _digest([self.state, sorted(self.special_tokens.items())])
 
+    @cached_property
+    def notes(self) -> list[str]:
+        """What the user must know about it."""
+        if not self.source or self.source.class_name == tokenizer_files.ANY_CLASS:
+            return []
+        if (text := tokenizer_files.disagreement(self.source.files, self.backend)) is None:
+            return []
+        return [
+            f"The tokenizer.json of {self.name} and its class {self.source.class_name} give other "
+            f"ids for {quote(text)}. The run follows the class, as AutoTokenizer of transformers 5 "
+            "does. To follow tokenizer.json, set model.tokenizer to a copy of the tokenizer's "
+            f'files with "tokenizer_class": "{tokenizer_files.ANY_CLASS}" in tokenizer_config.json.'
+        ]
+
     def started(self, ids: list[int]) -> list[int]:
         """Return `ids` with exactly one start token, if the tokenizer has one."""
         return ids if ids[: len(self.start_ids)] == self.start_ids else self.start_ids + ids
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: getattr(self, name) for name in self.__dataclass_fields__}
-        return {**state, "original": None}
+        return {**state, "source": None}
 
 
 def load_tokenizer(name: str, chat_template: str | Path | None = None) -> TextTokenizer:
@@ -103,6 +127,7 @@ def load_tokenizer(name: str, chat_template: str | Path | None = None) -> TextTo
     else:
         backend, own = loaded.backend_tokenizer, loaded.chat_template
         special = {key: str(token) for key, token in loaded.special_tokens_map.items()}
+    source = None if loaded is None else _source(name, loaded)
     end = special.get("eos_token") or special.get("sep_token")
     if end is None or backend.token_to_id(end) is None:
         raise DataError(
@@ -119,23 +144,53 @@ def load_tokenizer(name: str, chat_template: str | Path | None = None) -> TextTo
             f"{name!r} has the chat templates {sorted(templates)} and no default. "
             "Save one as a file and set data.chat_template."
         )
-    return TextTokenizer(name, backend.to_str(), special, templates, bool(given or own), loaded)
+    return TextTokenizer(name, backend.to_str(), special, templates, bool(given or own), source)
 
 
 def save_tokenizer(tokenizer: TextTokenizer, folder: Path) -> None:
-    """Write the tokenizer and its chat template so that `AutoTokenizer` loads them."""
-    folder.mkdir(parents=True, exist_ok=True)
-    if tokenizer.original is None:
-        config = {"tokenizer_class": "PreTrainedTokenizerFast", **tokenizer.special_tokens}
-        (folder / "tokenizer.json").write_text(tokenizer.state, "utf-8")
-        (folder / "tokenizer_config.json").write_text(json.dumps(config, indent=2), "utf-8")
-        (folder / "chat_template.jinja").write_text(tokenizer.templates["default"], "utf-8")
+    """Write the source's files unchanged, and the chat template in use.
+
+    tokenizer_config.json changes only if `AutoTokenizer` would otherwise load another tokenizer
+    from them: the folder may have no config.json to name the class.
+    """
+    source = tokenizer.source
+    files = {tokenizer_files.STATE: tokenizer.state.encode(), **(source.files if source else {})}
+    tokenizer_files.write_files(files, tokenizer.templates, folder)
+    if source is None:
+        settings = {"tokenizer_class": tokenizer_files.ANY_CLASS, **tokenizer.special_tokens}
+        tokenizer_files.set_in_config(folder, **settings)
         return
-    loaded = copy.copy(tokenizer.original)
-    templates = dict(tokenizer.templates)
-    loaded.chat_template = templates if len(templates) > 1 else templates["default"]
-    loaded.eos_token = tokenizer.special_tokens["eos_token"]
-    loaded.save_pretrained(folder)
+    if not source.has_end_token:
+        tokenizer_files.set_in_config(folder, eos_token=tokenizer.special_tokens["eos_token"])
+    named = json.loads(files.get(tokenizer_files.CONFIG, "{}")).get("tokenizer_class") or ""
+    is_named = _class_name(named) == source.class_name
+    if not is_named and not (named and _loads_as(folder, tokenizer)):
+        tokenizer_files.set_in_config(folder, tokenizer_class=source.class_name)
+
+
+def _source(name: str, loaded: Any) -> TokenizerSource:
+    folder = expand_user(name) if path_kind(name) == "folder" else None
+    try:
+        files = tokenizer_files.read_files(name, folder, loaded)
+    except OSError as error:
+        raise DataError(
+            f"Cannot read {error.filename}: {error.strerror}. Check its permissions."
+        ) from None
+    return TokenizerSource(files, _class_name(type(loaded).__name__), bool(loaded.eos_token))
+
+
+def _class_name(name: str) -> str:
+    """Return a tokenizer class's name in the form that transformers 4 and 5 both know."""
+    if name in ("TokenizersBackend", tokenizer_files.ANY_CLASS):
+        return tokenizer_files.ANY_CLASS
+    return name.removesuffix("Fast")
+
+
+def _loads_as(folder: Path, tokenizer: TextTokenizer) -> bool:
+    try:
+        return load_tokenizer(str(folder)).digest == tokenizer.digest
+    except DataError:
+        return False
 
 
 def _auto_tokenizer(name: str) -> Any:
