@@ -10,6 +10,7 @@ import json
 import re
 from pathlib import Path
 
+import jinja2
 import pytest
 import tokenizers
 
@@ -87,6 +88,11 @@ CHATS = {
 }
 
 
+def words(message):
+    """What a message of the assistant says: its Answer, its Reasoning and its call's Port."""
+    return re.findall(r"\b[ARP](?:one|two|three|last)\d?", json.dumps(message).replace("\\n", " "))
+
+
 def tokenizer_for(source, stops):
     """Bytes, the template's tags, and one token for two line breaks as in real vocabularies."""
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
@@ -101,7 +107,7 @@ def tokenizer_for(source, stops):
 
 
 class Server:
-    """What transformers makes of a conversation, in the form of messages that the template takes."""
+    """What transformers makes of a conversation, in the form that the template takes."""
 
     def __init__(self, name, reference, tools, options):
         self.name, self.reference, self.tools, self.options = name, reference, tools, options
@@ -115,11 +121,32 @@ class Server:
             **self.options,
         )
 
+    def loses_part_of(self, messages):
+        """Whether the template fails, or lacks a call or reasoning even in the newest turn."""
+        try:
+            texts = [self.text(messages[: index + 1]) for index in range(len(messages))]
+        except (jinja2.TemplateError, TypeError):
+            return True
+        return any(
+            word not in text
+            for message, text in zip(messages, texts, strict=True)
+            for word in words(message)
+            if word[0] != "A"
+        )
+
     def _formed(self, message):
         if re.match("idefics|smolvlm|llava", self.name):
             message["content"] = [{"type": "text", "text": message["content"]}]
-        if re.match("lfm2_2_5_vl_v2", self.name) and not message["content"]:
+        if self.name.startswith("inkling") and not message["content"]:
             del message["content"]
+        if self.name in ("deepseekv3", "deepseekv3_v2", "deepseekv3_v4"):
+            for call in message.get("tool_calls", ()):
+                call["function"]["arguments"] = json.dumps(call["function"]["arguments"])
+        # These take reasoning only as a server's parser hands it back.
+        if re.match("deepseekv4|laguna_v[34]|qwen3_8", self.name) and (
+            typed := re.fullmatch(r"<think>\s*(\w+)\s*</think>\s*(\w+)", message["content"])
+        ):
+            return reply(typed[2], typed[1])
         return message
 
 
@@ -142,10 +169,8 @@ def check(name, server, stops, messages, examples):
         written = reference.decode(labels[len(seen) : end])
         labels[len(seen) : end] = [-100] * (end - len(seen))
 
-        said = re.findall(
-            r"\b[ARP](?:one|two|three|last)\d?", json.dumps(message).replace("\\n", " ")
-        )
-        if name.startswith("llama3_") and "tool_calls" in message:  # A call has no text there.
+        said = words(message)
+        if re.match("llama3_|muse_glimmer", name) and "tool_calls" in message:  # It has no text.
             said = [word for word in said if word[0] != "A"]
         assert all(word in written for word in said), (said, written)
         assert "SECRET" not in written
@@ -173,15 +198,16 @@ def test_labels_are_what_a_served_model_writes(name, as_transformers, write, loa
         tools = [TOOL] if any("tool_calls" in message for message in messages) else None
         path, options = write(f"{kind}.jsonl", [{"messages": messages, "tools": tools}]), {}
         try:
-            data = load(path, tokenizer, max_length=20_000)
+            data, refusal = load(path, tokenizer, max_length=20_000), ""
         except DataError as error:
-            if not (advice := re.search(r"template_options=\{(\w+): (\w+)\}", str(error))):
-                assert re.search("no place for it|ignores tool calls|refuses the row", str(error))
-                print("REFUSED", name, kind, str(error)[-230:-60])
-                continue
+            refusal = str(error)
+        if advice := re.search(r"template_options=\{(\w+): (\w+)\}", refusal):
             options = {advice[1]: advice[2] == "true" or advice[2]}
             data = load(path, tokenizer, max_length=20_000, template_options=options)
-        print("KIND", kind)
-        check(name, Server(name, reference, tools, options), stops, messages, list(data.train))
-        checked.add(kind)
+        server = Server(name, reference, tools, options)
+        if refusal and not advice:
+            assert server.loses_part_of(messages), refusal
+        else:
+            check(name, server, stops, messages, list(data.train))
+            checked.add(kind)
     assert checked >= {"plain", "typed"}

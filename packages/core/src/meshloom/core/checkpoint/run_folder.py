@@ -18,7 +18,7 @@ from meshloom.core.recipe.schema import Recipe
 from meshloom.core.utils.files import (
     read_lines,
     write_atomically,
-    write_json_files,
+    write_processor_files,
     writing,
 )
 
@@ -159,7 +159,7 @@ class RunFolder:
         self.note(recipe=own_files.digest(self.recipe))
         with own_files.replacing_own(self.tokenizer) as folder:
             data.tokenizer.save(folder)
-            write_json_files(folder, processor)
+            write_processor_files(folder, processor)
         for path in (self.metrics, *filter(Path.exists, [self.spikes])):
             kept = [line for line in read_lines(path) if step and line["step"] <= step]
             write_atomically(path, "".join(json.dumps(line) + "\n" for line in kept))

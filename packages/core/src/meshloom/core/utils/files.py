@@ -61,9 +61,22 @@ def share_like_folder(folder: Path) -> None:
         path.chmod(folder.stat().st_mode & 0o666)
 
 
-def write_json_files(folder: Path, files: Mapping[str, Any]) -> None:
-    for name, content in files.items():
-        (folder / name).write_text(json.dumps(content, indent=2), "utf-8")
+def write_processor_files(folder: Path, files: Mapping[str, Mapping[str, Any]]) -> None:
+    """Write a processor's settings. A file of the source's that has them all stays as it is."""
+    for name, settings in files.items():
+        _update_settings(folder / name, settings)
+    whole = folder / "processor_config.json"  # Its part outranks the image processor's own file.
+    if whole.exists() and "image_processor" in json.loads(whole.read_bytes()):
+        _update_settings(whole, files.get("preprocessor_config.json", {}), "image_processor")
+
+
+def _update_settings(path: Path, settings: Mapping[str, Any], part: str | None = None) -> None:
+    content = json.loads(path.read_bytes()) if path.exists() else {}
+    stored = content[part] if part else content
+    new = {key: value for key, value in settings.items() if stored.get(key) != value}
+    if new and (not stored or new.keys() - {"image_processor_type", "processor_class"}):
+        stored.update(new)
+        path.write_text(json.dumps(content, indent=2), "utf-8")
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:

@@ -14,7 +14,7 @@ from meshloom.core.setup.model_loading import choose_weights
 from meshloom.core.setup.run_setup import set_up_run
 from meshloom.core.setup.trained_model import find_checkpoint
 from meshloom.core.utils.console import log
-from meshloom.core.utils.files import creating, write_json_files
+from meshloom.core.utils.files import creating, write_processor_files
 from meshloom.core.workflows import export as exporting
 
 
@@ -72,9 +72,9 @@ def convert_checkpoint(
     with creating(target) as folder:
         model = exporting.PlainModel(setup.spec.config, setup.stored.generation_config, tensors)
         exporting.write_model(model, folder, dtype, limit, exporting.exact_keys(setup))
-        write_json_files(folder, setup.processor_files)
         try:
             setup.recipe.data.tokenizer(setup.recipe.data_context()).save(folder)
         except api.UserError as error:
             log.warning("Converted without a tokenizer. %s", error)
+        write_processor_files(folder, setup.processor_files)
     return target

@@ -142,7 +142,7 @@ class ChatTemplate:
 
     @cached_property
     def nests_reasoning(self) -> bool:
-        """Whether reasoning that is typed in a reply would follow the template's own empty block."""
+        """Whether reasoning typed in a reply would follow the template's own empty block."""
         if not (tags := self.reasoning_tags):
             return False
         typed = {**_ASSISTANT, "content": _THOUGHT.join(tags) + _REPLY}

@@ -195,10 +195,10 @@ class _Turn:
             return rest
         if not template.prompt_suffix or not self._prompt.endswith(template.prompt_suffix):
             return rest
-        for known in (template.prompt_suffix, template.reply_prefix):
-            if rest.startswith(known):
-                return rest[len(known) :]
-        _refuse_rewriting()
+        known = next(filter(rest.startswith, (template.prompt_suffix, template.reply_prefix)), None)
+        if known is None:
+            _refuse_rewriting()
+        return rest[len(known) :]
 
     def _start_of_turn(self, text: str) -> int:
         plain = self._render({"role": "assistant", "content": _STAND_IN})

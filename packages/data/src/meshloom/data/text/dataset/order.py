@@ -61,7 +61,7 @@ def split(corpus: Corpus, fraction: float, seed: int) -> tuple[Subset, Subset]:
 
 
 def _whole_rows(corpus: Corpus, chosen: Indices) -> Indices:
-    """Return the examples of the rows whose first is chosen: a row's later ones repeat its turns."""
+    """Return the examples of the rows whose first is chosen: later ones repeat its turns."""
 
     def origin(index: int) -> str:
         return corpus.take([index])[0].origin if 0 <= index < len(corpus) else ""
@@ -73,7 +73,7 @@ def _whole_rows(corpus: Corpus, chosen: Indices) -> Indices:
         held += takewhile(lambda index: origin(index) == row, range(first, len(corpus)))  # noqa: B023
     if len(held) == len(corpus):
         raise DataError(
-            f"{corpus.names[0]} has too few rows to split a fraction off. Lower or remove data.eval."
+            f"{corpus.names[0]} has too few rows to hold some out. Lower or remove data.eval."
         )
     return np.array(held, np.int64)
 
