@@ -271,6 +271,8 @@ def test_a_pair_with_two_prompts_or_no_reply_is_dropped(write, load):
     assert dropped == {"contradictory": 1, "no_labels": 1}
 
 
+EMAIL = '{"role": "clerk", "from": "Al", "content": "Hi"}'
+HITS = [{"text": "a", "score": 1}]
 THOUGHT = {"messages": [Q, {**A, "reasoning_content": "R"}]}
 CALLING = {"messages": [Q, say("assistant", "", tool_calls=CALLS)], "tools": [TOOL]}
 
@@ -284,6 +286,15 @@ CALLING = {"messages": [Q, say("assistant", "", tool_calls=CALLS)], "tools": [TO
         ),
         ({"conversation": [{"human": "Q", "assistant": "A"}] * 2}, [Q, A, Q, A]),
         ({"messages": [Q], "response": "A"}, [Q, A]),
+        ({"messages": [Q, B, Q, A], "loss_mask": [0, 0, 0, 1]}, [Q, {**B, "weight": 0}, Q, A]),
+        ({"question": "Q", "answer": "A", "contents": "candidates"}, [Q, A]),
+        ({"prompt": EMAIL, "response": EMAIL}, [say("user", EMAIL), say("assistant", EMAIL)]),
+        ({"messages": [Q, A], "system": EMAIL}, [say("system", EMAIL), Q, A]),
+        ({"query": "Q", "tool_calls": json.dumps(CALLS)}, CALLING["messages"]),
+        (
+            {"messages": [Q, say("user", [{"type": "tool_result", "content": HITS}]), A]},
+            [Q, say("tool", json.dumps(HITS)), A],
+        ),
         ({"messages": [Q, say("assistant", None, refusal="A")]}, [Q, A]),
         ({"prompt": [text("Q")], "response": [text("A")]}, [Q, A]),
         ({"Question": "Q", "Complex_CoT": "R", "Response": "A"}, THOUGHT),
@@ -363,6 +374,8 @@ def test_a_key_that_cannot_be_honoured_is_refused(message, cause, write, load):
     [
         ({"turns": [Q, A], "topic": "x"}, {}, PLAIN),
         ({"tags": ["x"], "true": "Q", "Größe": "A"}, {}, PLAIN),
+        ({"id": 1, "dialogue": "Q", "summary": "A"}, {}, PLAIN),
+        ({"contents": "Q"}, {}, "⟦Q§⟧"),
         ({"text": "Q", "category": "A"}, {}, PLAIN),
         ({"question": "Q", "query": "q", "answer": "A", "output": "a"}, {}, PLAIN),
         ({"ask": "Q", "answer": "A", "output": "a"}, {"columns": {"prompt": "ask"}}, PLAIN),
@@ -388,6 +401,12 @@ def test_advice_works_when_it_is_followed(row, options, first, write, texts):
 def test_no_setting_is_offered_that_would_fail(write, load):
     with pytest.raises(DataError, match=r"no setting of data\.columns fits"):
         load(write("rows.jsonl", [{"a": [1], "b": {"c": 2}}]))
+
+
+def test_columns_that_are_options_of_the_template(write, load, qwen):
+    rows = [{"messages": [Q, A], "chat_template_kwargs": {"enable_thinking": False}}]
+    path = write("rows.csv", "prompt,response,enable_thinking\nQ,A,FALSE\n")
+    assert ids(load(path, qwen)) == ids(load(write("rows.jsonl", rows), qwen))
 
 
 IDS = [1, 2, 3, 4, 5, 6]

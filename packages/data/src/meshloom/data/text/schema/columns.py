@@ -28,6 +28,8 @@ _USUAL_NAMES = {
     "tools": ("tools",),
     "tool_calls": ("tool_calls",),
     "template_options": ("chat_template_kwargs", "template_options"),
+    "enable_thinking": ("enable_thinking",),
+    "reasoning_effort": ("reasoning_effort",),
     "images": ("images", "image"),
     "videos": ("videos", "video"),
     "audios": ("audios", "audio"),
@@ -65,7 +67,8 @@ _LAST_RESORT = {
 }
 _LAST_ANSWERS = ("answers", "tool_calls")
 _MEDIA = ("images", "videos", "audios")
-_CONTEXT = ("system", "tools", "template_options", "weight", "boxes", *_MEDIA)
+_TEMPLATE = ("template_options", "enable_thinking", "reasoning_effort")
+_CONTEXT = ("system", "tools", *_TEMPLATE, "weight", "boxes", *_MEDIA)
 _QUESTION = ("input", "history", *_CONTEXT)
 _REPLY = ("reasoning", "tool_calls", "label")
 _MASKS = ("labels", "loss_mask", "assistant_mask", "prompt_length", "attention_mask")
@@ -76,16 +79,16 @@ _SHAPES: tuple[tuple[Shape, tuple[str, ...], tuple[str, ...]], ...] = (
     ("preference", ("chosen", "rejected"), ("messages", *_CONTEXT)),
     ("preference", ("rejected", "messages"), _CONTEXT),
     ("preference", ("rejected", "prompt", "response"), _QUESTION),
-    ("messages", ("messages",), ("response", *_REPLY, *_CONTEXT)),
+    ("messages", ("messages",), ("response", "loss_mask", *_REPLY, *_CONTEXT)),
     ("prompt", ("prompt", "response"), (*_REPLY, *_QUESTION)),
     ("text", ("text",), ()),
 )
 """The required and the optional parts of each shape. The first that fits is taken."""
 _HEADINGS = {
-    name
-    for part in (*(part for _, required, _ in _SHAPES for part in required), "input", "system")
-    for name in COLUMN_NAMES[part]
-}
+    name for _, parts, _ in _SHAPES for part in parts for name in COLUMN_NAMES[part]
+}.union(
+    *(_USUAL_NAMES[part] for part in ("input", "system", "history", "tools", "images", *_MASKS))
+)
 
 ANSWER_LIKE = re.compile(r"(^|_)(labels?|category|class|intent|sentiment|summary|translation)($|_)")
 METADATA = re.compile(
@@ -177,6 +180,8 @@ def _candidates(names: list[str], named: Mapping[str, str], given: Columns) -> d
     found = {part: matching(free, known) for part, known in COLUMN_NAMES.items()}
     for part, known in _LAST_RESORT.items():
         found[part] = found[part] or matching(free, known)
+    if found["text"] or (found["prompt"] and found["response"]):  # Then it is no word of Gemini's.
+        found["messages"] = [name for name in found["messages"] if plain_name(name) != "contents"]
     if not found["response"] and not found["messages"]:
         found["response"] = matching(free, _LAST_ANSWERS)[:1]
     found |= {part: [named[part]] if part in named else [] for part in given}

@@ -10,7 +10,8 @@ from meshloom.data.text.schema.dialects import RANKINGS, RankingForm
 from meshloom.data.text.schema.values import as_list, at_path
 
 _OPENING = re.compile(r"\s*(System|Human|User):")
-_LAST_WORD = re.compile(r"\S*\s*")
+# Backwards. Chinese and Japanese have no spaces, so each of their characters is a word.
+_LAST_WORD = re.compile(r"[^\s\u2e80-\u9fff\uff00-\uffef]*\s*")
 _CONVERSATIONS = ("messages", "contents")
 
 
@@ -38,18 +39,21 @@ def with_ranked_answers(row: dict[str, Any]) -> dict[str, Any]:
         for key in _CONVERSATIONS:
             if not (turns := row.get(key)) or not isinstance(turns, list | str):
                 continue
-            if isinstance(turns, str) and form.verdict in turns:
-                turns = as_list(turns, "the conversation")
+            if isinstance(turns, str) and form.key in turns:
+                turns = _as_entries(turns) or turns
             if isinstance(last := turns[-1], dict) and (pair := _pair(last.get(form.key), form)):
                 return {**row, key: turns[:-1], **pair}
     return row
 
 
-def _pair(entries: Any, form: RankingForm) -> dict[str, Any]:
-    if isinstance(entries, str):
-        with suppress(RowError):
-            entries = as_list(entries, form.key)
-    if not isinstance(entries, list) or len(entries) != 2:
+def _as_entries(cell: Any) -> list[Any]:
+    with suppress(RowError):
+        return as_list(cell, "the answers")
+    return []
+
+
+def _pair(cell: Any, form: RankingForm) -> dict[str, Any]:
+    if not cell or len(entries := _as_entries(cell)) != 2:
         return {}
     pair = {}
     for entry in entries:

@@ -27,7 +27,7 @@ class Part(NamedTuple):
 
 def read_parts(content: Any) -> list[Part]:
     """Return a message's content, which is text, a part or a list of them."""
-    if isinstance(content, dict) and form_of(content):
+    if isinstance(content, dict) and "type" in content and form_of(content):
         content = [content]
     if not isinstance(content, list):
         return [Part("text", as_text(content, "a message's content"))]
@@ -36,13 +36,15 @@ def read_parts(content: Any) -> list[Part]:
 
 def read_result(content: Any, typed_only: bool = False) -> list[Part]:
     """Return what a tool answered. Data that is no list of parts becomes JSON text."""
-    if isinstance(content, list) and content:
-        forms = [form_of(item) for item in content]
-        if all(
-            form and (not typed_only or "type" in item or form.kind == "result")
-            for form, item in zip(forms, content, strict=True)
-        ):
-            return read_parts(content)
+
+    def is_part(item: Any) -> bool:
+        if not (form := form_of(item)):
+            return False
+        is_bare = sum(value is not None for value in item.values()) == 1
+        return "type" in item or form.kind == "result" or (is_bare and not typed_only)
+
+    if isinstance(content, list) and content and all(map(is_part, content)):
+        return read_parts(content)
     return [Part("text", _dumped(content))]
 
 

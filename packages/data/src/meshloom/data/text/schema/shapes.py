@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from meshloom.data.text.rows import IGNORE, Passage, RowError
+from meshloom.data.text.rows import IGNORE, Passage, RowError, quote
 from meshloom.data.text.schema.columns import COLUMN_NAMES, ColumnMapping, Shape
+from meshloom.data.text.schema.dialects import ROLE_OF
 from meshloom.data.text.schema.images import ImageSpan
 from meshloom.data.text.schema.messages import IMAGE, Chat, is_turn, set_reasoning
 from meshloom.data.text.schema.pairs import shared_start, transcript_turns
@@ -18,6 +19,7 @@ from meshloom.data.text.schema.side_columns import check_side_columns, is_filled
 from meshloom.data.text.schema.token_rows import read_tokens
 from meshloom.data.text.schema.tools import calls_in, read_calls, read_tools
 from meshloom.data.text.schema.values import (
+    as_flag,
     as_list,
     as_object,
     as_text,
@@ -28,8 +30,12 @@ from meshloom.data.text.schema.values import (
 
 Parts = Mapping[str, Any]
 _TYPED_IMAGE = "<image>"
-_WRITTEN_TURNS = re.compile(r"""\s*(\[\s*'?)?\{(?=.*?["'](role|from)["']\s*:)""", re.DOTALL)
-_WRITTEN_PARTS = re.compile(r"""(\[\s*)?\{\s*["'](role|parts|type|text)["']\s*:""")
+_WRITTEN_TURNS = re.compile(
+    rf"""\s*(\[\s*\{{(?=.*?["'](role|from)["']\s*:)
+        |(\[\s*')?\{{(?=.*?["'](role|from)["']\s*:\s*["']({"|".join(ROLE_OF)})["']))""",
+    re.DOTALL | re.VERBOSE,
+)
+_WRITTEN_PARTS = re.compile(r"""\[\s*\{\s*["'](type|text)["']\s*:|\{.{0,40}["']parts["']\s*:""")
 _SWITCHES = ("on", "off", "true", "false", "yes", "no", "none", "low", "medium", "high")
 """Some data sets say in a `reasoning` column only whether there is any."""
 _SAID = ("role", "content", "tool_calls", "reasoning_content")
@@ -61,6 +67,8 @@ def read_row(row: Mapping[str, Any], mapping: ColumnMapping) -> Content:
     """Return what `row` holds, or raise `RowError`."""
     parts = {part: row[column] for part, column in mapping.columns.items()}
     check_side_columns(parts, mapping)
+    if isinstance(cell := parts.get("messages"), str) and cell.lstrip()[:1] not in "[{":
+        raise mapping.unclear(f"{quote(mapping.columns['messages'])} holds text, not messages")
     if mapping.shape in ("prompt", "preference"):
         parts |= _written_turns(parts)
     return _READERS[mapping.shape](_unwrapped(parts), mapping)
@@ -109,15 +117,29 @@ def _conversation(value: Any) -> list[Any]:
     return as_list(value, "the conversation")
 
 
+def _flagged(turns: list[Any], mask: Any) -> list[Any]:
+    """Give each message its flag from a column that has one for each."""
+    if not is_filled(mask) or not str(mask).startswith("["):
+        return turns
+    if len(flags := as_list(mask, "the loss mask")) != len(turns):
+        raise RowError(f"the loss mask has {len(flags)} values for {len(turns)} messages; mend it")
+    pairs = zip(turns, flags, strict=True)
+    return [{**turn, "loss_mask": flag} if isinstance(turn, dict) else turn for turn, flag in pairs]
+
+
 def _context(parts: Parts) -> Chat:
     """Return the conversation up to the reply that `response` or `chosen` holds."""
     chat = Chat(tools=read_tools(parts["tools"]) if "tools" in parts else None)
     if "template_options" in parts:
         chat.template_options = as_object(parts["template_options"], "chat_template_kwargs")
+    if is_filled(switch := parts.get("enable_thinking")):
+        chat.template_options["enable_thinking"] = switch if (on := as_flag(switch)) is None else on
+    if is_filled(effort := parts.get("reasoning_effort")):
+        chat.template_options["reasoning_effort"] = effort
     if "history" in parts:
         _add_history(chat, as_list(parts["history"], "the history"))
     if "messages" in parts:
-        chat.extend(_conversation(parts["messages"]))
+        chat.extend(_flagged(_conversation(parts["messages"]), parts.get("loss_mask")))
     if turns := _turns(parts.get("prompt")):
         chat.extend(turns)
         chat.mark_context(len(chat.messages))
@@ -136,7 +158,10 @@ def _context(parts: Parts) -> Chat:
 
 
 def _are_parts(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(map(form_of, value))
+    """Only typed ones count: a list of {"text": ...} may well be of alternatives."""
+    return (
+        isinstance(value, list) and bool(value) and all(form_of(p) and "type" in p for p in value)
+    )
 
 
 def _system(cell: Any) -> str:
@@ -209,6 +234,8 @@ def _messages(parts: Parts, mapping: ColumnMapping) -> Chat:
 
 
 def _prompt(parts: Parts, mapping: ColumnMapping) -> Chat:
+    if plain_name(mapping.columns["response"]) in COLUMN_NAMES["tool_calls"]:
+        parts = {**parts, "response": "", "tool_calls": parts["response"]}
     return _add_reply_columns(_answered(parts), parts)
 
 
