@@ -5,6 +5,7 @@ import datetime
 import json
 import random
 import re
+from functools import partial
 
 import pytest
 
@@ -15,16 +16,21 @@ from meshloom.data.text.rows import RowError
 from meshloom.data.text.schema.messages import Chat
 from meshloom.data.text.tokenize.labels import ChatLabeller
 
-ENDS = {
-    "llama3_1": ("<|eot_id|>", "<|eot_id|>"),
-    "qwen2_5": ("<|im_end|>", "<|im_end|>"),
-    "qwen3": ("<|im_end|>", "<|im_end|>"),
-    "gemma3": ("<end_of_turn>", "<end_of_turn>"),
-    "deepseekv3": ("<｜end▁of▁sentence｜>", "<｜end▁of▁sentence｜>"),  # noqa: RUF001
-    "gptoss": ("<|end|>", "<|return|>"),
-    "phi3_5": ("<|end|>", "<|end|>"),
-    "qwen2_5_vl": ("<|im_end|>", "<|im_end|>"),
+DEEPSEEK_END = "<｜end▁of▁sentence｜>"  # noqa: RUF001
+NO_THOUGHTS, FINAL = "<think>\n\n</think>\n\n", "<|channel|>final<|message|>"
+# What is trained of an earlier reply and of the last one, with {} for its content.
+REPLIES = {
+    "llama3_1": ["{}<|eot_id|>"] * 2,
+    "qwen2_5": ["{}<|im_end|>"] * 2,
+    "qwen3": ["{}<|im_end|>", NO_THOUGHTS + "{}<|im_end|>"],
+    "gemma3": ["{}<end_of_turn>"] * 2,
+    "deepseekv3": ["\n</think>\n\n{}" + DEEPSEEK_END] * 2,
+    "gptoss": [FINAL + "{}<|return|>"] * 2,
+    "phi3_5": ["{}<|end|>"] * 2,
+    "qwen2_5_vl": ["{}<|im_end|>"] * 2,
 }
+SPLIT = ("deepseekv3", "gptoss")
+"""Their earlier turns have another prompt or another end than the newest."""
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -65,7 +71,7 @@ def template(trl_templates):
     return lambda name: (trl_templates / f"{name}.jinja").read_text("utf-8")
 
 
-@pytest.mark.parametrize("name", ENDS)
+@pytest.mark.parametrize("name", REPLIES)
 def test_the_trained_tokens_are_the_replies_and_their_end_markers(
     name, template, make_tokenizer, as_transformers, write, load, texts
 ):
@@ -77,42 +83,51 @@ def test_the_trained_tokens_are_the_replies_and_their_end_markers(
         turns("Q", "A", "Q", "A"),
     ]
     data = load(write("chat.jsonl", [{"messages": chat} for chat in chats]), tokenizer)
-    reference, (inner, last) = as_transformers(tokenizer), ENDS[name]
-    for chat, example, text in zip(chats, data.train, texts(data, tokenizer), strict=True):
-        assert trained(text) == [chat[-3]["content"] + inner, chat[-1]["content"] + last]
-        assert example.input_ids.tolist() == reference.apply_chat_template(chat)["input_ids"]
-        assert example.input_ids.tolist().count(reference.bos_token_id) <= 1
+    reference, (inner, last) = as_transformers(tokenizer), REPLIES[name]
+    expected = [(inner.format(c[-3]["content"]), last.format(c[-1]["content"])) for c in chats]
+    assert trained("".join(texts(data, tokenizer))) == [one for pair in expected for one in pair]
+    if name in SPLIT:
+        chats = [part for chat in chats for part in (chat[:-2], chat)]
+    for chat, example in zip(chats, data.train, strict=True):
+        ids = example.input_ids.tolist()
+        if name == "deepseekv3":  # Only its prompt opens the reasoning.
+            served = reference.apply_chat_template(chat[:-1], add_generation_prompt=True)
+            assert ids[: (example.labels != -100).argmax()] == served["input_ids"]
+        else:
+            assert ids == reference.apply_chat_template(chat)["input_ids"]
+        assert ids.count(reference.bos_token_id) <= 1
 
 
-@pytest.mark.parametrize("name", ENDS)
+@pytest.mark.parametrize("name", REPLIES)
 def test_delimiters_need_not_be_tokens(name, template, write, texts):
     tokenizer = load_tokenizer("bytes", write("t.jinja", "{# note #}" + template(name)))
-    (text,) = texts(write("c.jsonl", [{"messages": turns("a", "b", "c", "d")}]), tokenizer)
-    assert trained(text) == ["b" + ENDS[name][0], "d" + ENDS[name][1]]
+    found = texts(write("c.jsonl", [{"messages": turns("a", "b", "c", "d")}]), tokenizer)
+    assert len(found) == 1 + (name in SPLIT)
+    assert trained("".join(found)) == [REPLIES[name][0].format("b"), REPLIES[name][1].format("d")]
 
 
 # All that each twin trains beyond our labels: what follows the end marker, where a served model has
-# stopped, and fixed text before the content, which carries nothing from the data.
+# stopped.
 TWIN_EXTRA = {
     "llama3_1": "",
     "qwen2_5": "\n\n",
-    "qwen3": "<think>\n\n</think>\n\n\n",
+    "qwen3": "\n",
     "gemma3": "\n\n",
-    "deepseekv3": "",
-    "gptoss": "<|channel|>final<|message|>" * 2,
+    "deepseekv3_v2": "",
+    "gptoss": "",
     "phi3_5": "\n\n</s>",
     "qwen2_5_vl": "\n\n",
 }
 
 
-@pytest.mark.parametrize("name", ENDS)
+@pytest.mark.parametrize("name", TWIN_EXTRA)
 def test_labels_against_the_masks_of_trl(
     name, template, make_tokenizer, as_transformers, write, load
 ):
     tokenizer = make_tokenizer(template(name))
     reference = as_transformers(tokenizer)
-    # Qwen3's twin gives earlier turns a reasoning block, so only one turn renders the same.
-    chat = turns("First", "One") if name == "qwen3" else turns("First", "One", "Second", "Two")
+    # These twins train earlier turns in another form than a server has them.
+    chat = turns("First", "One", "Second", "Two")[: 2 if name in ("qwen3", "gptoss") else 4]
     twin = reference.apply_chat_template(
         chat, chat_template=template(f"{name}_training"), return_assistant_tokens_mask=True
     )
@@ -130,13 +145,18 @@ def test_every_template_of_trl(trl_templates, make_tokenizer, as_transformers, w
     path = write("chat.jsonl", [{"messages": chat}])
     for file in sorted(trl_templates.glob("*.jinja")):
         tokenizer = make_tokenizer(file.read_text("utf-8"))
-        (text,) = texts(path, tokenizer)
-        first, second = trained(text)
-        assert re.fullmatch(r" ?A1(\s*<[^<>]+>)+", first), file.name
-        assert re.fullmatch(r" ?A2(\s*<[^<>]+>)+", second), file.name
+        found = texts(path, tokenizer)
+        first, second = trained("".join(found))
+        opening = r"(\s|<[^<>]+>|final|to=user)*"
+        assert re.fullmatch(rf"{opening}A1(\s*<[^<>]+>)+", first), file.name
+        assert re.fullmatch(rf"{opening}A2(\s*<[^<>]+>)+", second), file.name
         if not file.name.startswith(("idefics", "smolvlm", "llava", "glm")):
-            served = as_transformers(tokenizer).apply_chat_template(chat, tokenize=False)
-            assert re.sub("[⟦⟧]", "", text) == served.replace("<|endoftext|>", "§"), file.name
+            render = partial(as_transformers(tokenizer).apply_chat_template, tokenize=False)
+            served, prompt = render(chat), render(chat[:-1], add_generation_prompt=True)
+            text = re.sub("[⟦⟧]", "", found[-1]).replace("§", "<|endoftext|>")
+            assert text == served if served.startswith(prompt) else text.startswith(prompt), (
+                file.name
+            )
 
 
 @pytest.mark.parametrize("kind", ["byte-level", "sentencepiece"])
@@ -172,7 +192,7 @@ def test_random_chats_against_generation_markers(kind, trims, make_tokenizer, as
         ("qwen3", '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'),
         ("llama3_1", '{"name": "weather", "parameters": {"city": "Oslo"}}<|eot_id|>'),
         ("gptoss", ' to=functions.weather<|channel|>commentary json<|message|>{"city": "Oslo"}<|'),
-        ("deepseekv3", "<｜tool▁calls▁begin｜>"),  # noqa: RUF001
+        ("deepseekv3_v2", "<｜tool▁calls▁begin｜>"),  # noqa: RUF001
         ("muse_glimmer", " to=weather<|message|>"),
         ("inkling", 'weather<|content_invoke_tool_json|>{"name":"weather"'),
     ],
@@ -190,7 +210,7 @@ def test_tool_calls_are_trained_and_encoded_once(
     assert re.search(r"Oslo.*[|｜]>$", first, re.DOTALL)  # noqa: RUF001
     assert '\\"' not in first
     assert "RESULT" not in first + second
-    assert second.startswith("It is dry.<")
+    assert re.match(r"(\s|<[^<>]+>|final|to=user)*It is dry\.<", second)
 
 
 def test_tool_rows_match_transformers(template, make_tokenizer, as_transformers, write, load):
@@ -199,7 +219,8 @@ def test_tool_rows_match_transformers(template, make_tokenizer, as_transformers,
     reference = as_transformers(tokenizer)
     assert example.input_ids.tolist() == reference.apply_chat_template(chat, [TOOL])["input_ids"]
     reply = reference.decode(example.labels[example.labels != -100].tolist())
-    assert reply.endswith('"<|im_end|>"}}\n</tool_call><|im_end|>It is dry.<|im_end|>')
+    answer = f"{NO_THOUGHTS}It is dry.<|im_end|>"
+    assert reply.endswith('"<|im_end|>"}}\n</tool_call><|im_end|>' + answer)
 
 
 def test_calls_that_the_template_drops_are_an_error(template, make_tokenizer, write, load):
@@ -213,11 +234,10 @@ def test_calls_that_the_template_drops_are_an_error(template, make_tokenizer, wr
 
 def test_what_the_template_leaves_out_is_counted(make_tokenizer, write, load):
     source = CHATML.replace("in messages", "in messages if m.role != 'system'")
-    thinking = [*turns("a"), {"role": "assistant", "content": "b", "reasoning_content": "c"}]
     rows = [{"messages": turns("a", "b", system="S")}] * 2
-    rows += [{"messages": thinking}, {"messages": turns("a", "b"), "tools": [TOOL]}]
+    rows += [{"messages": turns("a", "b"), "tools": [TOOL]}]
     summary = load(write("t.jsonl", rows), make_tokenizer(source)).summary()
-    assert summary["flagged"] == {"omitted": 3, "tools_ignored": 1}
+    assert summary["flagged"] == {"omitted": 2, "tools_ignored": 1}
 
 
 def test_reasoning_is_trained_where_it_is_rendered(template, make_tokenizer, write, texts):
@@ -225,20 +245,23 @@ def test_reasoning_is_trained_where_it_is_rendered(template, make_tokenizer, wri
     apart = [*turns("a", "One", "b"), {"role": "assistant", "content": "Two", "thinking": "new"}]
     path = write("t.jsonl", [{"messages": inline}, {"messages": apart}])
     expected = ["One<|im_end|>", "<think>\nnew\n</think>\n\nTwo<|im_end|>"]
-    assert list(map(trained, texts(path, make_tokenizer(template("qwen3"))))) == [expected] * 2
+    first, *rest = map(trained, texts(path, make_tokenizer(template("qwen3"))))
+    assert first == ["<think>\nold\n</think>\n\nOne<|im_end|>"]
+    assert rest == [expected[1:], expected]
 
 
-def test_reasoning_that_is_dropped_is_counted(template, make_tokenizer, write, load):
+def test_reasoning_that_is_dropped_is_put_back(template, make_tokenizer, write, load, texts):
     path = write("t.jsonl", [turns("a", "<think>\nLet me think this through.\n</think>\nOne")])
     assert load(path, make_tokenizer(template("qwen3"))).summary()["flagged"] == {}
-    assert load(path, make_tokenizer(template("deepseekv3"))).summary()["flagged"] == {"omitted": 1}
+    (text,) = texts(path, make_tokenizer(template("deepseekv3")))
+    assert text.endswith(f"<think>\n⟦Let me think this through.\n</think>\nOne{DEEPSEEK_END}⟧")
 
 
 def test_a_template_that_tests_the_edges_of_a_message(make_tokenizer, write, texts):
     tests = "{{ '!' if m.content.startswith('/go') or m.content.endswith('/stop') }}<|im_start|>"
     tokenizer = make_tokenizer(CHATML.replace("<|im_start|>{{ m.role", tests + "{{ m.role"))
     (text,) = texts(write("t.jsonl", [{"messages": turns("/go on", "/go now /stop")}]), tokenizer)
-    assert text.count("!") == 2
+    assert text.count("!") == 1  # A server does not know the reply when it writes the prompt.
     assert trained(text) == ["/go now /stop<|im_end|>"]
 
 
@@ -254,7 +277,7 @@ def test_without_an_end_marker_the_next_turns_token_ends_a_reply(
     tokenizer = make_tokenizer(template("glm4moe"))
     rows = [{"messages": turns("a", "b", "c", "d")}, {"messages": tool_chat({})[:2]}]
     chat, call = map(trained, texts(write("t.jsonl", rows), tokenizer))
-    assert chat == ["b<|user|>", "d<|user|>"]
+    assert chat == [f"\n<think></think>\n{reply}<|user|>" for reply in "bd"]
     assert call[0].endswith("</tool_call><|observation|>")
 
 
@@ -263,7 +286,7 @@ def test_a_template_that_never_ends_a_reply_is_pointed_out(make_tokenizer, write
         "{% for m in messages %}{{ m.role }}:{{ m.content + '\n' }}{% endfor %}"
     )
     data = load(write("t.jsonl", [{"messages": turns("a", "b", "c", "d")}]), tokenizer)
-    assert texts(data, tokenizer) == ["user:a\nassistant:⟦b\n⟧user:c\nassistant:⟦d\n⟧"]
+    assert texts(data, tokenizer) == ["user:a\n⟦assistant:b\n⟧user:c\n⟦assistant:d\n⟧"]
     assert "nothing about stopping" in data.notes[0]
 
 

@@ -139,7 +139,7 @@ class Server:
             message["content"] = [{"type": "text", "text": message["content"]}]
         if self.name.startswith("inkling") and not message["content"]:
             del message["content"]
-        if self.name in ("deepseekv3", "deepseekv3_v2", "deepseekv3_v4"):
+        if re.fullmatch(r"deepseekv3(_v[2456])?", self.name):
             for call in message.get("tool_calls", ()):
                 call["function"]["arguments"] = json.dumps(call["function"]["arguments"])
         # These take reasoning only as a server's parser hands it back.

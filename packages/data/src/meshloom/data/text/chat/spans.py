@@ -111,6 +111,8 @@ class SpanFinder:
         found = self._find(messages, None, turns, text)
         if found.flags or [(e.text, e.seam) for e in found.examples] != [(text, False)]:
             return None
+        if len(found.examples[0].spans) != len(turns):
+            return None
         gaps, margins, end = [], {}, 0
         spans = dict(zip(turns, found.examples[0].spans, strict=True))
         for index, mark in enumerate(marks):

@@ -115,7 +115,8 @@ class _Turn:
         continues = text.startswith(self._prompt)
         rest = text[len(self._prompt) :] if continues else self._after_other_prompt(text)
         if self._tags and self._prompt_ends_with(self._tags.opening):
-            rest = _inside_reasoning(rest, self._tags, must_close=not continues)
+            must_close = not continues or bool(_SWITCH.search(self._tags.opening))
+            rest = _inside_reasoning(rest, self._tags, must_close)
         completion = self._ended(rest, "tool_calls" in message)
         return replace(completion, omits=omits, is_rebuilt=not continues or text != as_rendered)
 

@@ -63,14 +63,12 @@ def split(corpus: Corpus, fraction: float, seed: int) -> tuple[Subset, Subset]:
 def _whole_rows(corpus: Corpus, chosen: Indices) -> Indices:
     """Return the examples of the rows whose first is chosen: later ones repeat its turns."""
 
-    def origin(index: int) -> str:
-        return corpus.take([index])[0].origin if 0 <= index < len(corpus) else ""
+    def continues_row(index: int) -> bool:
+        return not corpus.reader[index]["starts_row"]
 
-    firsts = [index for index in chosen.tolist() if origin(index - 1) != origin(index)]
     held: list[int] = []
-    for first in firsts or [0]:
-        row = origin(first)
-        held += takewhile(lambda index: origin(index) == row, range(first, len(corpus)))  # noqa: B023
+    for first in [index for index in chosen.tolist() if not continues_row(index)] or [0]:
+        held += [first, *takewhile(continues_row, range(first + 1, len(corpus)))]
     if len(held) == len(corpus):
         raise DataError(
             f"{corpus.names[0]} has too few rows to hold some out. Lower or remove data.eval."

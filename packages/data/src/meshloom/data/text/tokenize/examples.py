@@ -58,6 +58,7 @@ class TokenizedRow(NamedTuple):
     """None for raw text, all of which is trained."""
     rejected: LabelledTokens | None = None
     starts_document: bool = True
+    """False for a document's later passages, and for a conversation's later examples."""
     images: Sequence[StoredImage] = ()
     starts: Sequence[int] | None = None
     """For a row of token ids, where each packed document after the first starts."""
@@ -212,7 +213,9 @@ class RowEncoder:
                 images = [span.image for span in example.images] if example.images else ()
                 ids, labels = example.input_ids, example.labels
                 starts = None if chats else [at for at in item.starts if at < len(ids)]
-                row = TokenizedRow(line, ids, labels, rejected, True, images, starts)
+                row = TokenizedRow(
+                    line, ids, labels, rejected, example is kept[0][0], images, starts
+                )
                 result.records.append(row)
 
     def _compared(self, chosen: LabelledChat, rejected: LabelledChat) -> list[str]:

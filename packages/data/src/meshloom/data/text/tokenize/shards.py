@@ -220,7 +220,7 @@ def _sample(file: int, record: TokenizedRow) -> dict[str, Any]:
     if record.rejected:
         sample["rejected_input_ids"] = record.rejected.input_ids
         sample["rejected_labels"] = record.rejected.labels
-    return {**sample, "file": file, "line": record.line}
+    return {**sample, "file": file, "line": record.line, "starts_row": record.starts_document}
 
 
 def _template_notes(encoder: RowEncoder) -> Iterator[str]:
