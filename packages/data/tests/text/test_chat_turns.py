@@ -151,7 +151,7 @@ def test_text_that_is_written_after_the_result(shown):
     chat = [user("Q"), reply("Look. ", tool_calls=[CALL]), {"role": "tool", "content": "high"}]
     call = f"Q<model>⟦{json.dumps(CALL['function'])}<result>⟧"
     assert shown(source, *chat, reply("A")) == [call + "high</result>⟦Look. A<over>⟧"]
-    assert shown(source, *chat[:2]) == [call]
+    assert shown(source, *chat[:2]) == [call + "Look. "]
 
 
 @pytest.mark.parametrize("name", ["gemma4", "gemma4_v2", "gemma4_v10"])
@@ -286,5 +286,5 @@ def test_a_template_that_builds_a_huge_value_is_refused_at_once(source, with_tem
 
 
 def test_a_large_row_is_within_the_budget(with_template, write, load):
-    path = write("t.jsonl", [[user("a"), reply("word " * 2**19)]])
+    path = write("t.jsonl", [{"messages": [user("a"), reply("word " * 2**19)]}])
     assert load(path, with_template("gemma4"), max_length=64).summary()["truncated"] == 1

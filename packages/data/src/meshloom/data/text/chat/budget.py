@@ -7,6 +7,8 @@ that step once it runs.
 import re
 import time
 from collections.abc import Iterator, Mapping, MappingView, Sequence
+from functools import reduce
+from operator import add, length_hint
 from typing import Any
 
 from jinja2.utils import Namespace
@@ -20,6 +22,12 @@ _ANY_ROW = 2**20
 _GROWTH = 16
 _COPIES = 64
 _MAX_INTEGER_BITS = 4096
+_ITEM = 8
+_CONTAINERS = (list, tuple, dict, set, MappingView)
+_MAX_KNOWN = 2**16
+
+Sizes = dict[int, tuple[float, Any]]
+"""By its id, each container's size and the container, which keeps the id its own."""
 
 _PADDING = {"center", "ljust", "rjust", "zfill", "batch", "slice", "to_bytes"}
 _FILLING = {"indent", "expandtabs", "wordwrap", "tojson", "translate", "pprint", "urlize"}
@@ -39,6 +47,7 @@ class Budget:
         """Begin a rendering of the values `given`."""
         self._deadline = time.thread_time() + limits.MAX_RENDER_SECONDS
         self._given, self._built = given, 0
+        self._known: Sizes = {}
         self.limit = _ANY_ROW
         """The size of the largest value. It grows with the row, once a value comes near it."""
 
@@ -57,12 +66,37 @@ class Budget:
             self.limit, self._given = int(min(grown, limits.MAX_RENDERED_CHARS)), None
         return size <= self.limit
 
-    def spend(self, size: float) -> None:
-        """Count a value that is about to be built, and raise `DataError` if it is too much."""
+    def count(self, value: Any) -> None:
+        """Count a value that was built. A container shares its items, which cost no more."""
+        if type(value) is str:
+            self.spend(len(value))
+        elif isinstance(value, _CONTAINERS):
+            self.spend(self.size_of(value), _ITEM * len(value))
+        else:
+            self.spend(size_of(value))
+
+    def size_of(self, value: Any) -> float:
+        """Return the size of a value that is to be stored in another."""
+        if len(self._known) > _MAX_KNOWN:
+            self._known.clear()
+        return size_of(value, self._known)
+
+    def add(self, terms: Sequence[Any]) -> Any:
+        """Return the sum of `terms`, if there is room for it."""
+        size = sum([len(term) if type(term) is str else self.size_of(term) for term in terms])
+        is_list = isinstance(terms[0], list | tuple)
+        self.spend(size, _ITEM * sum(map(length_hint, terms)) if is_list else None)
+        result = reduce(add, terms)
+        if is_list:  # Templates collect messages one at a time.
+            self._known[id(result)] = size, result
+        return result
+
+    def spend(self, size: float, memory: float | None = None) -> None:
+        """Raise `DataError` if a value of `size` is too much. It may take less `memory`."""
         if size <= _SMALL:
             return
         fits = self.allows(size)
-        self._built += int(size) if fits else 0
+        self._built += int(size if memory is None else memory) if fits else 0
         if not fits or not self.allows(self._built / _COPIES) or self._built > 2**31:
             raise DataError(
                 "The chat template builds a huge value, far larger than the row. Mend it, or set "
@@ -71,7 +105,7 @@ class Budget:
         self.check_time()
 
 
-def size_of(value: Any, seen: dict[int, float] | None = None) -> float:
+def size_of(value: Any, known: Sizes | None = None) -> float:
     """Return about how many characters `value` has as text. A shared part counts each time."""
     if isinstance(value, str | bytes):
         return len(value)
@@ -81,14 +115,14 @@ def size_of(value: Any, seen: dict[int, float] | None = None) -> float:
         return 4 * len(value)
     if isinstance(value, Namespace):
         # It can be filled afterwards, so a value that holds one has no size to check.
-        return 1 if seen is None else float("inf")
-    if not isinstance(value, list | tuple | dict | set | MappingView):
+        return 1 if known is None else float("inf")
+    if not isinstance(value, _CONTAINERS):
         return 1
-    seen = {} if seen is None else seen
-    if id(value) not in seen:
+    known = {} if known is None else known
+    if id(value) not in known:
         items: Any = [*value, *value.values()] if isinstance(value, dict) else value
-        seen[id(value)] = sum(2 + size_of(item, seen) for item in items)
-    return seen[id(value)]
+        known[id(value)] = sum([_ITEM + size_of(item, known) for item in items]), value
+    return known[id(value)][0]
 
 
 def size_of_operation(operator: str, left: Any, right: Any) -> float:

@@ -6,9 +6,8 @@ process seconds and hundreds of megabytes. The tests compare the two on real tem
 
 import datetime
 import json
-import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import reduce, wraps
+from functools import wraps
 from typing import Any, NoReturn
 
 import jinja2
@@ -21,7 +20,7 @@ from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 from meshloom.data.errors import DataError
-from meshloom.data.text.chat.budget import GROWING, Budget, size_of, size_of_call, size_of_operation
+from meshloom.data.text.chat.budget import GROWING, Budget, size_of_call, size_of_operation
 from meshloom.data.text.rows import RowError
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
@@ -84,9 +83,9 @@ class _Environment(ImmutableSandboxedEnvironment):
             self.budget.spend(size_of_call(name, values[0], values[1:], named))
         result = super().call(context, function, *args, **kwargs)
         if isinstance(result, Namespace):
-            self.budget.spend(size_of([args, named]))
+            self.budget.count([args, named])
         elif name != "get":  # That builds nothing.
-            self.budget.spend(size_of(result))
+            self.budget.count(result)
         return result
 
     def _counted(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -100,7 +99,7 @@ class _Environment(ImmutableSandboxedEnvironment):
                 self.budget.spend(size_of_call(name, value, rest, kwargs))
             result = function(*args[:first], value, *rest, **kwargs)
             if result is not value:
-                self.budget.spend(size_of(result))
+                self.budget.count(result)
             return result
 
         return counted
@@ -112,13 +111,12 @@ class _Environment(ImmutableSandboxedEnvironment):
 
     @jinja2.pass_context
     def _sized(self, _context: Context, value: Any) -> Any:
-        self.budget.spend(size_of(value, {}))
+        self.budget.spend(self.budget.size_of(value), 0)
         return value
 
     @jinja2.pass_context
     def _added(self, _context: Context, *terms: Any) -> Any:
-        self.budget.spend(sum([len(t) if type(t) is str else size_of(t) for t in terms]))
-        return reduce(operator.add, terms)
+        return self.budget.add(terms)
 
     @jinja2.pass_context
     def _joined(self, _context: Context, *terms: Any) -> str:

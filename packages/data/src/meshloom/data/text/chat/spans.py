@@ -148,7 +148,9 @@ class SpanFinder:
                 prefix
             )
             result.is_plain &= example is whole and is_bare and not request.is_rebuilt
-        result.examples = sorted((e for e in examples if e.spans), key=lambda e: e.messages)
+        result.examples = sorted(
+            (e for e in examples if e.spans), key=lambda e: (e.messages, e.spans)
+        )
         if any(request.omits for _, request in requests) or self._omits(messages, tools, text):
             result.flags.append("omitted")
         return result
