@@ -13,7 +13,6 @@ import pytest
 
 import support
 from meshloom.core import api, load_recipe
-from meshloom.core.checkpoint import manifest
 
 
 @pytest.fixture(autouse=True)
@@ -33,16 +32,6 @@ def edit(name, old, new):
     Path(name).write_text(Path(name).read_text().replace(old, new, 1))
 
 
-def move_origin_here():
-    """Make the checkpoint name this folder's files, as it does where it was written."""
-    path = Path("run/checkpoints/step-1/checkpoint.json")
-    stored = manifest.decode(path.read_bytes(), "")
-    stored.state.recipe = json.loads(
-        json.dumps(stored.state.recipe).replace("/tmp/format-1-corrected", str(Path.cwd()))
-    )
-    path.write_bytes(stored.encode())
-
-
 def test_it_resumes_with_a_clear_word_and_only_once(caplog):
     run = resume()
     assert "the labels of its data have been corrected" in caplog.text
@@ -56,7 +45,6 @@ def test_it_resumes_with_a_clear_word_and_only_once(caplog):
 
 
 def test_files_that_were_not_written_to_need_no_count(caplog):
-    move_origin_here()
     edit("run/run.json", '"tokens": ', '"tokens": 1')  # As if a message had had a key dropped.
     os.utime("rows.jsonl", (0, 0))
     resume()
@@ -64,7 +52,6 @@ def test_files_that_were_not_written_to_need_no_count(caplog):
 
 
 def test_an_edited_file_is_refused_and_the_advice_works():
-    move_origin_here()
     edit("rows.jsonl", "More", "Much more")
     with pytest.raises(api.UserError, match=r"may not be that.*allow_changes=\[data.train\]"):
         resume()

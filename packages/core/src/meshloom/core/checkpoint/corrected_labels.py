@@ -7,6 +7,7 @@ the evidence is what it did store: its settings, its tokenizer, its counts and w
 import json
 import tempfile
 from collections.abc import Mapping
+from os.path import relpath
 from pathlib import Path
 from typing import Any
 
@@ -71,16 +72,26 @@ def carried_over(
 
 
 def _changed_settings(recipe: Recipe, stored: RunState) -> dict[str, bool]:
-    """For each key of `data` that has another value, whether it only says where a file lies."""
+    """For each key of `data` that has another value, whether it only says where a file lies.
+
+    A file that has moved along with the run's folder counts as the same.
+    """
     old = dict(flattened(without_secrets(stored.recipe["data"])))
     new = dict(flattened(recipe.as_stored()["data"]))
-    # A key that only one release has is at its default, which is empty.
-    keys = [k for k in {*old, *new} if old.get(k) != new.get(k) and (k in old or new[k])]
-    return {
-        key: (key in ("train", "chat_template") or key.endswith(".path")) and key in old
-        for key in keys
-        if key != "workers" and not (key.startswith("eval") and _is_file_or_none(old, new))
-    }
+    changed = {}
+    for key in {*old, *new} - {"workers"}:
+        before, now = old.get(key), new.get(key)
+        # A key that release 1 lacked is at its default, which is empty.
+        if before == now or (key not in old and not now):
+            continue
+        is_path = key in ("train", "chat_template") or key.endswith(".path")
+        is_path &= isinstance(before, str) and isinstance(now, str)
+        has_moved_along = is_path and (
+            relpath(str(before), stored.recipe["output"]) == relpath(str(now), recipe.output)
+        )
+        if not has_moved_along and not (key.startswith("eval") and _is_file_or_none(old, new)):
+            changed[key] = is_path
+    return changed
 
 
 def _is_file_or_none(*settings: Mapping[str, Any]) -> bool:

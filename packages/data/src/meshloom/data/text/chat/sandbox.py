@@ -56,7 +56,7 @@ class _Environment(ImmutableSandboxedEnvironment):
             in_time=self._in_time, sized=self._sized, added=self._added, joined=self._joined
         )
 
-    def concat(self, pieces: Iterable[str]) -> str:  # type: ignore[override]
+    def concat(self, pieces: Iterable[str]) -> str:
         """Join what a macro or a block wrote."""
         kept, size = [], 0
         for piece in pieces:
@@ -218,7 +218,8 @@ class _Checks(NodeTransformer):
         if isinstance(node, nodes.Add):  # One check for a whole sum is much faster.
             terms: list[nodes.Node] = []
             while isinstance(node, nodes.Add):
-                node, terms = node.left, [node.right, *terms]
+                terms.insert(0, node.right)
+                node = node.left
             return _filter("added", *map(self.visit, [node, *terms]))
         node = super().generic_visit(node)
         if isinstance(node, nodes.Concat):

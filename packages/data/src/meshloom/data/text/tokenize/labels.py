@@ -198,8 +198,8 @@ class ChatLabeller:
 
     def tokenize_chats(self, chats: Sequence[LabelledChat]) -> list[TokenizedChat]:
         """Tokenize the examples of `chats` as one batch."""
-        batches = [chat.examples + [chat.whole] * _needs_counting(chat) for chat in chats]
-        tokenized = iter(self.tokenize([item for batch in batches for item in batch if item]))
+        batches = [chat.examples + _to_count(chat) for chat in chats]
+        tokenized = iter(self.tokenize([item for batch in batches for item in batch]))
         results = []
         for chat, batch in zip(chats, batches, strict=True):
             found = list(islice(tokenized, len(batch)))
@@ -332,9 +332,10 @@ class ChatLabeller:
         return LabelledTokens(ids[1:], labels[1:]) if twice else LabelledTokens(ids, labels)
 
 
-def _needs_counting(chat: LabelledChat) -> bool:
+def _to_count(chat: LabelledChat) -> list[LabelledText]:
+    """Return the template's own text, unless the last example has the same tokens."""
     last = chat.examples[-1]
-    return chat.whole is not None and (last.seam or last.text != chat.whole.text)
+    return [chat.whole] if chat.whole and (last.seam or last.text != chat.whole.text) else []
 
 
 def _pieces(content: str, untrained: list[Span] | None) -> list[str]:
