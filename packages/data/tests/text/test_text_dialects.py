@@ -407,6 +407,8 @@ def test_columns_that_are_options_of_the_template(write, load, qwen):
     rows = [{"messages": [Q, A], "chat_template_kwargs": {"enable_thinking": False}}]
     path = write("rows.csv", "prompt,response,enable_thinking\nQ,A,FALSE\n")
     assert ids(load(path, qwen)) == ids(load(write("rows.jsonl", rows), qwen))
+    assert "enable_thinking: enable_thinking" in load(path, qwen).summary()["columns"][0]
+    assert "not used: 'enable_thinking'" in load(path).notes[0]
 
 
 IDS = [1, 2, 3, 4, 5, 6]

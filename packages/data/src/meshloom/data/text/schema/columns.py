@@ -67,8 +67,8 @@ _LAST_RESORT = {
 }
 _LAST_ANSWERS = ("answers", "tool_calls")
 _MEDIA = ("images", "videos", "audios")
-_TEMPLATE = ("template_options", "enable_thinking", "reasoning_effort")
-_CONTEXT = ("system", "tools", *_TEMPLATE, "weight", "boxes", *_MEDIA)
+_VARIABLES = ("enable_thinking", "reasoning_effort")
+_CONTEXT = ("system", "tools", "template_options", *_VARIABLES, "weight", "boxes", *_MEDIA)
 _QUESTION = ("input", "history", *_CONTEXT)
 _REPLY = ("reasoning", "tool_calls", "label")
 _MASKS = ("labels", "loss_mask", "assistant_mask", "prompt_length", "attention_mask")
@@ -130,11 +130,19 @@ class ColumnMapping:
         return _unclear([*self.columns.values(), *self.unused], cause)
 
 
-def map_columns(names: Iterable[str], options: TextOptions, images: bool = False) -> ColumnMapping:
-    """Return the layout of a row with these column names. `images` is whether the model sees."""
+def map_columns(
+    names: Iterable[str], options: TextOptions, images: bool = False, template: str = ""
+) -> ColumnMapping:
+    """Return the layout of a row with these column names.
+
+    Args:
+        images: Whether the model takes any.
+        template: The chat template's source. A column is its variable only if it has that name.
+    """
     names = list(names)
     named = {part: _find(name, names) for part, name in options.columns.items() if name is not None}
     found = _candidates(names, named, options.columns)
+    found |= {part: [] for part in _VARIABLES if part not in template and part not in named}
     for shape, required, optional in _SHAPES:
         parts = [*required, *optional]
         if shape == "preference" and "chosen" not in required and not options.pairs:

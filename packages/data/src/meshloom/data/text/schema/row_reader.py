@@ -30,11 +30,11 @@ _MOST_TRIED = 8
 
 
 class RowReader:
-    """Turns rows into their content. `images` is whether the model takes any."""
+    """Turns rows into their content. The arguments are those of `map_columns`."""
 
-    def __init__(self, options: TextOptions, images: bool) -> None:
-        self._options, self._images = options, images
-        self._mapping = lru_cache(maxsize=256)(partial(map_columns, options=options, images=images))
+    def __init__(self, options: TextOptions, images: bool, template: str) -> None:
+        self._options, self._map = options, partial(map_columns, images=images, template=template)
+        self._mapping = lru_cache(maxsize=256)(partial(self._map, options=options))
 
     def __call__(self, row: Row) -> tuple[Content, ColumnMapping | None]:
         """Return what the row holds and how its columns were read, or raise `RowError`."""
@@ -76,7 +76,7 @@ class RowReader:
         for setting in ({**kept, **columns}, columns):
             options = dataclasses.replace(self._options, columns=setting)
             try:
-                read_row(fields, map_columns(fields, options, self._images))
+                read_row(fields, self._map(fields, options))
             except RowError as error:
                 if error.reason == "malformed":
                     continue

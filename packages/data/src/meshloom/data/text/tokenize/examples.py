@@ -96,7 +96,8 @@ class RowEncoder:
 
     def __init__(self, tokenizer: TextTokenizer, options: TextOptions) -> None:
         self.tokenizer, self.options = tokenizer, options
-        self._read = RowReader(options, tokenizer.images is not None)
+        templates = "".join(tokenizer.templates.values())
+        self._read = RowReader(options, tokenizer.images is not None, templates)
 
     @cached_property
     def labeller(self) -> ChatLabeller:
