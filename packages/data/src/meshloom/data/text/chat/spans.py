@@ -111,6 +111,8 @@ class SpanFinder:
         found = self._find(messages, None, turns, text)
         if found.flags or [(e.text, e.seam) for e in found.examples] != [(text, False)]:
             return None
+        if len(found.examples[0].spans) != len(turns):
+            return None
         gaps, margins, end = [], {}, 0
         spans = dict(zip(turns, found.examples[0].spans, strict=True))
         for index, mark in enumerate(marks):
@@ -146,7 +148,9 @@ class SpanFinder:
                 prefix
             )
             result.is_plain &= example is whole and is_bare and not request.is_rebuilt
-        result.examples = sorted((e for e in examples if e.spans), key=lambda e: e.messages)
+        result.examples = sorted(
+            (e for e in examples if e.spans), key=lambda e: (e.messages, e.spans)
+        )
         if any(request.omits for _, request in requests) or self._omits(messages, tools, text):
             result.flags.append("omitted")
         return result

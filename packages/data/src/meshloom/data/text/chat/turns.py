@@ -115,7 +115,8 @@ class _Turn:
         continues = text.startswith(self._prompt)
         rest = text[len(self._prompt) :] if continues else self._after_other_prompt(text)
         if self._tags and self._prompt_ends_with(self._tags.opening):
-            rest = _inside_reasoning(rest, self._tags, must_close=not continues)
+            must_close = not continues or bool(_SWITCH.search(self._tags.opening))
+            rest = _inside_reasoning(rest, self._tags, must_close)
         completion = self._ended(rest, "tool_calls" in message)
         return replace(completion, omits=omits, is_rebuilt=not continues or text != as_rendered)
 
@@ -195,10 +196,10 @@ class _Turn:
             return rest
         if not template.prompt_suffix or not self._prompt.endswith(template.prompt_suffix):
             return rest
-        for known in (template.prompt_suffix, template.reply_prefix):
-            if rest.startswith(known):
-                return rest[len(known) :]
-        _refuse_rewriting()
+        known = next(filter(rest.startswith, (template.prompt_suffix, template.reply_prefix)), None)
+        if known is None:
+            _refuse_rewriting()
+        return rest[len(known) :]
 
     def _start_of_turn(self, text: str) -> int:
         plain = self._render({"role": "assistant", "content": _STAND_IN})
