@@ -71,10 +71,16 @@ def test_a_folder_passes_over_no_data_in_silence(write, load, tmp_path):
     for name in ("d/state.jsonl", "d/license.jsonl", "d/_drafts/a.jsonl", "d/test.jsonl"):
         write(name, rows(1))
     write("d/state.json", "{}")
+    with pytest.raises(DataError, match=r"test\.jsonl in .* is named as held-out data"):
+        load(tmp_path / "d")
+    assert len(load(tmp_path / "d/*.jsonl").train) == 3
+    (tmp_path / "d/test.jsonl").rename(tmp_path / "d/more.jsonl")
     data = load(tmp_path / "d")
-    assert origins(data.train) == ["license.jsonl:1", "state.jsonl:1", "test.jsonl:1"]
-    assert "test.jsonl in" in data.notes[0]
-    assert data.notes[1].endswith(": _drafts/a.jsonl.")
+    assert origins(data.train) == ["license.jsonl:1", "more.jsonl:1", "state.jsonl:1"]
+    assert data.notes[0].endswith(": _drafts/a.jsonl.")
+    for name in ("t/a.txt", "t/test.txt"):
+        write(name, "A document.")
+    assert "test.txt in" in load(tmp_path / "t").notes[0]
 
 
 def test_a_folder_includes_what_it_links_to(write, load, tmp_path):

@@ -1,17 +1,18 @@
 """Opens the sources that a user names: files through the cache, shard folders in place."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from meshloom.data.errors import DataError, OptionError
-from meshloom.data.format.manifest import INDEX
+from meshloom.data.format.manifest import INDEX, SHARD_NAME
 from meshloom.data.reading.detect import is_dataset
 from meshloom.data.reading.reader import ShardReader
 from meshloom.data.storage.data_files import data_files
 from meshloom.data.storage.paths import path_kind
-from meshloom.data.storage.store import Location, files_under, is_same_place
+from meshloom.data.storage.store import Location, is_same_place
 from meshloom.data.storage.suffixes import format_of_name
 from meshloom.data.text.dataset.corpus import Corpus, TokenBlockCorpus, TokenizedCorpus
 from meshloom.data.text.dataset.order import ExampleOrder, Subset, split
@@ -169,7 +170,13 @@ def _files_beside(reader: ShardReader) -> list[str]:
     """Return a note on the data files in a shard folder. Refuse it if it is their folder."""
     if "://" in reader.url or reader.kind == "parquet":
         return []
-    files = [name for name in data_files(files_under(Path(reader.url))) if name != INDEX]
+    names = [
+        Path(parent, name).relative_to(reader.url).as_posix()
+        for parent, _, found in os.walk(reader.url)  # No call for each shard: there may be 100,000.
+        for name in found
+        if name != INDEX and not SHARD_NAME.fullmatch(name)
+    ]
+    files = data_files(names)
     prepared = {Path(name).name for name in reader.metadata.get(METADATA_KEY, {}).get("files", ())}
     others = [name for name in files if Path(name).name not in prepared]
     if others and len(others) < len(files):

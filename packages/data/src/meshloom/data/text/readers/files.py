@@ -14,6 +14,7 @@ from meshloom.data.reading.detect import is_dataset
 from meshloom.data.storage.data_files import data_files, is_visible
 from meshloom.data.storage.paths import WILDCARD, expand_user, path_kind
 from meshloom.data.storage.store import files_under
+from meshloom.data.storage.suffixes import format_of_name
 from meshloom.data.urls import public_url
 
 Split = Literal["train", "eval"]
@@ -71,6 +72,12 @@ def files_of_split(folder: str, names: Sequence[str], split: Split, notes: list[
     if groups["train"] and held_out:
         data = groups["train"] if split == "train" else held_out
     elif split == "train" and 0 < len(held_out) < len(data):
+        if rows := [name for name in held_out if format_of_name(name) != "text"]:
+            raise DataError(
+                f"{rows[0]} in {folder} is named as held-out data, and no file there as training "
+                "data. Put `train` into the others' names, or name the files in data.train."
+            )
+        # Among documents, dev.md or test.txt is as likely to be one more of them.
         notes.append(
             f"{held_out[0]} in {folder} is named as held-out data, and is trained on with the "
             "rest. To leave it out, name the files to train on."

@@ -67,7 +67,8 @@ def form_of(item: Any) -> PartForm | None:
     if isinstance(tag := at_path(item, "type"), str):
         forms = list(_TYPED.get(folded(tag), ()))
     else:
-        keys = (folded(key) for key, value in item.items() if value is not None)
+        # A table gives each part the keys of all others, as nulls.
+        keys = map(folded, [key for key, value in item.items() if value is not None] or item)
         forms = [form for key in keys for form in _KEYED.get(key, ())]
     forms = [form for form in forms if not form.when or at_path(item, form.when)]
     filled = (form for form in forms if at_path(item, form.value) is not None)
