@@ -1,8 +1,11 @@
 """Run a piece of work on the ranks that `--nproc` or torchrun asks for."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
+
+import torch
 
 from meshloom.core import api
 from meshloom.core.distributed import launcher
@@ -55,6 +58,19 @@ def _plugin_modules(recipe: Recipe) -> list[str]:
     return [plugin.entry_point.module for plugin in plugins]
 
 
+@contextmanager
+def explaining_memory() -> Iterator[None]:
+    """Report a device that has run out of memory as one message, with what to change."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise api.RunError(
+            "The device ran out of memory. If the model loaded, lower train.micro_batch_tokens or "
+            "data.max_length, or set train.recompute=full. Otherwise shard over more devices, or "
+            "use LoRA with lora.quantize=nf4. `meshloom plan` says what fits."
+        ) from error
+
+
 def agreed_data(setup: RunSetup, ranks: DistContext) -> api.PreparedData:
     """Prepare the data within the job, so that a host that lacks it stops the others."""
     with ranks.no_timeout():
@@ -69,9 +85,9 @@ def agreed_data(setup: RunSetup, ranks: DistContext) -> api.PreparedData:
 
 
 def prepare_data(setup: RunSetup, rank_info: RankInfo) -> api.PreparedData:
-    if has_hidden_secret(setup.recipe.as_dict()["data"]):
+    if has_hidden_secret(setup.recipe.as_dict()):
         raise api.UserError(
-            f"A URL in the data section has {HIDDEN} where its password or signature was, since a "
+            f"A URL in the recipe has {HIDDEN} where its password or signature was, since a "
             "run does not store those. Give the whole URL again, as in data.train=URL."
         )
     context = setup.recipe.data_context(show_progress=rank_info.rank == 0)
