@@ -88,8 +88,8 @@ class Chat:
     def extend(self, items: list[Any]) -> None:
         """Add turns as a file has them."""
         self._check_size(len(items))
-        if all(map(_is_plain, items)):
-            self.messages += [{"role": ROLE_OF[m["role"]], "content": m["content"]} for m in items]
+        if len(plain := list(filter(None, map(_plain_message, items)))) == len(items):
+            self.messages += plain
             return
         turns: list[_Turn] = []
         for turn in (turn for item in items for turn in _read(item)):
@@ -155,11 +155,14 @@ def is_turn(value: Any) -> bool:
     return any(plain_name(key) in KEYS["role"] for key in value) or bool(_speaker(value))
 
 
-def _is_plain(item: Any) -> bool:
-    """Most messages are, and need none of the tables."""
-    if not isinstance(item, dict) or len(item) != 2 or not isinstance(item.get("content"), str):
-        return False
-    return item.get("role") in ("user", "assistant", "system")
+def _plain_message(item: Any) -> dict[str, Any] | None:
+    """Return a message that is only a role and a text. Most are, and this is much faster."""
+    if isinstance(item, dict) and len(item) == 2:
+        name, content = item.get("role", item.get("from")), item.get("content", item.get("value"))
+        if isinstance(name, str) and isinstance(content, str):
+            role = ROLE_OF.get(name)
+            return {"role": role, "content": content} if role and role != "call" else None
+    return None
 
 
 def _speaker(item: dict[str, Any]) -> str | None:
