@@ -18,7 +18,7 @@ from meshloom.core.recipe import registry
 from meshloom.core.setup import inference
 from meshloom.core.setup.trained_model import TrainedModel
 from meshloom.core.utils.console import log
-from meshloom.core.utils.files import creating, write_json_files
+from meshloom.core.utils.files import creating
 
 _TOLERANCE = 1e-4
 
@@ -137,7 +137,8 @@ def _write(
         model = published(spec, spec.config, generation, own)
         write_model(model, folder / "base", "auto", shard_bytes)
         base = str(target.absolute() / "base")
-    write_json_files(folder, {"generation_config.json": for_readers(generation)})
+    settings = json.dumps(for_readers(generation), indent=2, sort_keys=True)
+    (folder / "generation_config.json").write_text(settings + "\n", "utf-8")
     adapter.save(parameters, folder, base)
     return None
 

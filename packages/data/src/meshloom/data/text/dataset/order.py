@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import takewhile
 
 import numpy as np
 import xxhash
@@ -54,7 +55,25 @@ def split(corpus: Corpus, fraction: float, seed: int) -> tuple[Subset, Subset]:
     count = min(max(1, round(len(corpus) * fraction)), len(corpus) - 1)
     # Another epoch than any run's, or the held-out rows would be those that a run sees first.
     held = np.sort(ShuffleOrder(len(corpus), seed).indices(2**40, np.arange(count)))
+    if "split" in corpus.report.counts:
+        held = _whole_rows(corpus, held)
     return Subset(corpus, held), Subset(corpus, held, rest=False)
+
+
+def _whole_rows(corpus: Corpus, chosen: Indices) -> Indices:
+    """Return the examples of the rows whose first is chosen: later ones repeat its turns."""
+
+    def continues_row(index: int) -> bool:
+        return not corpus.reader[index]["starts_row"]
+
+    held: list[int] = []
+    for first in [index for index in chosen.tolist() if not continues_row(index)] or [0]:
+        held += [first, *takewhile(continues_row, range(first + 1, len(corpus)))]
+    if len(held) == len(corpus):
+        raise DataError(
+            f"{corpus.names[0]} has too few rows to hold some out. Lower or remove data.eval."
+        )
+    return np.array(held, np.int64)
 
 
 class ExampleOrder:
