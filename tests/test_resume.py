@@ -447,13 +447,13 @@ def test_a_run_that_is_ended_where_it_was_interrupted_is_evaluated(tmp_path):
     assert [step for step, _ in support.metrics(run, "eval_loss")] == [0, 2]
 
 
-def test_evaluating_on_rows_that_were_not_held_out_warns(tmp_path, caplog):
+def test_evaluating_on_rows_that_were_not_held_out_is_refused(tmp_path, caplog):
     run = support.train(support.tiny_recipe(tmp_path, "data.eval=0.2", "train.steps=1"))
     evaluate(run)
     evaluate(run, [f"data.eval={tmp_path / 'eval.jsonl'}"])
     assert "held out" not in caplog.text
-    evaluate(run, ["data.eval=0.5"])
-    assert "may have been trained on these rows" in caplog.text
+    with pytest.raises(api.UserError, match="may have been trained on these rows"):
+        evaluate(run, ["data.eval=0.5"])
 
 
 def test_a_finished_adapter_finds_a_base_that_has_moved(tmp_path, finished, caplog):

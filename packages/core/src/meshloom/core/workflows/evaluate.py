@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from meshloom.core import api
+from meshloom.core.checkpoint.corrected_labels import LABELS_VERSION
+from meshloom.core.checkpoint.manifest import RunState
 from meshloom.core.checkpoint.run_folder import RunFolder
 from meshloom.core.distributed.context import init_distributed
 from meshloom.core.distributed.rank_info import RankInfo
@@ -45,12 +47,7 @@ def _evaluate(
             data = launch.agreed_data(setup, ranks)
             if data.eval is None:
                 raise api.UserError("The recipe's data has no evaluation set. Add data.eval=FILE.")
-            is_held_out = isinstance(getattr(recipe.data, "eval", None), float)
-            if is_held_out and data.train.fingerprint != checkpoint.state.data_fingerprint:
-                log.warning(
-                    "data.eval is a fraction of data.train, and not the one that the run held out: "
-                    "the model may have been trained on these rows."
-                )
+            _check_held_out(recipe, data, checkpoint.state)
             setup = resolve(setup, hardware, steps=1, longest=data.longest)
             with ranks.untimed_section():  # the base may have to be downloaded
                 weights, _ = model_loading.choose_weights(setup, checkpoint)
@@ -64,3 +61,20 @@ def _evaluate(
             size = recipe.train.batch_size
             loss = evaluation_loss(module, data.eval, size, len(data.eval), ranks.heartbeat)
     return {"step": checkpoint.state.progress.step, "eval_loss": loss}
+
+
+def _check_held_out(recipe: Recipe, data: api.PreparedData, state: RunState) -> None:
+    """Refuse a fraction of the training data that is not the one which the run held out."""
+    fraction = getattr(recipe.data, "eval", None)
+    if not isinstance(fraction, float) or data.train.fingerprint == state.data_fingerprint:
+        return
+    if state.labels_version < LABELS_VERSION and fraction == state.recipe["data"].get("eval"):
+        log.warning(
+            "An earlier release trained this run, and its data has been corrected or has changed "
+            "since. If it now gives other examples, the held-out ones may have been trained on."
+        )
+        return
+    raise api.UserError(
+        "data.eval is a fraction of data.train, and not the one that the run held out, so the "
+        "model may have been trained on these rows. Name the rows to score, as data.eval=FILE."
+    )
