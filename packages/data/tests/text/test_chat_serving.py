@@ -19,7 +19,7 @@ from meshloom.data.text.tokenize.tokenizer import TextTokenizer
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 SAMPLE = {"deepseekv3", "gemma4_v10", "glm4_7", "gptoss", "llama3_1_v2", "nemotron_3_nano"}
-SAMPLE |= {"olmo3_instruct", "qwen3", "qwen3_5_nothink", "qwen3_6"}
+SAMPLE |= {"olmo3_instruct", "qwen3", "qwen3_5_nothink", "qwen3_8"}
 NAMES = [
     pytest.param(file.stem, marks=[] if file.stem in SAMPLE else pytest.mark.exhaustive)
     for file in sorted(FOLDER.glob("*.jinja"))
