@@ -183,6 +183,8 @@ def check(name, server, stops, messages, examples):
                 0
             ]
             found = written.removesuffix(reference.decode(reference.encode(written)[-1:]))
+            if prompt.endswith("<think>") and "</think>" not in expected:  # It is left open.
+                expected = "\n</think>\n\n" + expected
             is_nested = expected.count("</think>") > 1
             assert is_nested or found in (expected, re.sub(r"<think>\s*</think>\s*", "", expected))
     assert {label for labels in unexplained for label in labels} == {-100}
