@@ -19,7 +19,7 @@ from meshloom.data.text.tokenize.tokenizer import TextTokenizer
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 SAMPLE = {"deepseekv3", "gemma4_v10", "glm4_7", "gptoss", "llama3_1_v2", "nemotron_3_nano"}
-SAMPLE |= {"olmo3_instruct", "qwen3", "qwen3_5_nothink", "qwen3_6"}
+SAMPLE |= {"olmo3_instruct", "qwen3", "qwen3_5_nothink", "qwen3_8"}
 NAMES = [
     pytest.param(file.stem, marks=[] if file.stem in SAMPLE else pytest.mark.exhaustive)
     for file in sorted(FOLDER.glob("*.jinja"))
@@ -183,6 +183,8 @@ def check(name, server, stops, messages, examples):
                 0
             ]
             found = written.removesuffix(reference.decode(reference.encode(written)[-1:]))
+            if prompt.endswith("<think>") and "</think>" not in expected:  # It is left open.
+                expected = "\n</think>\n\n" + expected
             is_nested = expected.count("</think>") > 1
             assert is_nested or found in (expected, re.sub(r"<think>\s*</think>\s*", "", expected))
     assert {label for labels in unexplained for label in labels} == {-100}
