@@ -252,3 +252,12 @@ def test_a_pin_in_the_recipe_is_only_a_key_that_it_sets(tmp_path):
     values = support.tiny_values(tmp_path, *SMALL, "parallel={tp: 2}")
     chosen = planning.choose(api.Workload.of(parse_recipe(values), read_data=False), machine)
     assert (chosen.parallel["tp"], chosen.train["micro_batch_tokens"]) == (2, 256)
+
+
+def test_a_plan_replaces_only_a_plan(tmp_path, capsys):
+    recipe = support.tiny_recipe_file(tmp_path)
+    before, words = recipe.read_text(), ["plan", recipe, "--cluster", "h100", "--devices", 1]
+    assert "is not a plan" in support.command(capsys, *words, "--output", recipe)[2]
+    assert recipe.read_text() == before
+    for _ in range(2):
+        assert not support.command(capsys, *words, "--output", tmp_path / "plan.json")[0]

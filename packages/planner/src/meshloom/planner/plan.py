@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from meshloom.planner.cost.estimate import Estimate
 from meshloom.planner.cost.job import Layout, Recompute
 from meshloom.planner.errors import PlanError
-from meshloom.planner.files import check_version, read_mapping, validate, writing
+from meshloom.planner.files import check_version, read_mapping, read_text, validate, writing
 from meshloom.planner.searching.space import TrainerSchedule
 
 MIB = 1 << 20
@@ -122,6 +122,8 @@ class Plan(_Part):
 
     def write(self, path: str | Path) -> None:
         with writing(path) as target:
+            if target.is_file() and target.stat().st_size and _FORMAT not in read_text(target):
+                raise PlanError(f"{path} exists, and is not a plan. Choose another path.")
             target.write_text(json.dumps(self.model_dump(), indent=2) + "\n", encoding="utf-8")
 
     @property
