@@ -183,6 +183,8 @@ def check(name, server, stops, messages, examples):
                 0
             ]
             found = written.removesuffix(reference.decode(reference.encode(written)[-1:]))
+            if prompt.endswith("<think>"):  # A typed block must not open it a second time.
+                expected = expected.removeprefix("<think>\n").removeprefix("<think>")
             if prompt.endswith("<think>") and "</think>" not in expected:  # It is left open.
                 expected = "\n</think>\n\n" + expected
             is_nested = expected.count("</think>") > 1
