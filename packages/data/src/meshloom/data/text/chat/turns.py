@@ -205,6 +205,8 @@ class _Turn:
         plain = self._render({"role": "assistant", "content": _STAND_IN})
         head, found, _ = plain.partition(_STAND_IN)
         head = head.removesuffix(self._template.reply_prefix)
+        if self._tags and self._prompt_ends_with(self._tags.opening):  # A call may lack the tag.
+            head = head.removesuffix(self._tags.opening.strip())
         shared = self._template.shared(head, text)
         # The template may write more before this turn than before a plain one.
         at = text.find(head[shared:], shared)
@@ -226,7 +228,7 @@ def _inside_reasoning(rest: str, tags: Tags, must_close: bool) -> str:
     """Return a turn as it goes on after a prompt that has opened the reasoning."""
     opening, closing = (re.escape(tag.strip()) for tag in tags)
     if again := re.match(rf"\s*(?:{closing}\s*)?{opening}\n*", rest):
-        return rest[again.end() :]
+        rest = rest[again.end() :]
     return tags.closing + rest if must_close and tags.closing.strip() not in rest else rest
 
 
