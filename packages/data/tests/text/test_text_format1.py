@@ -19,6 +19,7 @@ def test_prepared_pairs_open(load, texts):
     rejected = next(iter(data.train)).extras["rejected"]["labels"]
     assert rejected[rejected != -100].tolist() == [*b"B0", 256]
     assert data.summary()["dropped"] == {"identical_pair": 1}
+    assert any("has the labels of release 1" in note for note in data.notes)
 
 
 def test_prepared_text_opens(texts):

@@ -261,6 +261,11 @@ def _checked(corpus: TokenizedCorpus, tokenizer: TextTokenizer, options: TextOpt
             f"{url} has examples of up to {facts['longest']:,} tokens, and data.max_length is "
             f"{options.max_length:,}. Raise data.max_length, or prepare it again."
         )
+    if facts["version"] == 1 and facts["template"]:
+        corpus.notes.append(
+            f"{url} has the labels of release 1, which are since corrected for tools, reasoning "
+            "and loss flags. Prepare it again to get the corrected ones."
+        )
     defaults = as_json(TextOptions())
     if unheeded := [
         f"data.{key}"
