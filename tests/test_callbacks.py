@@ -62,7 +62,8 @@ def exhaustive(*values):
     ("layout", "nproc"),
     [
         ("{}", 1),
-        pytest.param("{tp: 2, pp: 2}", 4, marks=pytest.mark.distributed),
+        pytest.param("{pp: 2}", 2, marks=pytest.mark.distributed),
+        exhaustive("{tp: 2, pp: 2}", 4),
         exhaustive("{dp_shard: 2}", 2),
         exhaustive("{dp_shard: 2, cp: 2}", 4),
         exhaustive("{dp_shard: 2, tp: 2}", 4),

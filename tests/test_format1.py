@@ -130,7 +130,11 @@ def test_a_plan_sets_the_layout_of_a_run():
 
 
 @pytest.mark.distributed
-def test_a_scaffolded_plugin_passes_its_own_tests():
+@pytest.mark.parametrize(
+    "checks",
+    ["first_step export lora", pytest.param("", marks=pytest.mark.exhaustive, id="all")],
+)
+def test_a_scaffolded_plugin_passes_its_own_tests(checks):
     source = Path("plugin/src").resolve()
     project = tomllib.loads(Path("plugin/pyproject.toml").read_text())["project"]
     # What an installer would write, without touching the environment.
@@ -142,7 +146,14 @@ def test_a_scaffolded_plugin_passes_its_own_tests():
     (info / "entry_points.txt").write_text(f"[meshloom.models]\nold_model = {target}\n")
     path = os.pathsep.join(filter(None, [str(source), os.environ.get("PYTHONPATH")]))
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", "--verbose"],
+        [
+            sys.executable,
+            "-m",
+            "pytest",
+            "--verbose",
+            "-k",
+            " or ".join(f"{c}]" for c in checks.split()),
+        ],
         cwd="plugin",
         env=os.environ | {"PYTHONPATH": path},
         capture_output=True,
@@ -150,4 +161,4 @@ def test_a_scaffolded_plugin_passes_its_own_tests():
     )
     assert done.returncode == 0, done.stdout + done.stderr
     passed = set(re.findall(r"old_model-(\w+)\] PASSED", done.stdout))
-    assert passed >= {"first_step", "resume", "export", "lora", "dp", "tp", "pp", "cp", "lora_tp"}
+    assert passed >= set((checks or "first_step resume export lora dp tp pp cp lora_tp").split())

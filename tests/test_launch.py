@@ -195,6 +195,7 @@ def test_two_torchrun_agents_train_one_job(tmp_path):
     )
 
 
+@pytest.mark.exhaustive
 def test_a_failure_on_one_host_ends_the_other(tmp_path):
     first, second = _two_hosts(
         support.tiny_recipe_file(tmp_path, ON_RANK_1, "objective.action=raise")

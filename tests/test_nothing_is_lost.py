@@ -365,7 +365,7 @@ def _starter(start, *fixed):
 
 
 @pytest.mark.parametrize(
-    "seed", [s if s < 2 else pytest.param(s, marks=pytest.mark.exhaustive) for s in range(12)]
+    "seed", [s if s < 1 else pytest.param(s, marks=pytest.mark.exhaustive) for s in range(12)]
 )
 def test_random_commands_lose_no_file_and_change_no_other_runs_answers(seed, tmp_path):
     world = _World(tmp_path, rng := random.Random(seed))

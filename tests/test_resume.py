@@ -52,7 +52,10 @@ def _assert_identical_runs(run, unbroken, step=6):
         (DROPOUT, 1),
         ((*LORA, "lora.dropout=0.3", "train.recompute=full"), 1),
         (("train.precision=16-mixed", "train.loss_scale=1e6"), 1),
-        pytest.param((*DROPOUT, "parallel.tp=2"), 4, marks=pytest.mark.distributed),
+        pytest.param((*DROPOUT, "parallel.tp=2"), 2, marks=pytest.mark.distributed),
+        pytest.param(
+            (*DROPOUT, "parallel.tp=2"), 4, marks=[pytest.mark.distributed, pytest.mark.exhaustive]
+        ),
     ],
 )
 def test_the_same_layout_repeats_bit_for_bit(tmp_path, settings, nproc):

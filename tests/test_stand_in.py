@@ -32,7 +32,7 @@ def train(folder, *settings, family="llama", ranks=1):
     ("family", "settings", "layout", "ranks"),
     [
         ("phi3", (*LORA, "train.recompute=full"), "{}", 1),
-        ("deepseek_v3", (), "{dp_shard: 2, ep: 2}", 2),
+        pytest.param("deepseek_v3", (), "{dp_shard: 2, ep: 2}", 2, marks=exhaustive),
         pytest.param("gemma3_text", (), "{tp: 2}", 2, marks=exhaustive),
         pytest.param("llama", (*LORA, "lora.use_dora=true"), "{}", 1, marks=exhaustive),
         pytest.param("mistral", (), "{cp: 2}", 2, marks=exhaustive),
@@ -80,7 +80,10 @@ def test_a_run_resumes_there_under_adamw_and_generates(tmp_path):
 
 @pytest.mark.parametrize(
     ("fault", "message"),
-    [("tensor", r"StrayTensor: aten.mul_.* on cpu"), ("cuda", "CudaCall: .* called empty_cache")],
+    [
+        ("tensor", r"StrayTensor: aten.mul_.* on cpu"),
+        pytest.param("cuda", "CudaCall: .* called empty_cache", marks=exhaustive),
+    ],
 )
 def test_it_catches_what_the_cpu_lets_pass(tmp_path, fault, message):
     def run(accelerator):

@@ -200,6 +200,7 @@ def test_processor_settings_change_the_tokens_and_are_exported(run):
 
 
 @pytest.mark.distributed
+@pytest.mark.exhaustive
 def test_sharing_samples_warns_and_changes_no_result(run, recipe, tmp_path):
     shared = recipe("idefics3", "parallel.vision.share_samples_across_dp=true")
     (tmp_path / "recipe.json").write_text(json.dumps(shared.as_dict()))
