@@ -45,23 +45,15 @@ from meshloom.core.api.data import (
 )
 from meshloom.core.api.errors import RunError, UserError, did_you_mean, listing
 from meshloom.core.api.model import (
-    ActivationObserver as ActivationObserver,
-    Adapter as Adapter,
     Anatomy,
     Config,
     Dimensions,
     Experts,
     Init,
-    InitContext as InitContext,
     KeyMap,
     MicroBatch,
     ModelFamily,
-    ModelSpec,
-    NamedWeights as NamedWeights,
-    RunStart,
     Split,
-    TensorParallelModule as TensorParallelModule,
-    Transform,
     columns,
     rows,
 )
@@ -85,6 +77,16 @@ from meshloom.core.api.training import (
     Predictions,
     Purpose as Purpose,
     SequenceLengths as SequenceLengths,
+)
+from meshloom.core.api.transforms import (
+    ActivationObserver as ActivationObserver,
+    Adapter as Adapter,
+    InitContext as InitContext,
+    ModelSpec,
+    NamedWeights as NamedWeights,
+    RunStart,
+    TensorParallelModule as TensorParallelModule,
+    Transform,
 )
 from meshloom.core.api.vision import Tower, VisionFamily
 from meshloom.core.api.weights import (

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, cast
 
 from meshloom.core.api.component import Component
 from meshloom.core.api.data import Example
-from meshloom.core.api.model import MicroBatch, ModelSpec
+from meshloom.core.api.model import MicroBatch
 from meshloom.core.api.services import service
+from meshloom.core.api.transforms import ModelSpec
 from meshloom.core.api.weights import Weights
 
 if TYPE_CHECKING:

@@ -17,7 +17,7 @@ from meshloom.core.api.weights import StoredModel
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from meshloom.core.api.model import NamedWeights
+    from meshloom.core.api.transforms import NamedWeights
     from meshloom.core.recipe.schema import Recipe
 
 

@@ -31,7 +31,7 @@ _LOADED_FIRST = ("model.safetensors", "model.safetensors.index.json", "adapter_c
 def replacing_own(folder: Path) -> Iterator[Path]:
     """Yield an empty folder. If the block succeeds, its files replace meshloom's in `folder`."""
     folder = folder.resolve()  # the user may have linked it to another disk
-    old, record = (folder.with_name(f".{folder.name}.{end}") for end in ("old", "files"))
+    old, record = folder.with_name(f".{folder.name}.old"), _record_of(folder)
     with staging(folder) as new:
         yield new
         share_like_folder(new)
@@ -53,7 +53,7 @@ def replacing_own(folder: Path) -> Iterator[Path]:
 def read_own(folder: Path) -> dict[str, bytes]:
     """The content of the files that meshloom wrote directly in `folder`, by name."""
     folder = folder.resolve()
-    entries = _read(folder.with_name(f".{folder.name}.files"), folder)
+    entries = _read(_record_of(folder), folder)
     names = {entry.partition(" ")[2] for entry in entries}
     return {p.name: p.read_bytes() for p in folder.iterdir() if p.name in names and p.is_file()}
 
@@ -75,6 +75,10 @@ def digest(path: Path) -> str:
         size = file.seek(0, os.SEEK_END)
         file.seek(max(size - _SAMPLE_BYTES, len(content)))
         return f"{size}-{xxhash.xxh3_64_hexdigest(content + file.read())}"
+
+
+def _record_of(folder: Path) -> Path:
+    return folder.with_name(f".{folder.name}.files")
 
 
 def _entry(path: Path, folder: Path) -> str | None:

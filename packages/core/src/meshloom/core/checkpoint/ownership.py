@@ -38,6 +38,10 @@ def other_owner(folder: RunFolder, url: str, saved_by: str | None = None) -> str
     `saved_by` is the `output` of the newest checkpoint there, for a place that names no owner.
     """
     owner = _read_owner(folder.checkpoints(url)).get("folder", saved_by)
+    return _if_another_run(owner, folder, url)
+
+
+def _if_another_run(owner: str | None, folder: RunFolder, url: str) -> str | None:
     if owner is None or Path(owner).resolve() == folder.path.resolve():
         return None
     uses_it, owner_uses_it = (
@@ -50,7 +54,8 @@ def check_owner(recipe: Recipe, folder: RunFolder, saved_by: str | None) -> None
     """Refuse a `checkpoint.url` that another run has saved to, or is about to."""
     if not (url := recipe.checkpoint.url) or is_allowed(recipe, "output"):
         return
-    owner, named = other_owner(folder, url, saved_by), _read_owner(folder.checkpoints(url))
+    named = _read_owner(folder.checkpoints(url))
+    owner = _if_another_run(named.get("folder", saved_by), folder, url)
     if owner and not saved_by and RunFolder(Path(owner)).is_idle():
         return  # that run ended before its first checkpoint
     is_new_here = not saved_by and folder.facts().get("checkpoints") != url
