@@ -215,6 +215,17 @@ def test_of_two_runs_that_start_together_on_one_url_one_is_refused(tmp_path, mon
     assert torch.equal(_logits(run), _logits(run / "export"))
 
 
+def test_a_claim_that_is_still_being_written_is_waited_for(tmp_path, monkeypatch):
+    (url := tmp_path / "store").mkdir()
+    (owner := url / ownership.OWNER).touch()
+    winner = json.dumps({"folder": str(tmp_path / "winner"), "recipe": "runs/winner"})
+    monkeypatch.setattr(ownership.time, "sleep", lambda seconds: owner.write_text(winner))
+    recipe = support.tiny_recipe(tmp_path, f"checkpoint.url={url}")
+    with pytest.raises(api.UserError, match=r"checkpoints of the run .*winner"):
+        ownership.claim(recipe, RunFolder(tmp_path / "run"), None)
+    assert owner.read_text() == winner
+
+
 def test_a_copied_run_continues_by_itself(tmp_path):
     run = _train(tmp_path, "run")
     copy, before = shutil.copytree(run, tmp_path / "copy"), _contents(run)

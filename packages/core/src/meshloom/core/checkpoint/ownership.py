@@ -79,6 +79,11 @@ def claim(recipe: Recipe, folder: RunFolder, saved_by: str | None) -> None:
         try:
             storage.put(OWNER, content, exclusive=True)
         except FileExistsError:
+            # In a folder, the winner creates the file before it writes it.
+            for _ in range(_SECONDS_TO_APPEAR):
+                if storage.get(OWNER):
+                    break
+                time.sleep(1)
             check_owner(recipe, folder, saved_by)
             storage.put(OWNER, content)
 
