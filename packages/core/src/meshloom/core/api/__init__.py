@@ -44,6 +44,12 @@ from meshloom.core.api.data import (
     images_of as images_of,
 )
 from meshloom.core.api.errors import RunError, UserError, did_you_mean, listing
+from meshloom.core.api.kernels import (
+    Groups as Groups,
+    Kernel as Kernel,
+    KernelTable as KernelTable,
+    PackedSequences as PackedSequences,
+)
 from meshloom.core.api.model import (
     Anatomy,
     Config,
@@ -65,6 +71,7 @@ from meshloom.core.api.services import (
     load_recipe as load_recipe,
     load_tokenizer,
     open_model as open_model,
+    verified as verified,
 )
 from meshloom.core.api.shortcuts import Factored as Factored, Factors as Factors, Kernels, Shortcuts
 from meshloom.core.api.training import (

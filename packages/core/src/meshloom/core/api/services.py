@@ -7,11 +7,12 @@ the entry-point group `meshloom.services`.
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from importlib import metadata
 from typing import TYPE_CHECKING, Any, cast
 
 from meshloom.core.api.data import DataContext, Tokenizer
+from meshloom.core.api.kernels import Kernel
 from meshloom.core.api.weights import StoredModel
 
 if TYPE_CHECKING:
@@ -59,3 +60,24 @@ def by_parameter(model: StoredModel) -> NamedWeights:
 def count_rows(groups: Tensor, count: int) -> list[int]:
     """How often each of `range(count)` stands in `groups`. A dry run assumes an even spread."""
     return cast(list[int], service("count_rows")(groups, count))
+
+
+def verified(
+    name: str,
+    kernels: Kernel | Sequence[Kernel],
+    reference: Callable[..., Any],
+    trial: Callable[..., Iterable[tuple[Any, ...]]],
+) -> Callable[..., Any]:
+    """Return a function that computes `reference`, by a kernel wherever one has passed its check.
+
+    A kernel is checked before its first call with each device, dtype, width and value of a number.
+    One that raises or disagrees is never used again, and one line says so. A dry run checks none.
+
+    Args:
+        name: The operation, for that line.
+        kernels: One or several, in order of preference. Each may return None to pass a call on.
+        reference: The same in plain torch. A check gives it fp32 in place of 16-bit floats.
+        trial: Takes a call's arguments, and yields small, seeded ones of the same kind. The
+            gradients of those that require one are compared too.
+    """
+    return cast("Callable[..., Any]", service("verified")(name, kernels, reference, trial))

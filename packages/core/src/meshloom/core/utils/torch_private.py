@@ -1,5 +1,6 @@
 """Every use of torch's private API, and every workaround for torch 2.11 and 2.12."""
 
+import functools
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -20,8 +21,8 @@ from torch.distributed import _functional_collectives as functional
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.pipelining import PipelineStage, schedules
 from torch.distributed.tensor._sharding_prop import ShardingPropagator
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from meshloom.core.api import UserError
 
@@ -30,6 +31,8 @@ CAN_SPLIT_BACKWARD = torch.__version__ >= "2.13"
 
 DispatchMode = TorchDispatchMode
 leaves = tree_leaves
+map_tensors = functools.partial(tree_map_only, Tensor)
+without_dispatch_modes = _disable_current_modes
 # Beside the output, the first returns each row's log-sum-exp, which the second takes.
 host_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 host_attention_backward = (
@@ -89,7 +92,7 @@ def on_storage_resize(notify: Callable[[torch.UntypedStorage], None]) -> Iterato
         yield
 
 
-def is_fake(tensor: Tensor) -> bool:
+def is_fake(tensor: object) -> bool:
     """Whether a tensor belongs to a dry run, and so has no values."""
     return isinstance(tensor, FakeTensor)
 

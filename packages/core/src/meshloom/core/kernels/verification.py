@@ -1,0 +1,117 @@
+"""Compare a kernel with its reference on the user's own device, before any step relies on it."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshloom.core import api
+from meshloom.core.utils import torch_private
+from meshloom.core.utils.console import log
+
+_TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 4e-3}
+_FP32_TOLERANCE = 1e-4
+
+
+def verified(
+    name: str,
+    kernels: api.Kernel | Sequence[api.Kernel],
+    reference: Callable[..., Any],
+    trial: Callable[..., Iterable[tuple[Any, ...]]],
+) -> Callable[..., Any]:
+    """Implements `api.verified`."""
+    candidates = [kernels] if callable(kernels) else list(kernels)
+    passed: dict[tuple[api.Kernel, Hashable], bool] = {}
+
+    def check(kernel: api.Kernel, arguments: tuple[Any, ...]) -> bool:
+        try:
+            with _apart_from_the_step():
+                return any([_agrees(kernel, reference, one) for one in trial(*arguments)])  # noqa: C419
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # whatever a compiler or a driver raises
+            cause = next(reversed(str(error).strip().splitlines()), type(error).__name__)
+            log.warning("Steps are slower: a kernel for %s failed its check (%s).", name, cause)
+            candidates.remove(kernel)
+            return False
+
+    def run(*arguments: Any) -> Any:
+        variant = tuple(map(_variant, arguments))
+        is_dry_run = any(map(torch_private.is_fake, arguments))
+        for kernel in tuple(candidates):
+            if not is_dry_run and (kernel, variant) not in passed:
+                passed[kernel, variant] = check(kernel, arguments)
+            is_trusted = is_dry_run or passed[kernel, variant]
+            if is_trusted and (result := kernel(*arguments)) is not None:
+                return result
+        return reference(*arguments)
+
+    return run if candidates else reference
+
+
+def random_like(like: Tensor, *shape: int, seed: int = 0) -> Tensor:
+    """Normal values for a trial, of `like`'s dtype and device. The run's random state stays."""
+    values = torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float32)
+    return values.to(like.device, like.dtype)
+
+
+def _variant(argument: Any) -> Hashable:
+    """What a compiler may specialise on. The number of tokens is no part of it."""
+    if isinstance(argument, Tensor):
+        has_width = argument.is_floating_point() and argument.dim() > 0
+        return argument.dtype, argument.device, argument.shape[-1] if has_width else None
+    return argument if isinstance(argument, int | float | str | torch.dtype) else None
+
+
+@contextmanager
+def _apart_from_the_step() -> Iterator[None]:
+    """A block that is recomputed or offloaded must not see the tensors that a trial saves."""
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda kept: kept),
+        torch_private.without_dispatch_modes(),
+    ):
+        yield
+
+
+def _agrees(kernel: api.Kernel, reference: Callable[..., Any], arguments: tuple[Any, ...]) -> bool:
+    """Return whether the kernel takes these arguments, and raise if its result is wrong."""
+    given = [leaf for leaf in torch_private.leaves(arguments) if isinstance(leaf, Tensor)]
+    with torch.autocast(given[0].device.type, enabled=False):
+        if (found := _results(kernel, arguments, torch.clone)) is None:
+            return False
+        expected = _results(reference, arguments, _widened)
+    assert expected is not None
+    # A gradient has passed through the narrowest input's dtype, whatever its own.
+    narrowest = max(_TOLERANCES.get(x.dtype, _FP32_TOLERANCE) for x in given)
+    for least, ours, theirs in zip((_FP32_TOLERANCE, narrowest), found, expected, strict=True):
+        for one, other in zip(ours, theirs, strict=True):
+            if one.shape != other.shape:
+                raise ValueError(f"its result is {list(one.shape)}, and not {list(other.shape)}")
+            gap = (one.cpu().double() - (wanted := other.cpu().double())).norm()
+            if not gap <= max(least, _TOLERANCES.get(one.dtype, 0)) * wanted.norm():
+                raise ValueError(f"its result is off by {gap / wanted.norm():.0e}")
+    return True
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in _TOLERANCES else tensor.clone()
+
+
+def _results(
+    function: Callable[..., Any], arguments: tuple[Any, ...], copy: Callable[[Tensor], Tensor]
+) -> tuple[list[Tensor], list[Tensor]] | None:
+    """The outputs for copies of the arguments, and the gradients of those that require one."""
+    copies = torch_private.map_tensors(copy, arguments)
+    if (result := function(*copies)) is None:
+        return None
+    outputs = [leaf for leaf in torch_private.leaves(result) if leaf is not None]
+    inputs = [x for x in torch_private.leaves(copies) if getattr(x, "requires_grad", False)]
+    gradients: Sequence[Tensor] = ()
+    if inputs:
+        upstream = [random_like(output, *output.shape, seed=99) for output in outputs]
+        gradients = torch.autograd.grad(outputs, inputs, upstream)
+    return [output.detach() for output in outputs], list(gradients)
