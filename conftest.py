@@ -2,6 +2,7 @@
 
 import functools
 import os
+import shutil
 import signal
 
 import pytest
@@ -11,6 +12,9 @@ pytest.register_assert_rewrite("support")
 # One thread for each test process and rank: the suite itself runs in parallel.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+# Without a GPU, the Triton kernels run on CPU tensors. Triton reads this when it is imported.
+if not any(map(shutil.which, ("nvidia-smi", "rocm-smi"))):
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 # A suite started in a shell's background inherits an ignored Ctrl-C, which some tests send.

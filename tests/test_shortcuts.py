@@ -11,6 +11,7 @@ import support
 from meshloom.conformance import check_plugin
 from meshloom.core import api
 from meshloom.core.kernels import pointwise, projections
+from meshloom.core.kernels.table import REFERENCES
 from meshloom.core.workflows.dry_run import dry_run
 from support import LORA, SGD
 
@@ -112,7 +113,7 @@ def test_fusing_keeps_less_for_the_backward_pass(tmp_path):
 
 def test_a_result_that_was_changed_in_place_is_kept_and_not_remade():
     layer, hidden = torch.nn.Linear(4, 2), torch.randn(3, 4, requires_grad=True)
-    normed = pointwise.rms_norm(hidden, torch.ones(4), 1e-6, recomputable=True).mul_(3)
+    normed = pointwise.rms_norm(REFERENCES, hidden, torch.ones(4), 1e-6, recomputable=True).mul_(3)
     projections.project(normed, layer)[0].sum().backward()
     torch.testing.assert_close(layer.weight.grad, normed.detach().sum(0).expand(2, 4))
 
@@ -125,7 +126,9 @@ def test_a_layer_with_a_hook_is_called_as_it_is():
 
 def test_trained_angles_are_refused():
     with pytest.raises(api.RunError, match=r"train\.fuse=false"):
-        pointwise.rotate(torch.ones(2), torch.ones(2, requires_grad=True), torch.ones(2))
+        pointwise.rotate(
+            REFERENCES, torch.ones(2), torch.ones(2, requires_grad=True), torch.ones(2)
+        )
 
 
 def test_the_planner_knows_what_a_window_keeps_with_and_without_fusing():

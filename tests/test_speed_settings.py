@@ -14,7 +14,6 @@ from meshloom.core import api
 from meshloom.core.builtin.cpu import Cpu
 from meshloom.core.checkpoint.manifest import TrainProgress
 from meshloom.core.distributed.rank_info import RankInfo
-from meshloom.core.recipe import registry
 from meshloom.core.setup.run_setup import set_up_run
 from meshloom.core.training import tuning
 from meshloom.core.training.metrics import FlopCounter
@@ -130,9 +129,3 @@ def test_a_block_is_not_compiled_again_as_lengths_vary(tmp_path):
 
     torch.compiler.reset()
     assert 0 < count(1) == count(12)
-
-
-@pytest.mark.requires(kind="cuda")
-def test_flash_attention_agrees_with_plain_attention():
-    accelerator = registry.ACCELERATORS.load("cuda")()
-    assert accelerator.packed_attention(accelerator.build(0, 1)) is not None

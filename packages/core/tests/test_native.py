@@ -8,14 +8,18 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention, silu
 
+from meshloom.core.builtin.cpu import Cpu
 from meshloom.core.kernels import pointwise
-from meshloom.core.kernels.cpu import attention, compiler, native
+from meshloom.core.kernels.attention import Sequences
+from meshloom.core.kernels.cpu import compiler, native
 from meshloom.core.kernels.cpu.attention import CpuAttention
 from meshloom.core.kernels.cpu.native import VarlenArgs
+from meshloom.core.kernels.table import DeviceKernels
 
 pytestmark = pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
 
@@ -29,6 +33,14 @@ def _of_width(lanes):
 def lanes(request, monkeypatch):
     """gcc computes a vector of any width with those that this processor has."""
     monkeypatch.setattr(compiler, "load", functools.partial(_of_width, request.param))
+
+
+def _in_c(*arguments):
+    return CpuAttention.apply(*arguments, True)
+
+
+def _kernels(**options):
+    return DeviceKernels(Cpu().kernels(torch.device("cpu")), **options)
 
 
 def _case(seed):
@@ -64,18 +76,18 @@ def _with_gradients(function, inputs, dtype, *settings):
 @pytest.mark.parametrize("seed", range(25))
 def test_attention_and_its_gradients(lanes, seed):
     states, args = _case(seed)
-    assert attention.runs_in_c(*states, args)
-    found = _with_gradients(CpuAttention.apply, states, torch.float32, args)
+    assert native.fits_attention(*states, args)
+    found = _with_gradients(_in_c, states, torch.float32, args)
     expected = _with_gradients(_each_alone, states, torch.float64, args)
     for one, other in zip(found, expected, strict=True):
         torch.testing.assert_close(one, other, rtol=0, atol=1e-5 * max(other.abs().max().item(), 1))
-    again = _with_gradients(CpuAttention.apply, states, torch.float32, args)
+    again = _with_gradients(_in_c, states, torch.float32, args)
     assert all(map(torch.equal, found, again))
 
 
 def test_scores_far_apart_do_not_overflow(lanes):
     (query, *others), args = _case(0)
-    found = CpuAttention.apply(query * 1e4, *others, args)
+    found = _in_c(query * 1e4, *others, args)
     expected = _each_alone(query.double() * 1e4, *(x.double() for x in others), args)
     torch.testing.assert_close(found.double(), expected, rtol=0, atol=1e-2)
 
@@ -85,7 +97,7 @@ def test_scores_far_apart_do_not_overflow(lanes):
 def test_attention_does_not_hide_a_value_that_is_not_finite(lanes, damaged, value):
     states = [torch.ones(40, 1, 32) for _ in range(3)]
     states[damaged][35, 0, 3] = value
-    output = CpuAttention.apply(*states, VarlenArgs([40], [40], None, None))
+    output = _in_c(*states, VarlenArgs([40], [40], None, None))
     assert not output[35].isfinite().all()
 
 
@@ -101,17 +113,42 @@ def test_attention_does_not_hide_a_value_that_is_not_finite(lanes, damaged, valu
     ],
 )
 def test_what_does_not_fit_never_reaches_c(query, key, args):
-    assert not attention.runs_in_c(torch.ones(query), torch.ones(key), torch.ones(key), args)
+    assert not native.fits_attention(torch.ones(query), torch.ones(key), torch.ones(key), args)
 
 
 @pytest.mark.parametrize("spread", [0.1, 4, 200])
 def test_the_gate_and_its_gradients(lanes, spread):
     inputs = torch.randn(2, 5, 272, generator=torch.Generator().manual_seed(1)) * spread
     inputs[0, 0, :2] = torch.tensor([0.0, torch.nan])
-    assert native.takes_gate(*inputs)
-    found = _with_gradients(pointwise.gated, inputs, torch.float32)
+    assert native.gate(*inputs) is not None
+    found = _with_gradients(
+        functools.partial(pointwise.gated, _kernels(check=False)), inputs, torch.float32
+    )
     expected = _with_gradients(lambda a, b: silu(a) * b, inputs, torch.float64)
     torch.testing.assert_close(found, expected, rtol=3e-6, atol=1e-6 * spread, equal_nan=True)
+
+
+def test_the_norm_and_the_rotation_and_their_gradients(lanes):
+    kernels, generator = _kernels(check=False), torch.Generator().manual_seed(1)
+    states, weight = (
+        torch.randn(5, 3, 96, generator=generator),
+        torch.randn(288, generator=generator),
+    )
+    cos, sin = torch.randn(2, 5, 1, 96, generator=generator)
+    assert native.norm(states.flatten(1), weight, 0.1) is not None
+    assert native.rotary(states, cos, sin, False) is not None
+
+    def fused(states, weight):
+        rows = pointwise.rotate(kernels, states, cos, sin).flatten(1)
+        return pointwise.rms_norm(kernels, rows, weight, 0.1, recomputable=False)
+
+    def plain(states, weight):
+        rows = states * cos + torch.cat([-states[..., 48:], states[..., :48]], dim=-1) * sin
+        return torch.nn.functional.rms_norm(rows.flatten(1), [288], weight, 0.1)
+
+    found = _with_gradients(fused, (states, weight), torch.float32)
+    expected = _with_gradients(plain, (states, weight), torch.float64)
+    torch.testing.assert_close(found, expected, rtol=3e-6, atol=3e-6)
 
 
 @pytest.fixture
@@ -123,7 +160,7 @@ def unbuilt(tmp_path, monkeypatch):
 
 def _attention_is_right():
     states, args = _case(1)
-    torch.testing.assert_close(CpuAttention.apply(*states, args), _each_alone(*states, args))
+    torch.testing.assert_close(_in_c(*states, args), _each_alone(*states, args))
 
 
 def test_without_gcc_torch_does_the_work(unbuilt, monkeypatch, tmp_path, caplog):
@@ -156,29 +193,26 @@ def test_a_damaged_library_is_built_again_by_the_next_run(unbuilt, caplog):
     assert compiler.load() is not None
 
 
-@pytest.mark.parametrize(
-    ("kernel", "module", "check", "takes"),
-    [
-        ("attention", attention, "_c_is_right", attention.runs_in_c),
-        ("gate", native, "_gate_is_right", native.takes_gate),
-    ],
-)
-def test_a_kernel_that_computes_something_else_is_not_used(
-    unbuilt, monkeypatch, caplog, kernel, module, check, takes
-):
-    states, args = _case(1)
-    arguments = (*states, args) if kernel == "attention" else torch.ones(2, 3, 256)
-    right = getattr(native, backward := f"{kernel}_backward")
-    monkeypatch.setattr(module, check, getattr(module, check).__wrapped__)
-    assert takes(*arguments)
+@pytest.mark.parametrize("kernel", ["attention", "gate"])
+def test_a_kernel_that_computes_something_else_is_not_used(unbuilt, monkeypatch, caplog, kernel):
+    def gradients():
+        states = torch.randn(3, 9, 8, 32, generator=torch.Generator().manual_seed(0))
+        if kernel == "gate":
+            gated = functools.partial(pointwise.gated, _kernels())
+            return _with_gradients(gated, states[:2].flatten(2), torch.float32)
+        settings = Sequences([np.arange(9)], [0], torch.from_numpy), None, None, None, None
+        return _with_gradients(_kernels().attention, states, torch.float32, *settings)
+
+    expected, right = gradients(), getattr(native, backward := f"{kernel}_backward")
+    assert not caplog.text
     monkeypatch.setattr(native, backward, lambda *given: [x * 1.01 for x in right(*given)])
-    assert not takes(*arguments)
+    torch.testing.assert_close(gradients(), expected, rtol=1e-5, atol=1e-5)
     assert "failed its check" in caplog.text
 
 
 def test_saved_tensors_that_a_hook_narrowed_do_not_reach_c():
     states, args = _case(1)
     with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.bfloat16, lambda kept: kept):
-        output = CpuAttention.apply(*(x.clone().requires_grad_() for x in states), args)
+        output = _in_c(*(x.clone().requires_grad_() for x in states), args)
     with pytest.raises(RuntimeError, match="BFloat16"):
         output.sum().backward()

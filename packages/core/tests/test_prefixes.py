@@ -14,7 +14,9 @@ from meshloom.core.builtin.cpu import Cpu
 from meshloom.core.distributed.meshes import Meshes
 from meshloom.core.distributed.parallel_dims import ParallelDims
 from meshloom.core.kernels.cpu import attention as bands
+from meshloom.core.kernels.table import REFERENCES, DeviceKernels
 
+CPU = torch.device("cpu")
 SIZE = api.Dimensions(64, 4, 1, 50)
 
 
@@ -32,9 +34,9 @@ def _related(rng, count):
     return examples
 
 
-def _batch(examples, accelerator=None):
+def _batch(examples, kernels=REFERENCES):
     return PackedBatch(
-        examples, Meshes(ParallelDims(), 0, "cpu"), torch.device("cpu"), accelerator, sharing=True
+        examples, Meshes(ParallelDims(), 0, "cpu"), CPU, sharing=True, kernels=kernels
     )
 
 
@@ -49,7 +51,9 @@ def test_attention_and_its_gradients_are_those_of_each_sequence_alone(seed, monk
     monkeypatch.setattr(bands, "_ROWS", 7)
     rng = random.Random(seed)
     examples, window = _related(rng, 7), rng.choice([None, 4, 20])
-    batch = _batch(examples, Cpu() if seed % 2 else None)
+    batch = _batch(
+        examples, DeviceKernels(Cpu().kernels(CPU), check=False) if seed % 2 else REFERENCES
+    )
     generator = torch.Generator().manual_seed(seed)
     table = torch.randn(50, 8, 3, generator=generator, dtype=torch.float64, requires_grad=True)
 

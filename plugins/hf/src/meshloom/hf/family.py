@@ -112,6 +112,10 @@ class TransformersFamily(api.ModelFamily):
     def fuse(self, block: nn.Module, kernels: api.Kernels) -> None:
         if not self.anatomy.generic:
             shortcuts.fuse_attention(block.get_submodule(self.anatomy.attention), kernels)
+        if self.anatomy.experts:
+            shortcuts.fuse_experts(
+                dict(block.named_modules()).get(self.anatomy.experts.module), kernels
+            )
 
     def decoder(self, model: nn.Module) -> Callable[[Tensor], Tensor]:
         body = self.body(model)

@@ -54,6 +54,11 @@ def attention(
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def experts(module: Any, tokens: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
     """Run each expert once, on its own tokens. Every expert gets a gradient, if only zeros."""
+    if fused := getattr(module, "fused_kernels", None):
+        mixed: Tensor = fused.experts(
+            tokens, chosen, weights, module.gate_up_proj, module.down_proj
+        )
+        return mixed
     wanted, order = chosen.flatten().sort(stable=True)
     counts = api.count_rows(wanted, module.num_experts)
     groups = tokens[order // chosen.shape[1]].split(counts)
@@ -62,7 +67,7 @@ def experts(module: Any, tokens: Tensor, chosen: Tensor, weights: Tensor) -> Ten
         gate, up = linear(rows, gate_up).chunk(2, dim=-1)
         results.append(linear(module.act_fn(gate) * up, down))
     by_token = torch.cat(results)[order.argsort()].unflatten(0, chosen.shape)
-    mixed: Tensor = (by_token * weights.unsqueeze(-1)).sum(1)
+    mixed = (by_token * weights.unsqueeze(-1)).sum(1)
     return mixed.to(tokens.dtype)
 
 

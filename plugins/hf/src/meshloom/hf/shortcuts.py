@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
+from transformers.activations import SiLUActivation
 
 from meshloom.core import api
 from meshloom.hf import rotary
@@ -63,3 +64,9 @@ def fuse_attention(module: Any, kernels: api.Kernels) -> None:
         return kernels.project(attended.flatten(2), module.o_proj)[0], None
 
     module.forward = forward
+
+
+def fuse_experts(module: Any, kernels: api.Kernels) -> None:
+    """Let `kernels.experts` compute SwiGLU experts. A dense block has no such module."""
+    if type(getattr(module, "act_fn", None)) in (nn.SiLU, SiLUActivation):
+        module.fused_kernels = kernels

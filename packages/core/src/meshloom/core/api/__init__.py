@@ -79,11 +79,9 @@ from meshloom.core.api.training import (
     Loss,
     Objective,
     Optimizer,
-    PackedAttention as PackedAttention,
     ParamShard,
     Predictions,
     Purpose as Purpose,
-    SequenceLengths as SequenceLengths,
 )
 from meshloom.core.api.transforms import (
     ActivationObserver as ActivationObserver,

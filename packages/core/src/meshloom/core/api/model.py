@@ -184,6 +184,9 @@ class MicroBatch(Protocol):
         scale: float | None,
         dropout: float,
         window: int | None = None,
+        *,
+        softcap: float | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """Run causal attention within each document. Collective over the context-parallel ranks.
 
@@ -193,6 +196,8 @@ class MicroBatch(Protocol):
             scale: Multiplies the scores. None means `size ** -0.5`.
             dropout: The probability of dropping an attention weight.
             window: The most tokens that a token sees, itself included.
+            softcap: Replaces each score by `softcap * tanh(score / softcap)`.
+            sinks: [heads]. Each head's score for a key that has no value.
 
         Returns:
             [1, tokens, heads, size].
@@ -259,7 +264,7 @@ class ModelFamily(Component):
         return Shortcuts()
 
     def fuse(self, block: nn.Module, kernels: Kernels) -> None:
-        """Make a block's attention use `kernels`. No name or parameter may change."""
+        """Make a block's attention and experts use `kernels`. No name or parameter may change."""
 
     def head(self, model: nn.Module) -> Callable[[Tensor], Tensor]:
         """Return the function from hidden states [tokens, hidden] to logits [tokens, vocabulary].

@@ -40,6 +40,19 @@ class Kernels(Protocol):
         `cos` and `sin` broadcast against `states`.
         """
 
+    def experts(
+        self, tokens: Tensor, chosen: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor
+    ) -> Tensor:
+        """Return each token's weighted sum of its experts' `down(silu(gate(x)) * up(x))`.
+
+        Args:
+            tokens: [tokens, hidden].
+            chosen: Each token's experts, [tokens, k].
+            weights: Their weights, [tokens, k].
+            gate_up: [experts, 2 * inner, hidden], with the gate's rows first.
+            down: [experts, hidden, inner].
+        """
+
 
 class Factors(NamedTuple):
     """A linear layer with a low-rank update: `x @ weight.T + bias + scale * x @ a.T @ b.T`."""

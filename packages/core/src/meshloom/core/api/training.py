@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, Self
 
 from meshloom.core.api.component import Choice, Component, NonNegative
+from meshloom.core.api.kernels import KernelTable
 from meshloom.core.api.model import MicroBatch
 
 if TYPE_CHECKING:
@@ -151,33 +151,6 @@ class Optimizer(Choice):
         """
 
 
-@dataclass(frozen=True)
-class SequenceLengths:
-    """The numbers of queries and keys in each packed sequence. The queries are its last tokens."""
-
-    queries: Sequence[int]
-    keys: Sequence[int]
-    cu_seqlens: torch.Tensor
-    """The cumulative lengths of the queries and of the keys, from 0: [2, sequences + 1], int32, on
-    the device."""
-
-
-class PackedAttention(Protocol):
-    """A device's kernel for causal attention on packed sequences."""
-
-    def __call__(
-        self,
-        query: torch.Tensor,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        lengths: SequenceLengths,
-        scale: float | None,
-        window: int | None,
-        /,
-    ) -> torch.Tensor | None:
-        """Attend, with all tensors [tokens, heads, size]. Return None for unsupported input."""
-
-
 class Accelerator(Component):
     """A kind of device, chosen by the recipe's `train.accelerator`.
 
@@ -212,9 +185,9 @@ class Accelerator(Component):
         """Copy a micro-batch's tensor to the device, if possible without waiting for it."""
         return tensor.to(device, non_blocking=True)
 
-    def packed_attention(self, device: torch.device) -> PackedAttention | None:
-        """Return the device's kernel. Without one, attention runs on one sequence at a time."""
-        return None
+    def kernels(self, device: torch.device) -> KernelTable:
+        """Return the kernels of `device`. A dry run passes the CPU, and gives them fake tensors."""
+        return KernelTable()
 
     def compile_gain(self) -> float:
         """The share of a step that torch.compile is expected to save; 0 if it cannot run here."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import torch
@@ -14,7 +13,9 @@ from meshloom.core.batching import packing
 from meshloom.core.batching.packing import document_lengths
 from meshloom.core.distributed.context_parallel import attend_across
 from meshloom.core.distributed.meshes import Meshes
-from meshloom.core.kernels.attention import PackedCausalAttention
+from meshloom.core.kernels.attention import Sequences, one_by_one
+from meshloom.core.kernels.table import REFERENCES, DeviceKernels
+from meshloom.core.utils.tensors import compute_dtype
 
 
 def targets_of(example: Example) -> NDArray[np.int64]:
@@ -65,10 +66,10 @@ class PackedBatch:
         accelerator: Accelerator | None = None,
         *,
         sharing: bool = False,
-        fuse: bool = True,
+        kernels: DeviceKernels = REFERENCES,
     ) -> None:
         self.examples, self.meshes = examples, meshes
-        self._device, self._accelerator = device, accelerator
+        self._device, self._accelerator, self._kernels = device, accelerator, kernels
         tokens = sum(len(example.input_ids) for example in examples)
         found = packing.find_shared_prefixes(packing.sequences_of(examples)) if sharing else {}
         self.computed_tokens = tokens = tokens - sum(one.length for one in found.values())
@@ -85,8 +86,7 @@ class PackedBatch:
         prefix_lens = [found[n].length if n in found else 0 for n in range(len(positions))]
         real = zip(self._lengths, prefix_lens[: len(prefix_lens) - (total > tokens)], strict=False)
         self.attended_pairs = sum(n * (n + 1) - shared * (shared + 1) for n, shared in real) // 2
-        kernel = accelerator.packed_attention(device) if accelerator and fuse else None
-        self._attention = PackedCausalAttention(positions, prefix_lens, self._upload, kernel)
+        self._sequences = Sequences(positions, prefix_lens, self._upload)
         self._lay_out(rows, np.concatenate(positions), total)
 
     def _lay_out(self, rows: Sequence[Example], positions: NDArray[np.int64], total: int) -> None:
@@ -137,8 +137,21 @@ class PackedBatch:
         scale: float | None,
         dropout: float,
         window: int | None = None,
+        *,
+        softcap: float | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        attention = partial(self._attention, scale=scale, dropout=dropout, window=window)
+        if sinks is not None:  # a context rank attends with its own share of the heads
+            sinks = sinks.chunk(self.meshes.layout.cp)[self.meshes.coords.cp]
+        settings, dtype = (self._sequences, scale, window, softcap, sinks), compute_dtype(query)
+
+        def attention(*states: Tensor) -> Tensor:
+            q, k, v = (one.squeeze(0).transpose(0, 1).to(dtype) for one in states)
+            if dropout:
+                return one_by_one(q, k, v, *settings, dropout).unsqueeze(0)
+            output: Tensor = self._kernels.attention(q, k, v, *settings)
+            return output.unsqueeze(0)
+
         if self.meshes.cp:
             return attend_across(self.meshes.cp, attention, query, key, value)
         return attention(query, key, value)
@@ -157,7 +170,7 @@ class MicroBatcher:
     """False for a generic model, which takes one document at a time."""
     shares_prefixes: bool
     has_dropout: bool
-    fuse: bool
+    kernels: DeviceKernels
 
     def units(self, examples: Sequence[Example]) -> Sequence[Example]:
         """Return what micro-batches are packed from: whole examples, or single documents."""
@@ -173,6 +186,6 @@ class MicroBatcher:
         )
         where = self.meshes, self.device, self.accelerator
         return [
-            PackedBatch(own, *where, sharing=sharing, fuse=self.fuse)
+            PackedBatch(own, *where, sharing=sharing, kernels=self.kernels)
             for own in by_rank[self.meshes.coords.dp]
         ]

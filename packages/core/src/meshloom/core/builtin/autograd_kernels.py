@@ -9,8 +9,12 @@ from torch.nn.functional import linear
 from meshloom.core import api
 from meshloom.core.kernels.cpu.attention import CpuAttention
 from meshloom.core.kernels.cpu.native import VarlenArgs
+from meshloom.core.kernels.experts import GroupedProduct
 from meshloom.core.kernels.pointwise import Gate, RmsNorm, Rotation
 from meshloom.core.kernels.projections import Projections, grouped
+from meshloom.core.kernels.references import Groups
+from meshloom.core.kernels.table import REFERENCES, DeviceKernels
+from meshloom.core.recipe import registry
 from meshloom.core.utils.tensors import without_autocast
 
 _SCALES = (0.5, 1.0, 2.0)
@@ -19,6 +23,16 @@ _SCALES = (0.5, 1.0, 2.0)
 def _reaches_c(draw: api.Draw) -> bool:
     """The kernels in C take only wide rows of fp32. Finite differences want narrow ones."""
     return draw.dtype.itemsize == 4
+
+
+class WithKernels(api.AutogradFunction):
+    """The entry of a Function that calls the kernels of the device that is checked."""
+
+    def kernels(self, draw: api.Draw) -> DeviceKernels:
+        """Those of the accelerator that is named after the type of device, if there is one."""
+        if (name := draw.device.type) not in registry.ACCELERATORS.names():
+            return REFERENCES
+        return DeviceKernels(registry.ACCELERATORS.load(name)().kernels(draw.device), check=False)
 
 
 class GroupedProjections(api.AutogradFunction):
@@ -53,25 +67,24 @@ def _factors(arguments: tuple[Any, ...]) -> list[api.Factors]:
     return [api.Factors(*arguments[at : at + 4])._replace(scale=scale) for at, scale in starts]
 
 
-class FusedNorm(api.AutogradFunction):
+class FusedNorm(WithKernels):
     """RMS norm."""
-
-    non_differentiable: ClassVar[tuple[int, ...]] = (1,)
 
     def build(self) -> type[torch.autograd.Function]:
         return RmsNorm
 
     def samples(self, draw: api.Draw) -> Iterator[tuple[Any, ...]]:
-        yield draw.floats(2, draw.rows, 4), draw.floats(4), 1e-2
-        yield draw.floats(draw.rows, 4), draw.floats(4, grad=False), 1e-6
+        width, kernels = 256 if _reaches_c(draw) else 4, self.kernels(draw)
+        yield draw.floats(2, draw.rows, width), draw.floats(width), 1e-2, kernels
+        yield draw.floats(draw.rows, width), draw.floats(width, grad=False), 1e-6, kernels
 
     def reference(self, *arguments: Any) -> Any:
-        hidden, weight, eps = arguments
+        hidden, weight, eps, _ = arguments
         inverse = (hidden.square().mean(-1, keepdim=True) + eps).rsqrt()
-        return hidden * inverse * weight, inverse.detach()
+        return hidden * inverse * weight
 
 
-class FusedGate(api.AutogradFunction):
+class FusedGate(WithKernels):
     """SwiGLU's activation."""
 
     def build(self) -> type[torch.autograd.Function]:
@@ -79,26 +92,52 @@ class FusedGate(api.AutogradFunction):
 
     def samples(self, draw: api.Draw) -> Iterator[tuple[Any, ...]]:
         width = 256 if _reaches_c(draw) else 3
-        yield draw.floats(draw.rows, width, low=-3, high=3), draw.floats(draw.rows, width)
+        gate, up = draw.floats(draw.rows, width, low=-3, high=3), draw.floats(draw.rows, width)
+        yield gate, up, self.kernels(draw)
 
     def reference(self, *arguments: Any) -> Any:
-        gate, up = arguments
+        gate, up, _ = arguments
         return gate * gate.sigmoid() * up
 
 
-class FusedRotation(api.AutogradFunction):
+class FusedRotation(WithKernels):
     """Rotary positions."""
 
     def build(self) -> type[torch.autograd.Function]:
         return Rotation
 
     def samples(self, draw: api.Draw) -> Iterator[tuple[Any, ...]]:
-        tables = (draw.floats(draw.rows, 1, 4, grad=False) for _ in range(2))
-        yield draw.floats(draw.rows, 2, 4), *tables
+        size = 128 if _reaches_c(draw) else 4
+        tables = (draw.floats(draw.rows, 1, size, grad=False) for _ in range(2))
+        yield draw.floats(draw.rows, 2, size), *tables, self.kernels(draw)
 
     def reference(self, *arguments: Any) -> Any:
-        states, cos, sin = arguments
-        return states * cos + torch.cat([-states[..., 2:], states[..., :2]], dim=-1) * sin
+        states, cos, sin, _ = arguments
+        first, second = states.chunk(2, dim=-1)
+        return states * cos + torch.cat([-second, first], dim=-1) * sin
+
+
+class ExpertsProduct(WithKernels):
+    """A grouped product over three experts, of which the second has no rows."""
+
+    def build(self) -> type[torch.autograd.Function]:
+        return GroupedProduct
+
+    def samples(self, draw: api.Draw) -> Iterator[tuple[Any, ...]]:
+        experts = (2 * draw.integers(2, draw.rows)).sort().values
+        for trained in (True, False):
+            weights = draw.floats(3, 2, 3, grad=trained)
+            yield draw.floats(draw.rows, 3), weights, experts, self.kernels(draw)
+
+    def call(self, *arguments: Any) -> Any:
+        rows, weights, experts, kernels = arguments
+        groups = Groups(experts.contiguous(), len(weights))
+        with without_autocast(rows):
+            return self.build().apply(rows.to(weights.dtype), weights, groups, kernels)
+
+    def reference(self, *arguments: Any) -> Any:
+        rows, weights, experts, _ = arguments
+        return torch.einsum("ni,noi->no", rows, weights[experts])
 
 
 class AttentionOnCpu(api.AutogradFunction):
@@ -121,7 +160,7 @@ class AttentionOnCpu(api.AutogradFunction):
         query, key, value, queries, keys, window = arguments
         args = VarlenArgs(queries, keys, 0.7, window)
         with without_autocast(query):
-            return self.build().apply(query.to(key.dtype), key, value, args)
+            return self.build().apply(query.to(key.dtype), key, value, args, True)
 
     def reference(self, *arguments: Any) -> Any:
         query, key, value, _, _, window = arguments

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from meshloom.core import api
+from meshloom.core.builtin.autograd_kernels import WithKernels
 from meshloom.core.distributed.placement import even_part
 from meshloom.core.kernels.cross_entropy import Head, LinearCrossEntropy
 from meshloom.core.utils.tensors import compute_dtype
@@ -14,7 +15,7 @@ from meshloom.core.utils.tensors import compute_dtype
 _HIDDEN, _VOCABULARY = 4, 7
 
 
-class FusedLoss(api.AutogradFunction):
+class FusedLoss(WithKernels):
     """The head and the cross-entropy in one pass."""
 
     dtypes: ClassVar[tuple[str, ...]] = ("float64", "float32", "bfloat16", "float16")
@@ -23,7 +24,8 @@ class FusedLoss(api.AutogradFunction):
         return LinearCrossEntropy
 
     def samples(self, draw: api.Draw) -> Iterator[tuple[Any, ...]]:
-        head = Head(nn.Identity(), api.Dimensions(_HIDDEN, 1, 1, _VOCABULARY), draw.mesh)
+        dims = api.Dimensions(_HIDDEN, 1, 1, _VOCABULARY)
+        head = Head(nn.Identity(), dims, draw.mesh, kernels=self.kernels(draw))
         held = len(even_part(_VOCABULARY, self.ranks, draw.rank))
         for slices, trains_head, each in ((3, True, False), (1, False, False), (2, False, True)):
             hidden = draw.floats(draw.rows, _HIDDEN, shared=True)

@@ -6,6 +6,7 @@ import os
 import platform
 import resource
 import sys
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
@@ -39,10 +40,17 @@ class Cpu(api.Accelerator):
         malloc.prepare(min(self.memory() // (2 * local_world_size), _MOST_HUGE_PAGES))
         return torch.device("cpu")
 
-    def packed_attention(self, device: torch.device) -> api.PackedAttention:
-        from meshloom.core.kernels.cpu import attention
+    def kernels(self, device: torch.device) -> api.KernelTable:
+        from meshloom.core.kernels.cpu import attention, native
 
-        return attention.attend
+        return api.KernelTable(
+            norm=[native.norm],
+            norm_backward=[native.norm_backward],
+            gate=[native.gate],
+            gate_backward=[native.gate_backward],
+            rotary=[native.rotary],
+            attention=[partial(attention.attend, in_c=in_c) for in_c in (True, False)],
+        )
 
     def describe(self) -> str:
         return f"{_cpu_info('model name') or platform.machine()}, {os.cpu_count()} cores"

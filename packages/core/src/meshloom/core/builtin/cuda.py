@@ -64,12 +64,10 @@ class Cuda(api.Accelerator):
         pinned = tensor.pin_memory() if device.type == self.device_type else tensor
         return pinned.to(device, non_blocking=True)
 
-    def packed_attention(self, device: torch.device) -> api.PackedAttention | None:
-        if device.type != self.device_type:  # a dry run
-            return None
-        from meshloom.core.kernels.cuda import attention as cuda_attention
+    def kernels(self, device: torch.device) -> api.KernelTable:
+        from meshloom.core.kernels.cuda import table
 
-        return cuda_attention.flash if cuda_attention.works(device) else None
+        return table.kernel_table(device, table.Card.of(device))
 
     def compile_gain(self) -> float:
         """Assumed, from torchtitan's published 5,762 and 6,667 tokens/s on H100s."""

@@ -9,141 +9,169 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 
-from meshloom.core import api
 from meshloom.core.kernels.projections import mark_recomputable
-from meshloom.core.utils.tensors import causal_mask, compute_dtype
-from meshloom.core.utils.torch_private import is_fake
+from meshloom.core.utils.tensors import at_least_fp32, causal_mask, without_autocast
 
 _SMALLEST_BAND, _LARGEST_BAND = 16, 512
 
-Transfer = Callable[[NDArray[np.integer]], Tensor]
 
-
-class PackedCausalAttention:
-    """The attention of one micro-batch, for all layers.
+class Sequences:
+    """Implements `api.PackedSequences`, for all layers of one micro-batch.
 
     Args:
         positions: For each sequence, where its tokens lie in the micro-batch.
         shared_prefix_lens: For each sequence, how many leading tokens it shares with another.
             Those tokens give it keys and values, and the other sequence computes their outputs.
-        transfer: Copies an index array to the device.
-        kernel: The accelerator's kernel. Without one, torch runs a sequence at a time.
+        upload: Copies an index array to the device.
     """
 
     def __init__(
         self,
         positions: Sequence[NDArray[np.int64]],
         shared_prefix_lens: Sequence[int],
-        transfer: Transfer,
-        kernel: api.PackedAttention | None = None,
+        upload: Callable[[NDArray[np.integer]], Tensor],
     ) -> None:
-        self._kernel, self._transfer = kernel, transfer
-        self._masks: dict[tuple[object, ...], Tensor] = {}
         pairs = zip(positions, shared_prefix_lens, strict=True)
-        self._parts = [(at, n) for at, n in pairs if n < len(at)]
-        self._keys = None
-        if any(shared_prefix_lens):
-            self._keys = transfer(np.concatenate([at for at, _ in self._parts]))
+        parts = [(at, len(at) - shared) for at, shared in pairs if shared < len(at)]
+        self.key_rows, self.queries = [at for at, _ in parts], [own for _, own in parts]
+        self.keys, self.upload = [len(at) for at in self.key_rows], upload
+        self._masks: dict[tuple[object, ...], Tensor] = {}
 
     @cached_property
-    def _lengths(self) -> api.SequenceLengths:
-        sizes = np.array([(0, 0), *((len(at) - n, len(at)) for at, n in self._parts)]).T
-        queries, keys = sizes[:, 1:].tolist()
-        return api.SequenceLengths(queries, keys, self._transfer(sizes.cumsum(1)).int())
+    def _key_index(self) -> Tensor | None:
+        return None if self.keys == self.queries else self.upload(np.concatenate(self.key_rows))
+
+    def gathered(self, states: Tensor) -> Tensor:
+        return _gathered(states, self._key_index)
 
     @cached_property
-    def _shapes(self) -> list[tuple[int, int, int]]:
-        """Without a kernel: each sequence's queries, its keys, and the queries to drop after.
+    def shapes(self) -> list[tuple[int, int, int]]:
+        """For `one_by_one`: each sequence's queries, its keys, and the queries to drop after.
 
         A masked call computes its whole rectangle, and a causal one half of its square. So a
         short prefix's queries are computed again.
         """
-        sizes = ((len(at), n) for at, n in self._parts)
-        return [(size - n, size, 0) if 2 * n > size else (size, size, n) for size, n in sizes]
+        sizes = zip(self.queries, self.keys, strict=True)
+        return [(own, n, 0) if 2 * own < n else (n, n, n - own) for own, n in sizes]
 
     @cached_property
-    def _queries(self) -> Tensor | None:
-        if not any(dropped for _, _, dropped in self._shapes):
+    def query_index(self) -> Tensor | None:
+        """The tokens of the queries that `shapes` counts, unless those are simply all tokens."""
+        if not any(dropped for _, _, dropped in self.shapes):
             return None
-        pairs = zip(self._parts, self._shapes, strict=True)
-        return self._transfer(np.concatenate([at[-rows:] for (at, _), (rows, _, _) in pairs]))
+        pairs = zip(self.key_rows, self.shapes, strict=True)
+        return self.upload(np.concatenate([at[-rows:] for at, (rows, _, _) in pairs]))
 
-    def __call__(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        *,
-        scale: float | None,
-        dropout: float,
-        window: int | None = None,
-    ) -> Tensor:
-        """Takes [1, heads, tokens, size] and returns [1, tokens, heads, size]."""
-        dtype = compute_dtype(query)
-        q, k, v = (states.squeeze(0).transpose(0, 1).to(dtype) for states in (query, key, value))
-        k, v = _gathered(k, self._keys), _gathered(v, self._keys)
-        # A dry run keeps the same tensors either way, and would be slow in a kernel's loops.
-        if self._kernel and not dropout and not is_fake(q):
-            output = self._kernel(q, k, v, self._lengths, scale, window)
-            if output is not None:
-                return output.unsqueeze(0)
-        attention = partial(scaled_dot_product_attention, dropout_p=dropout, scale=scale)
-        outputs = self._one_by_one(attention, _gathered(q, self._queries), k, v, window)
-        if len(outputs) == 1:
-            return outputs[0].unsqueeze(0)
-        return mark_recomputable(_joined(*outputs), _joined, *outputs).unsqueeze(0)
+    def mask(self, rows: int, keys: int, window: int | None, group: int, like: Tensor) -> Tensor:
+        """The mask of a sequence's last queries, `group` times over, shared by all layers."""
+        if (kind := (rows, keys, window, group, like.dtype)) not in self._masks:
+            mask = causal_mask(rows, keys, window, like).repeat(group, 1)
+            # Of a boolean mask, each layer makes and keeps an additive copy. But that is the only
+            # kind that every device's attention takes.
+            self._masks[kind] = mask if like.is_cpu else mask == 0
+        return self._masks[kind]
 
-    def _one_by_one(
-        self, attention: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, window: int | None
-    ) -> list[Tensor]:
-        # Neighbours of one shape, the usual case in pretraining, go through as one batch.
-        runs = [(shape, len(list(same))) for shape, same in itertools.groupby(self._shapes)]
-        pieces = [
-            states.split([shape[side] * count for shape, count in runs])
-            for states, side in ((q, 0), (k, 1), (v, 1))
-        ]
-        outputs: list[Tensor] = []
-        for ((rows, length, dropped), count), *states in zip(runs, *pieces, strict=True):
-            q, k, v = (piece.unflatten(0, (count, -1)).transpose(1, 2) for piece in states)
-            if window and length > window:
-                for one in zip(q[:, :, dropped:].split(1), k.split(1), v.split(1), strict=True):
-                    outputs += self._in_bands(attention, *one, window)
-                continue
-            if rows < length:
-                output = self._after_prefix(attention, q, k, v, None)
-            else:
-                if q.device.type != "cpu" and (group := q.shape[1] // k.shape[1]) > 1:
-                    # Without FlashAttention, grouped heads take the kernel that keeps every score.
-                    k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
-                output = attention(q, k, v, is_causal=True, enable_gqa=q.shape[1] != k.shape[1])
-            output = output.transpose(1, 2)
-            outputs.append((output[:, dropped:] if dropped else output).flatten(0, 1))
-        return outputs
 
-    def _in_bands(
-        self, attention: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, window: int
-    ) -> Iterator[Tensor]:
-        """Give each band of queries only the keys within its reach, so that the cost is linear."""
-        stop = k.shape[2] - q.shape[2]
-        for band in q.split(min(max(window, _SMALLEST_BAND), _LARGEST_BAND), dim=2):
-            stop += band.shape[2]
-            reach = slice(max(stop - band.shape[2] - window + 1, 0), stop)
-            output = self._after_prefix(attention, band, k[:, :, reach], v[:, :, reach], window)
-            yield output[0].transpose(0, 1)
+def one_by_one(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sequences: Sequences,
+    scale: float | None,
+    window: int | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+    dropout: float = 0.0,
+) -> Tensor:
+    """The reference of `api.KernelTable.attention`: torch's attention on a sequence at a time."""
+    attention = partial(scaled_dot_product_attention, dropout_p=dropout, scale=scale)
+    if by_scores := bool(softcap) or sinks is not None:
+        scored = partial(_by_scores, scale, softcap, sinks, dropout)
+        attention = partial(checkpoint, scored, use_reentrant=False)
+    # Neighbours of one shape, the usual case in pretraining, go through as one batch.
+    runs = [(shape, len(list(same))) for shape, same in itertools.groupby(sequences.shapes)]
+    every = _gathered(query, sequences.query_index), *map(sequences.gathered, (key, value))
+    pieces = [
+        states.split([shape[side] * count for shape, count in runs])
+        for states, side in zip(every, (0, 1, 1), strict=True)
+    ]
+    outputs: list[Tensor] = []
+    for ((rows, length, dropped), count), *states in zip(runs, *pieces, strict=True):
+        q, k, v = (piece.unflatten(0, (count, -1)).transpose(1, 2) for piece in states)
+        if by_scores or (window and length > window):
+            for one in zip(q[:, :, dropped:].split(1), k.split(1), v.split(1), strict=True):
+                outputs += _in_bands(attention, sequences, *one, window or length)
+            continue
+        if rows < length:
+            output = _after_prefix(attention, sequences, q, k, v, None)
+        else:
+            if not q.is_cpu and (group := q.shape[1] // k.shape[1]) > 1:
+                # Without FlashAttention, grouped heads take the kernel that keeps every score.
+                k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+            output = attention(q, k, v, is_causal=True, enable_gqa=q.shape[1] != k.shape[1])
+        output = output.transpose(1, 2)
+        outputs.append((output[:, dropped:] if dropped else output).flatten(0, 1))
+    if len(outputs) == 1:
+        return outputs[0]
+    return mark_recomputable(_joined(*outputs), _joined, *outputs)
 
-    def _after_prefix(
-        self, attention: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, window: int | None
-    ) -> Tensor:
-        """The queries are the last of their sequence."""
-        count, heads, rows, size = q.shape
-        group, before = heads // k.shape[1], k.shape[2] - rows
-        if (kind := (rows, before, window, group, q.dtype)) not in self._masks:
-            # Additive, or each layer would make and keep such a copy.
-            self._masks[kind] = causal_mask(rows, before + rows, window, q).repeat(group, 1)
-        # Not every fused kernel takes both a mask and grouped heads: a group becomes more rows.
-        folded = q.reshape(count, k.shape[1], group * rows, size)
-        return attention(folded, k, v, attn_mask=self._masks[kind]).reshape(count, heads, rows, -1)
+
+def _in_bands(
+    attention: Callable[..., Tensor],
+    sequences: Sequences,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    window: int,
+) -> Iterator[Tensor]:
+    """Give each band of queries only the keys within its reach, so that the cost is linear."""
+    stop = k.shape[2] - q.shape[2]
+    for band in q.split(min(max(window, _SMALLEST_BAND), _LARGEST_BAND), dim=2):
+        stop += band.shape[2]
+        reach = slice(max(stop - band.shape[2] - window + 1, 0), stop)
+        output = _after_prefix(attention, sequences, band, k[:, :, reach], v[:, :, reach], window)
+        yield output[0].transpose(0, 1)
+
+
+def _after_prefix(
+    attention: Callable[..., Tensor],
+    sequences: Sequences,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    window: int | None,
+) -> Tensor:
+    """The queries are the last of their sequence."""
+    count, heads, rows, size = q.shape
+    # Not every fused kernel takes both a mask and grouped heads: a group becomes more rows.
+    group = heads // k.shape[1]
+    folded = q.reshape(count, k.shape[1], group * rows, size)
+    mask = sequences.mask(rows, k.shape[2], window, group, q)
+    return attention(folded, k, v, mask).reshape(count, heads, rows, -1)
+
+
+def _by_scores(
+    scale: float | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+    dropout: float,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor,
+) -> Tensor:
+    """Attention written out, for what torch's has no argument for. Its groups are folded."""
+    with without_autocast(q):
+        scores = (q @ k.mT).to(at_least_fp32(q.dtype)) * (scale or q.shape[-1] ** -0.5)
+        scores = (scores / softcap).tanh() * softcap if softcap else scores
+        scores = scores + mask if mask.is_floating_point() else scores.where(mask, -torch.inf)
+        total = scores.logsumexp(-1, keepdim=True)
+        if sinks is not None:
+            by_head = total.view(len(sinks), -1).logaddexp(sinks.unsqueeze(1))
+            total = by_head.view(total.shape)
+        return torch.dropout((scores - total).exp(), dropout, train=True).to(v.dtype) @ v
 
 
 def _gathered(states: Tensor, index: Tensor | None) -> Tensor:

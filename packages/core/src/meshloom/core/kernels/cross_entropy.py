@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from meshloom.core.api import Dimensions, refuse_double_backward
 from meshloom.core.distributed.placement import even_part
+from meshloom.core.kernels.table import REFERENCES, DeviceKernels
 from meshloom.core.utils.tensors import at_least_fp32, compute_dtype
 
 _FP16_LIFT = 256
@@ -29,6 +30,7 @@ class Head:
     layer: Callable[[Tensor], Tensor]
     dims: Dimensions
     tp: DeviceMesh | None
+    kernels: DeviceKernels = field(default=REFERENCES, kw_only=True)
 
     @property
     def held(self) -> range:
@@ -58,29 +60,29 @@ class Head:
 
     def _through_layer(self, hidden: Tensor, targets: Tensor) -> Tensor:
         logits = self.layer(hidden).float()
-        gradient = logits.detach().clone()
-        loss = self.loss_in_place(gradient, targets)
+        loss, gradient = self.loss_and_gradient(logits.detach().clone(), targets, 1)
         # Zero in value, and with the loss's gradient.
         linear: Tensor = ((logits - logits.detach()) * gradient).sum(1)
         return loss + linear
 
-    def loss_in_place(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """Return each row's loss, and turn `logits` into its gradient."""
-        if self.tp:
-            return self._split_loss_in_place(logits, targets)
-        # torch's own kernel, so that the rounding is that of every other trainer. Summing the
-        # exponentials apart is closer to exact, but moves a real model's gradients by 4e-4.
-        column = targets.unsqueeze(1)
-        loss = -torch.log_softmax(logits, 1, out=logits).gather(1, column).squeeze(1)
-        logits.exp_().scatter_add_(1, column, logits.new_full(column.shape, -1))
-        return loss
+    def loss_and_gradient(
+        self, logits: Tensor, targets: Tensor, factor: float
+    ) -> tuple[Tensor, Tensor]:
+        """Return each row's loss, and `factor` times its gradient, which overwrites `logits`."""
+        if not (self.tp or targets.is_floating_point()):  # a teacher's states are no tokens
+            both: tuple[Tensor, Tensor] = self.kernels.loss(logits, targets, factor)
+            return both
+        exact = logits.to(at_least_fp32(logits.dtype))
+        losses = self._loss_in_place(exact, targets)
+        return losses, logits.copy_(exact if factor == 1 else exact.mul_(factor))
 
     def over_ranks(self, values: Tensor, op: dist.ReduceOp.RedOpType) -> Tensor:
         if self.tp and len(values):
             dist.all_reduce(values, op, self.tp.get_group())
         return values
 
-    def _split_loss_in_place(self, logits: Tensor, targets: Tensor) -> Tensor:
+    def _loss_in_place(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """Return each row's loss from all ranks' logits, and turn `logits` into its gradient."""
         held, over_ranks = self.held, self.over_ranks
         is_here = ((targets >= held.start) & (targets < held.stop)).unsqueeze(1)
         column = (targets - held.start).clamp(0, len(held) - 1).unsqueeze(1)
@@ -100,7 +102,7 @@ class DistillationHead(Head):
     teacher: Callable[[Tensor], Tensor]
     temperature: float
 
-    def loss_in_place(self, logits: Tensor, targets: Tensor) -> Tensor:
+    def _loss_in_place(self, logits: Tensor, targets: Tensor) -> Tensor:
         with torch.no_grad():
             wanted = self._log_softmax(self.teacher(targets).to(logits.dtype))
         gap = wanted - self._log_softmax(logits)
@@ -139,13 +141,13 @@ class LinearCrossEntropy(torch.autograd.Function):
         lift = _FP16_LIFT if dtype == torch.float16 else 1
         for rows in hidden.to(dtype).tensor_split(slices):
             part = slice(start, start := start + len(rows))
-            gradient = _logits(rows, matrix).to(exact)
-            loss[part] = head.loss_in_place(gradient, targets[part])
-            gradient = (gradient if lift == 1 else gradient.mul_(lift)).to(dtype)
+            loss[part], gradient = head.loss_and_gradient(
+                _logits(rows, matrix), targets[part], lift
+            )
             if to_hidden is not None:
                 to_hidden[part] = gradient @ matrix
             if to_weight is not None:
-                _add_product(to_weight, gradient.T, rows)
+                head.kernels.loss_weight_gradient(to_weight, gradient, rows)
             del gradient  # or it would still be there beside the next slice
         ctx.lift = lift
         ctx.save_for_backward(to_hidden, to_weight)
@@ -167,12 +169,3 @@ def _logits(rows: Tensor, matrix: Tensor) -> Tensor:
     for piece, part in zip(matrix.split(_CPU_COLUMNS), logits.split(_CPU_COLUMNS, 1), strict=True):
         torch.mm(rows, piece.T, out=part)
     return logits
-
-
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    if total.dtype == left.dtype:
-        total.addmm_(left, right)
-    else:
-        # A mean over the rows, by a power of two: their sum could overflow fp16.
-        rows = 1 << len(right).bit_length()
-        total.add_(left @ (right / rows), alpha=rows)

@@ -5,16 +5,21 @@ from functools import partial
 from torch import nn
 
 from meshloom.core import api
-from meshloom.core.kernels import pointwise, projections
+from meshloom.core.kernels import experts, pointwise, projections
+from meshloom.core.kernels.table import DeviceKernels
 
 
-class _Kernels:
-    project = staticmethod(projections.project)
-    rotate = staticmethod(pointwise.rotate)
+class _FusedOperations:
+    """Implements `api.Kernels`."""
+
+    def __init__(self, kernels: DeviceKernels) -> None:
+        self.project = projections.project
+        self.rotate = partial(pointwise.rotate, kernels)
+        self.experts = partial(experts.mix, kernels)
 
 
 def fuse(
-    block: nn.Module, family: api.ModelFamily, declared: api.Shortcuts, *, recompute_norms: bool
+    block: nn.Module, spec: api.ModelSpec, kernels: DeviceKernels, *, recompute_norms: bool
 ) -> None:
     """Replace the `forward` of the block's norms and MLPs, and let the family fuse the rest.
 
@@ -22,8 +27,8 @@ def fuse(
     projections: the second pass would keep other tensors than the first.
     """
     for module in block.modules():
-        if eps := declared.norms.get(type(module)):
-            module.forward = partial(pointwise.norm_forward, module, eps, recompute_norms)
-        if names := declared.gated_mlps.get(type(module)):
-            module.forward = partial(pointwise.mlp_forward, module, names)
-    family.fuse(block, _Kernels())
+        if eps := spec.shortcuts.norms.get(type(module)):
+            module.forward = partial(pointwise.norm_forward, kernels, module, eps, recompute_norms)
+        if names := spec.shortcuts.gated_mlps.get(type(module)):
+            module.forward = partial(pointwise.mlp_forward, kernels, module, names)
+    spec.family.fuse(block, _FusedOperations(kernels))

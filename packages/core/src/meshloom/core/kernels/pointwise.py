@@ -1,118 +1,144 @@
-"""RMSNorm, SwiGLU and rotary positions. Each keeps only its inputs for the backward pass."""
+"""RMSNorm, SwiGLU and rotary positions. Each keeps only its inputs for the backward pass.
 
+Under torch.compile each is its plain formula, which the compiler fuses with its neighbours.
+"""
+
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
+from torch.utils.checkpoint import checkpoint
 
 from meshloom.core import api
-from meshloom.core.kernels.cpu import native
 from meshloom.core.kernels.projections import mark_recomputable, project
-from meshloom.core.utils.tensors import at_least_fp32, without_autocast
+from meshloom.core.kernels.table import DeviceKernels
+from meshloom.core.utils.tensors import without_autocast
 
 
-def norm_forward(module: Any, eps: str, recomputable: bool, hidden: Tensor) -> Tensor:
+def norm_forward(
+    kernels: DeviceKernels, module: Any, eps: str, recomputable: bool, hidden: Tensor
+) -> Tensor:
     """The fused `forward` of an RMSNorm module, whose attribute `eps` holds its epsilon."""
-    return rms_norm(hidden, module.weight, getattr(module, eps), recomputable=recomputable)
+    return rms_norm(kernels, hidden, module.weight, getattr(module, eps), recomputable=recomputable)
 
 
-def mlp_forward(module: nn.Module, names: tuple[str, str, str], hidden: Tensor) -> Tensor:
+def mlp_forward(
+    kernels: DeviceKernels, module: nn.Module, names: tuple[str, str, str], hidden: Tensor
+) -> Tensor:
     """The fused `forward` of a SwiGLU MLP, whose gate, up and down layers have these names."""
-    gate, up, down = map(module.get_submodule, names)
-    return project(gated(*project(hidden, gate, up)), down)[0]
+    gate, up, down = [module.get_submodule(name) for name in names]
+    return project(gated(kernels, *project(hidden, gate, up)), down)[0]
 
 
-def rms_norm(hidden: Tensor, weight: Tensor, eps: float, *, recomputable: bool) -> Tensor:
+def _rows(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1, tensor.shape[-1])
+
+
+def rms_norm(
+    kernels: DeviceKernels, hidden: Tensor, weight: Tensor, eps: float, *, recomputable: bool
+) -> Tensor:
     """With `recomputable`, a projection of the result computes it again and does not keep it."""
+    if torch.compiler.is_compiling():
+        unit = nn.functional.rms_norm(hidden.float(), weight.shape, eps=eps)
+        return unit.to(hidden.dtype) * weight
     with without_autocast(hidden):
-        normed, inverse = RmsNorm.apply(hidden, weight, eps)  # type: ignore[no-untyped-call]
-    return mark_recomputable(normed, _normed, hidden, inverse, weight) if recomputable else normed
+        normed: Tensor = RmsNorm.apply(hidden, weight, eps, kernels)  # type: ignore[no-untyped-call]
+    again = partial(_normed, kernels, eps)
+    return mark_recomputable(normed, again, hidden, weight) if recomputable else normed
 
 
-def _normed(hidden: Tensor, inverse: Tensor, weight: Tensor) -> Tensor:
-    unit = (hidden * inverse).to(hidden.dtype)
-    return unit.to(torch.promote_types(hidden.dtype, weight.dtype)).mul_(weight)
+def _normed(kernels: DeviceKernels, eps: float, hidden: Tensor, weight: Tensor) -> Tensor:
+    normed: Tensor = kernels.norm(_rows(hidden), weight, eps)[0]
+    return normed
+
+
+def _shaped(rows: Tensor, like: Tensor) -> Tensor:
+    """Not a view of `rows`: autograd forbids changing a view that a Function returns."""
+    return rows.reshape(like.shape).detach()
 
 
 class RmsNorm(torch.autograd.Function):
-    """RMSNorm of [..., hidden]. Returns the result and 1 / rms."""
+    """RMSNorm of [..., hidden]."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-        exact = at_least_fp32(hidden.dtype)
-        length = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True, dtype=exact)
-        inverse = length.square_().div_(hidden.shape[-1]).add_(eps).rsqrt_()
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, eps: float, kernels: DeviceKernels
+    ) -> Tensor:
+        normed, inverse = kernels.norm(_rows(hidden), weight, eps)
+        ctx.kernels = kernels
         ctx.save_for_backward(hidden, inverse, weight)
-        ctx.mark_non_differentiable(inverse)
-        return _normed(hidden, inverse, weight), inverse
+        return _shaped(normed, hidden)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         api.refuse_double_backward()
         hidden, inverse, weight = ctx.saved_tensors
-        width, gain = hidden.shape[-1], weight.to(inverse.dtype)
-        rows, inverse = hidden.reshape(-1, width), inverse.reshape(-1, 1)
-        upstream = upstream.reshape(-1, width).to(inverse.dtype)
-        products = upstream * rows
-        to_weight = (inverse.T @ products)[0] if ctx.needs_input_grad[1] else None
-        along = (products @ gain).unsqueeze(1).mul_(inverse.square()).div_(-width)
-        del products
-        to_rows = (rows * along).addcmul_(upstream, gain).mul_(inverse)
-        return to_rows.view(hidden.shape), to_weight, None
+        to_rows, to_weight = ctx.kernels.norm_backward(
+            _rows(upstream), _rows(hidden), inverse, weight, ctx.needs_input_grad[1]
+        )
+        return to_rows.reshape(hidden.shape), to_weight, None, None
 
 
-def gated(gate: Tensor, up: Tensor) -> Tensor:
-    """`silu(gate) * up`."""
-    return mark_recomputable(Gate.apply(gate, up), _gated, gate, up)  # type: ignore[no-untyped-call]
+def gated(kernels: DeviceKernels, gate: Tensor, up: Tensor) -> Tensor:
+    """`silu(gate) * up`, which a projection computes again and does not keep."""
+    if torch.compiler.is_compiling():
+        product: Tensor = checkpoint(_plain_gate, gate, up, use_reentrant=False)
+        return product
+    product = Gate.apply(gate, up, kernels)  # type: ignore[no-untyped-call]
+    return mark_recomputable(product, kernels.gate, _rows(gate), _rows(up))
 
 
-def _gated(gate: Tensor, up: Tensor) -> Tensor:
-    return native.gate_forward(gate, up) if native.takes_gate(gate, up) else silu(gate).mul_(up)
+def _plain_gate(gate: Tensor, up: Tensor) -> Tensor:
+    return silu(gate) * up
 
 
 class Gate(torch.autograd.Function):
     """SwiGLU's activation, on two tensors of one shape."""
 
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+    def forward(ctx: Any, gate: Tensor, up: Tensor, kernels: DeviceKernels) -> Tensor:
+        ctx.kernels = kernels
         ctx.save_for_backward(gate, up)
-        return _gated(gate, up)
+        return _shaped(kernels.gate(_rows(gate), _rows(up)), gate)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:
         api.refuse_double_backward()
-        gate, up = ctx.saved_tensors
-        if native.takes_gate(gate, up, upstream):
-            return native.gate_backward(gate, up, upstream)
-        return torch.ops.aten.silu_backward(upstream, gate).mul_(up), _gated(gate, upstream)
+        to_gate, to_up = ctx.kernels.gate_backward(*map(_rows, (upstream, *ctx.saved_tensors)))
+        return to_gate.reshape(upstream.shape), to_up.reshape(upstream.shape), None
 
 
-def rotate(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def rotate(kernels: DeviceKernels, states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Implements `api.Kernels.rotate`."""
     if cos.requires_grad or sin.requires_grad:
         raise api.RunError("The fused rotation cannot train its angles. Set train.fuse=false.")
-    turned: Tensor = Rotation.apply(states, cos, sin)  # type: ignore[no-untyped-call]
-    return turned
-
-
-def _turned(states: Tensor, cos: Tensor, sines: tuple[Tensor, ...], sign: int) -> Tensor:
-    result, half = states * cos, states.shape[-1] // 2
-    result[..., :half].addcmul_(states[..., half:], sines[0], value=-sign)
-    result[..., half:].addcmul_(states[..., :half], sines[1], value=sign)
-    return result.to(states.dtype)
+    if torch.compiler.is_compiling():
+        first, second = states.chunk(2, dim=-1)
+        return (states * cos + torch.cat([-second, first], dim=-1) * sin).to(states.dtype)
+    # The kernels take one angle for all of a token's heads. Without that, each head is a token.
+    shares = states.dim() > 1 and all(x.dim() < 2 or x.shape[-2] == 1 for x in (cos, sin))
+    heads, size = states.shape[-2] if shares else 1, states.shape[-1]
+    each = (*states.shape[:-2], 1, size) if shares else states.shape
+    tables = (table.expand(each).reshape(-1, 1, size) for table in (cos, sin))
+    turned: Tensor = Rotation.apply(states.reshape(-1, heads, size), *tables, kernels)  # type: ignore[no-untyped-call]
+    return turned.reshape(states.shape)
 
 
 class Rotation(torch.autograd.Function):
-    """Rotary positions. The backward pass is the inverse rotation."""
+    """Rotary positions, of [tokens, heads, size] by the tables [tokens, 1, size]."""
 
     @staticmethod
-    def forward(ctx: Any, states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, states: Tensor, cos: Tensor, sin: Tensor, kernels: DeviceKernels
+    ) -> Tensor:
+        ctx.kernels = kernels
         ctx.save_for_backward(cos, sin)
-        return _turned(states, cos, sin.chunk(2, dim=-1), 1)
+        turned: Tensor = kernels.rotary(states, cos, sin, False)
+        return turned
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         api.refuse_double_backward()
-        cos, sin = ctx.saved_tensors
-        return _turned(upstream, cos, sin.chunk(2, dim=-1)[::-1], -1), None, None
+        return ctx.kernels.rotary(upstream, *ctx.saved_tensors, True), None, None, None

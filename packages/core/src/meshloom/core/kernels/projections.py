@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 from meshloom.core import api
 from meshloom.core.utils.tensors import compute_dtype, without_autocast
@@ -56,7 +57,18 @@ def project(hidden: Tensor, *layers: nn.Module) -> tuple[Tensor, ...]:
     found = [factors for layer in layers if (factors := _factors(layer))]
     if len(found) < len(layers):
         return tuple(layer(hidden) for layer in layers)
-    return grouped(hidden, found)
+    return (_traced if torch.compiler.is_compiling() else grouped)(hidden, found)
+
+
+def _traced(hidden: Tensor, found: Sequence[api.Factors]) -> tuple[Tensor, ...]:
+    """The same out of place: torch 2.11 compiles a Function that works in place wrongly."""
+    outputs = [linear(hidden, layer.weight, layer.bias) for layer in found]
+    stacked, ranks = _stacked(found)
+    lows = () if stacked is None else linear(hidden, stacked).split(ranks, dim=-1)
+    for index, (layer, low) in enumerate(zip(found, lows, strict=False)):
+        if layer.b is not None:
+            outputs[index] = outputs[index] + linear(low * layer.scale, layer.b)
+    return tuple(outputs)
 
 
 def grouped(hidden: Tensor, found: Sequence[api.Factors]) -> tuple[Tensor, ...]:
@@ -104,9 +116,13 @@ class Projections(torch.autograd.Function):
         low = rows.new_empty(len(rows), 0) if stacked is None else rows @ stacked.T
         outputs = []
         for layer, own in zip(layers, low.split(ranks, dim=1), strict=True):
-            outputs.append(nn.functional.linear(rows, layer.weight, layer.bias))
-            if layer.b is not None:
-                outputs[-1].addmm_(own, layer.b.T, alpha=layer.scale)
+            if layer.b is None:
+                outputs.append(linear(rows, layer.weight, layer.bias))
+                continue
+            # The thin product goes first: adding to its result costs the wide one no time.
+            start, beta = (rows.new_empty(()), 0) if layer.bias is None else (layer.bias, 1)
+            update = torch.addmm(start, own, layer.b.T, beta=beta, alpha=layer.scale)
+            outputs.append(update.addmm_(rows, layer.weight.T))
         wanted = ctx.needs_input_grad[3:]
         kept = () if not any(wanted[::2]) else mark.sources if mark else (rows,)
         ctx.scales, ctx.recompute = scales, mark.function if mark else None
@@ -139,8 +155,9 @@ class Projections(torch.autograd.Function):
         del rows
         to_rows = None
         if ctx.needs_input_grad[0]:
-            terms = [(g, layer.weight) for layer, g in pairs]
+            terms = [] if stacked is None else [(to_low, stacked)]
+            terms += [(g, layer.weight) for layer, g in pairs]
             to_rows = torch.mm(*terms[0])
-            for term in terms[1:] + ([] if stacked is None else [(to_low, stacked)]):
+            for term in terms[1:]:
                 to_rows.addmm_(*term)
         return to_rows, None, None, *gradients

@@ -14,18 +14,20 @@ from meshloom.core.utils.console import log
 _TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 4e-3}
 _FP32_TOLERANCE = 1e-4
 
+Trial = Callable[..., Iterable[tuple[Any, ...]]]
+
 
 def verified(
     name: str,
     kernels: api.Kernel | Sequence[api.Kernel],
     reference: Callable[..., Any],
-    trial: Callable[..., Iterable[tuple[Any, ...]]],
+    trial: Trial | None,
 ) -> Callable[..., Any]:
-    """Implements `api.verified`."""
+    """Implements `api.verified`. Without a trial, nothing is checked."""
     candidates = [kernels] if callable(kernels) else list(kernels)
     passed: dict[tuple[api.Kernel, Hashable], bool] = {}
 
-    def check(kernel: api.Kernel, arguments: tuple[Any, ...]) -> bool:
+    def check(kernel: api.Kernel, trial: Trial, arguments: tuple[Any, ...]) -> bool:
         try:
             with _apart_from_the_step():
                 return any([_agrees(kernel, reference, one) for one in trial(*arguments)])  # noqa: C419
@@ -41,10 +43,12 @@ def verified(
         variant = tuple(map(_variant, arguments))
         is_dry_run = any(map(torch_private.is_fake, arguments))
         for kernel in tuple(candidates):
-            if not is_dry_run and (kernel, variant) not in passed:
-                passed[kernel, variant] = check(kernel, arguments)
-            is_trusted = is_dry_run or passed[kernel, variant]
-            if is_trusted and (result := kernel(*arguments)) is not None:
+            if trial and not is_dry_run:
+                if (kernel, variant) not in passed:
+                    passed[kernel, variant] = check(kernel, trial, arguments)
+                if not passed[kernel, variant]:
+                    continue
+            if (result := kernel(*arguments)) is not None:
                 return result
         return reference(*arguments)
 

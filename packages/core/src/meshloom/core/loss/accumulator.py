@@ -48,6 +48,8 @@ class StepStats:
     """Tokens, by layer with experts and by expert."""
     recorded: dict[str, float]
     """The objective's own sums."""
+    squared_grad_norm: float
+    """Of the gradient that is on the parameters. It is 0 in an evaluation."""
 
 
 class LossAccumulator:
@@ -124,19 +126,24 @@ class LossAccumulator:
                 "different weights or images, or one of the devices is faulty."
             )
 
-    def all_reduce(self) -> StepStats:
-        """Add up the sums of all ranks. Collective."""
+    def all_reduce(self, squared_grad_norm: Tensor | None = None) -> StepStats:
+        """Add up the sums of all ranks, and the terms of the gradient's norm. Collective.
+
+        This is where a step waits for its device.
+        """
         at = self._coords
         own = self._batches if at.pp == at.cp == at.tp == 0 else ()
         counts = sum(b.computed_tokens for b in own), sum(b.attended_pairs for b in own)
         scalars = torch.stack([self._loss, self._weight, self._balance])
         parts = scalars, self._expert_load.flatten(), self._recorded
-        on_host = torch.cat(parts).cpu().double()
-        sums = torch.cat([on_host, on_host.new_tensor(counts)])
+        squares = scalars[:0] if squared_grad_norm is None else squared_grad_norm.to(scalars.device)
+        on_host = torch.cat([*parts, squares]).cpu().double()
+        fixed, squares = on_host.tensor_split([sum(map(len, parts))])
+        sums = torch.cat([fixed, fixed.new_tensor(counts), squares.sum(0, keepdim=True)])
         if dist.is_initialized():
             dist.all_reduce(sums)
-        scalars, load, recorded, counted = sums.split([*map(len, parts), len(counts)])
+        scalars, load, recorded, counted, square = sums.split([*map(len, parts), len(counts), 1])
         (loss, weight, balance), (tokens, attended) = scalars.tolist(), counted.long().tolist()
         by_name = dict(zip(self._spec.recorded, recorded.tolist(), strict=True))
         by_layer = load.view(self._expert_load.shape).tolist()
-        return StepStats(loss, weight, balance, tokens, attended, by_layer, by_name)
+        return StepStats(loss, weight, balance, tokens, attended, by_layer, by_name, square.item())

@@ -1,6 +1,5 @@
 """The model as one rank holds it: its stages, its parameter shards and their gradients."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -12,8 +11,10 @@ from torch.distributed.tensor import DTensor
 from meshloom.core import api
 from meshloom.core.distributed.meshes import Meshes
 from meshloom.core.distributed.placement import Placement
+from meshloom.core.kernels.table import DeviceKernels
 from meshloom.core.model.parameters import ParamInfo
 from meshloom.core.model.stage import Stage
+from meshloom.core.utils import torch_private
 
 _BYTES_PER_READ = 1 << 26
 
@@ -67,6 +68,10 @@ class LocalModel:
         return self.stages[0].dims
 
     @property
+    def kernels(self) -> DeviceKernels:
+        return self.stages[0].kernels
+
+    @property
     def trainable(self) -> list[LocalParam]:
         return [shard for shard in self.params if shard.info.trainable]
 
@@ -111,23 +116,17 @@ class LocalModel:
             else:
                 dist.all_reduce(here, group=self.meshes.pipeline_ends)
 
-    def grad_norm(self) -> float:
-        """The L2 norm of the whole model's gradient, the same on every rank. Collective."""
-        # Row by row: one fp32 sum over millions of values loses digits, differently on each layout.
-        squares = [
-            torch.linalg.vector_norm(gradient, dim=-1).square().sum() / shard.copies
-            for shard in self.trainable
-            for gradient in _gradients([shard])
-        ]
-        total = (torch.stack(squares).cpu() if squares else torch.zeros(1)).double().sum()
-        if dist.is_initialized():
-            dist.all_reduce(total)
-        return math.sqrt(total.item())
+    def squared_grad_norm(self) -> Tensor:
+        """This rank's terms of the whole gradient's squared norm, without waiting for them."""
+        by_copies: dict[int, list[Tensor]] = {}
+        for shard in self.trainable:
+            by_copies.setdefault(shard.copies, []).extend(_gradients([shard]))
+        terms = [self.kernels.squared_norms(own) / n for n, own in by_copies.items() if own]
+        return torch.cat(terms) if terms else torch.zeros(0)
 
     def scale_gradients(self, factor: float) -> None:
-        if factor != 1:
-            for gradient in _gradients(self.trainable):
-                gradient.mul_(factor)
+        if factor != 1 and (gradients := _gradients(self.trainable)):
+            torch_private.multiply_each_(gradients, factor)
 
     def zero_grad(self) -> None:
         for shard in self.trainable:

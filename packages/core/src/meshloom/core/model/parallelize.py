@@ -5,6 +5,7 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -15,6 +16,7 @@ from meshloom.core.distributed import expert_parallel, fsdp, placement, tensor_p
 from meshloom.core.distributed.meshes import Meshes
 from meshloom.core.distributed.pipeline_stages import StagePlan
 from meshloom.core.kernels.fusion import fuse
+from meshloom.core.kernels.table import REFERENCES, DeviceKernels
 from meshloom.core.model.local import LocalModel, LocalParam, local_tensor
 from meshloom.core.model.parameters import ParamInfo, assign, on_stage, param_infos, stored_buffers
 from meshloom.core.model.stage import Stage
@@ -31,7 +33,8 @@ class BuildOptions:
     compile: bool = False
     own_dropout: bool = False
     recompute_tower: bool = False
-    fuse: bool = False
+    kernels: DeviceKernels | None = None
+    """The device's kernels. Without them, nothing is fused."""
 
 
 def assemble(
@@ -52,12 +55,13 @@ def parallelize(
         model = copy.deepcopy(spec.module)
         _slice_parameters(model, weights, meshes, options.compute_dtype)
         hidden_dtype = _hidden_dtype(model, spec, meshes, options)
-        stage = Stage(model, spec, plans[index], meshes.tp, hidden_dtype)
-        # Compiled by torch 2.11, the fused operations would give zero gradients.
-        if options.fuse and not options.compile and not stage.plan.splits_backward:
+        stage = Stage(
+            model, spec, plans[index], meshes.tp, hidden_dtype, options.kernels or REFERENCES
+        )
+        if options.kernels and not stage.plan.splits_backward:
             for position, block in stage.blocks.items():
                 is_selective = plans[index].blocks[position] == "selective"
-                fuse(block, spec.family, spec.shortcuts, recompute_norms=not is_selective)
+                fuse(block, spec, options.kernels, recompute_norms=not is_selective)
         _add_model_parallelism(stage, meshes)
         _compile_and_recompute(stage, options.compile)
         for block in stage.tower_blocks if options.recompute_tower else ():
@@ -117,11 +121,21 @@ def _compile_and_recompute(stage: Stage, compile_blocks: bool) -> None:
         if kind == "selective":
             _recompute(block.get_submodule(stage.family.anatomy.mlp))
         if compile_blocks:
-            # Not `dynamic=True`: with every size symbolic, compiling takes many minutes. By
-            # default only the number of tokens becomes so, when it first changes.
-            block.forward = torch.compile(block.forward)
+            _compile(block)
         if kind == "full":
             _recompute(block)
+
+
+def _compile(block: nn.Module) -> None:
+    """Compile the training pass. An evaluation is too short to repay a compilation of its own."""
+    # Not `dynamic=True`: with every size symbolic, compiling takes many minutes. By default only
+    # the number of tokens becomes so, when it first changes.
+    plain, compiled = block.forward, torch.compile(block.forward)
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return (compiled if torch.is_grad_enabled() else plain)(*args, **kwargs)
+
+    block.forward = forward
 
 
 def _recompute(module: nn.Module) -> None:

@@ -18,6 +18,7 @@ from meshloom.core.batching.micro_batch import PackedBatch
 from meshloom.core.distributed.pipeline_stages import StagePlan
 from meshloom.core.distributed.tensor_parallel import on_hidden
 from meshloom.core.kernels.cross_entropy import Head
+from meshloom.core.kernels.table import REFERENCES, DeviceKernels
 from meshloom.core.loss.accumulator import LossAccumulator
 from meshloom.core.loss.balance import Route
 from meshloom.core.model.parameters import on_stage, submodule
@@ -65,6 +66,7 @@ class Stage(nn.Module):
         plan: The blocks that this stage runs.
         tp: The tensor-parallel ranks, if there are several.
         hidden_dtype: The dtype of the residual stream.
+        kernels: The device's, for the loss.
     """
 
     def __init__(
@@ -74,11 +76,12 @@ class Stage(nn.Module):
         plan: StagePlan,
         tp: DeviceMesh | None,
         hidden_dtype: torch.dtype,
+        kernels: DeviceKernels = REFERENCES,
     ) -> None:
         super().__init__()
         self.model, self.family, self.plan, self.tp = model, spec.family, plan, tp
         self.dims = self.family.dimensions(spec.config)
-        self.hidden_dtype = hidden_dtype
+        self.hidden_dtype, self.kernels = hidden_dtype, kernels
         self.tower, self.vision_inputs = None, None
         if isinstance(self.family, api.VisionFamily):
             self.tower = self.family.tower
@@ -205,7 +208,7 @@ class Stage(nn.Module):
         balance = balance + received[1] if received else balance
         if not self.plan.last:
             return self._message(features, balance, pad_to)
-        head = Head(self.family.head(self.model), self.dims, self.tp)
+        head = Head(self.family.head(self.model), self.dims, self.tp, kernels=self.kernels)
         if on_output:
             on_output(hidden, head, batch)
         if not losses:

@@ -6,6 +6,8 @@ from meshloom.core import api
 from meshloom.core.checkpoint.reader import MODEL, Checkpoint
 from meshloom.core.distributed.context import DistContext, collective_timeout
 from meshloom.core.distributed.meshes import Meshes
+from meshloom.core.distributed.rank_info import choose_accelerator
+from meshloom.core.kernels.table import kernels_of
 from meshloom.core.model import sources
 from meshloom.core.model.calibration import Calibration
 from meshloom.core.model.initial_weights import InitialWeights, initial_weights_of
@@ -16,13 +18,14 @@ from meshloom.core.setup.run_setup import RunSetup
 
 def model_options(setup: RunSetup, device: torch.device) -> BuildOptions:
     train = setup.recipe.train
+    _, accelerator = choose_accelerator(train.accelerator, 0)
     return BuildOptions(
         device,
         DTYPES[train.precision],
         train.compile is True,
         setup.recipe.model.dropout,
         recompute_tower=train.recompute in ("selective", "full"),
-        fuse=train.fuse,
+        kernels=kernels_of(type(accelerator), device) if train.fuse else None,
     )
 
 

@@ -97,9 +97,10 @@ class TrainModule:
         # pass. So the pass scales by `factor`, which keeps fp16 gradients in range, and then
         # factor * correction = 1 / weight.
         factor = (self.loss_scale.value if self.loss_scale else 1.0) / max(labels, 1)
-        stats = self.forward_backward(examples, factor).all_reduce()
+        losses = self.forward_backward(examples, factor)
+        stats = losses.all_reduce(self.model.squared_grad_norm())
         correction = 1 / (factor * stats.weight) if stats.weight else 0.0
-        grad_norm = self.model.grad_norm() * correction
+        grad_norm = math.sqrt(stats.squared_grad_norm) * correction
         outcome = self._check_finite(stats, grad_norm)
         if outcome == "updated":
             self.normalize_and_clip(grad_norm, correction)
@@ -226,5 +227,5 @@ def build_batcher(
         packs=not model.spec.family.anatomy.generic,
         shares_prefixes=shares and (reference is None or reference.shares_prefixes),
         has_dropout=model.own_dropout or bool(model.spec.with_dropout),
-        fuse=recipe.train.fuse,
+        kernels=model.kernels,
     )

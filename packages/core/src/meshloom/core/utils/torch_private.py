@@ -33,6 +33,10 @@ DispatchMode = TorchDispatchMode
 leaves = tree_leaves
 map_tensors = functools.partial(tree_map_only, Tensor)
 without_dispatch_modes = _disable_current_modes
+multiply_each_ = torch._foreach_mul_
+norm_of_each = torch._foreach_norm
+fused_rms_norm = torch.ops.aten._fused_rms_norm.default
+fused_rms_norm_backward = torch.ops.aten._fused_rms_norm_backward.default
 # Beside the output, the first returns each row's log-sum-exp, which the second takes.
 host_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 host_attention_backward = (

@@ -219,7 +219,8 @@ class Activations:
 
     def _inner(self, block: BlockShape, routed: bool) -> float:
         # SwiGLU keeps gate, its activation and up; GELU's tanh form keeps four terms.
-        terms = 2 if self._fuses(block, "mlp") and not routed else 3 if block.gated else 4
+        is_fused = self.fused if routed else self._fuses(block, "mlp")
+        terms = 2 if is_fused else 3 if block.gated else 4
         downs = (x for x in block.mlp if x.split == "inputs" and x.routed == routed)
         numbers = sum(
             block.uses(x) * x.inputs * (terms + self._keeps_inner(block, x)) for x in downs

@@ -11,7 +11,7 @@
 
 #define TILE 32
 
-/* `tiles.py` declares the same fields. */
+/* `native.py` declares the same fields. */
 typedef struct {
   const float *query, *key, *value, *upstream;
   float *output, *totals; /* `totals` is the logarithm of each softmax's denominator. */
@@ -116,14 +116,6 @@ static void forward_tile(const Job *job, Tile tile, count at, Scratch s) {
     for (count i = 0; i < size; i += LANES)
       AT(job->output + at * size + i) = AT(s.rows + row * size + i) / sums[row];
   }
-}
-
-static float dot(const float *a, const float *b, count size) {
-  floats lanes = {0};
-  float sum = 0;
-  for (count at = 0; at < size; at += LANES) lanes += AT(a + at) * AT(b + at);
-  for (int lane = 0; lane < LANES; lane++) sum += lanes[lane];
-  return sum;
 }
 
 static void backward_tile(const Job *job, Tile tile, count at, Scratch s) {

@@ -1,6 +1,5 @@
 """A micro-batch's causal attention on the CPU as one operation: in C, or with torch in bands."""
 
-import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,10 +8,10 @@ import torch
 from torch import Tensor
 
 from meshloom.core import api
-from meshloom.core.kernels.cpu import compiler, native
+from meshloom.core.kernels.cpu import native
 from meshloom.core.kernels.cpu.native import VarlenArgs
 from meshloom.core.utils.tensors import causal_mask, without_autocast
-from meshloom.core.utils.torch_private import host_attention, host_attention_backward
+from meshloom.core.utils.torch_private import host_attention, host_attention_backward, is_fake
 
 _ROWS = 96
 _LONGEST = 2048
@@ -23,16 +22,25 @@ def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    lengths: api.SequenceLengths,
+    sequences: api.PackedSequences,
     scale: float | None,
     window: int | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+    *,
+    in_c: bool,
 ) -> Tensor | None:
-    """Implements `api.PackedAttention`. In 16 bits, summing over the bands would lose digits."""
-    if query.dtype.itemsize < 4 or max(lengths.keys) > _LONGEST or key.shape != value.shape:
+    """An `api.KernelTable.attention`. In 16 bits, summing over the bands would lose digits."""
+    is_plain = not softcap and sinks is None and key.shape == value.shape
+    # A dry run keeps the same tensors either way, and would be slow in the loop over the bands.
+    if not is_plain or query.dtype.itemsize < 4 or max(sequences.keys) > _LONGEST or is_fake(query):
         return None
-    args = VarlenArgs(lengths.queries, lengths.keys, scale, window)
+    if in_c and not native.takes_attention(query, key, value):
+        return None
+    args = VarlenArgs(sequences.queries, sequences.keys, scale, window)
+    states = query, sequences.gathered(key), sequences.gathered(value)
     with without_autocast(query):
-        output: Tensor = CpuAttention.apply(query, key, value, args)  # type: ignore[no-untyped-call]
+        output: Tensor = CpuAttention.apply(*states, args, in_c)  # type: ignore[no-untyped-call]
     return output
 
 
@@ -40,8 +48,10 @@ class CpuAttention(torch.autograd.Function):
     """Causal attention on packed sequences. Queries, keys and values are [tokens, heads, size]."""
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, args: VarlenArgs) -> Tensor:
-        ctx.in_c, ctx.args = runs_in_c(query, key, value, args), args
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, args: VarlenArgs, in_c: bool
+    ) -> Tensor:
+        ctx.in_c, ctx.args = in_c and native.fits_attention(query, key, value, args), args
         forward = native.attention_forward if ctx.in_c else banded_forward
         output, totals = forward(query, key, value, args)
         ctx.save_for_backward(query, key, value, output, totals)
@@ -53,23 +63,7 @@ class CpuAttention(torch.autograd.Function):
         saved = ctx.saved_tensors  # a hook may have put anything in their place
         in_c = ctx.in_c and native.can_read(upstream, *saved)
         backward = native.attention_backward if in_c else banded_backward
-        return *backward(upstream, saved, ctx.args), None
-
-
-def runs_in_c(query: Tensor, key: Tensor, value: Tensor, args: VarlenArgs) -> bool:
-    return native.fits_attention(query, key, value, args) and _c_is_right()
-
-
-@functools.cache
-def _c_is_right() -> bool:
-    rows, args = 50, VarlenArgs([43, 7], [43, 20], None, 30)
-    queries, keys = compiler.probe_values(63, 6, native.HEAD_SIZE_MULTIPLE).split([4, 2], dim=1)
-    (query, upstream), (key, value) = queries[:rows].chunk(2, dim=1), keys.chunk(2, dim=1)
-    ours = native.attention_forward(query, key, value, args)
-    theirs = banded_forward(query, key, value, args)
-    saved = query, key, value, *theirs
-    found = *ours, *native.attention_backward(upstream, saved, args)
-    return compiler.agrees("attention", found, (*theirs, *banded_backward(upstream, saved, args)))
+        return *backward(upstream, saved, ctx.args), None, None
 
 
 def banded_forward(

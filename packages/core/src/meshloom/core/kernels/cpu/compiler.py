@@ -2,21 +2,17 @@
 
 import ctypes
 import functools
-import logging
 import os
 import shutil
 import stat
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 
-import torch
 import xxhash
-from torch import Tensor
 
-log = logging.getLogger(__name__)
+from meshloom.core.utils.console import log
 
 _SOURCES = Path(__file__).parent
 _FLAGS = ("-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC")
@@ -43,19 +39,6 @@ def _opened(file: Path) -> ctypes.CDLL:
     except OSError as error:
         file.unlink(missing_ok=True)  # if it is damaged, the next run builds it again
         raise OSError(f"{error}. TMPDIR must be a folder from which programs may run.") from error
-
-
-def agrees(name: str, found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
-    """Compare a kernel with its reference before use: this compiler or processor may be new."""
-    pairs = zip(found, expected, strict=True)
-    if not (close := all(torch.allclose(*pair, rtol=1e-4, atol=1e-4) for pair in pairs)):
-        log.warning("Steps are slower, because the CPU kernel for %s failed its check.", name)
-    return close
-
-
-def probe_values(*shape: int) -> Tensor:
-    """Irregular values that draw nothing from the run's random state."""
-    return torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
 
 
 def _built(compiler: str, flags: tuple[str, ...]) -> Path:

@@ -1,20 +1,19 @@
-"""The bindings to `attention.c` and `gate.c`."""
+"""The bindings to `attention.c` and `pointwise.c`."""
 
 import ctypes
-import functools
 import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
 
 from meshloom.core.kernels.cpu import compiler
 
 _WIDEST_VECTOR = 16
 HEAD_SIZE_MULTIPLE = 2 * _WIDEST_VECTOR
-_LEAST_GATE_WIDTH = 256
+_LEAST_WIDTH = 256
 """A narrower model has nothing to gain, and need not wait for the compiler."""
 _TASKS_PER_THREAD = 4
 
@@ -44,17 +43,23 @@ def can_read(*tensors: Tensor) -> bool:
     return all(type(x) is Tensor and x.is_cpu and x.dtype == torch.float32 for x in tensors)
 
 
-def fits_attention(query: Tensor, key: Tensor, value: Tensor, args: VarlenArgs) -> bool:
-    """C checks nothing, so whatever does not fit exactly is left to torch."""
-    (rows, heads, size), (keys, kv_heads, key_size) = query.shape, key.shape
+def takes_attention(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    (_, heads, size), (_, kv_heads, key_size) = query.shape, key.shape
     return (
         size % HEAD_SIZE_MULTIPLE == heads % kv_heads == 0
         and (size, key.shape) == (key_size, value.shape)
-        and (rows, keys) == (sum(args.queries), sum(args.keys))
-        and all(0 <= own <= every for own, every in zip(args.queries, args.keys, strict=True))
-        and (args.window or 0) >= 0
         and can_read(query, key, value)
         and compiler.load() is not None
+    )
+
+
+def fits_attention(query: Tensor, key: Tensor, value: Tensor, args: VarlenArgs) -> bool:
+    """C checks nothing, so whatever does not fit exactly is left to torch."""
+    return (
+        takes_attention(query, key, value)
+        and (len(query), len(key)) == (sum(args.queries), sum(args.keys))
+        and all(0 <= own <= every for own, every in zip(args.queries, args.keys, strict=True))
+        and (args.window or 0) >= 0
     )
 
 
@@ -110,37 +115,56 @@ def _call_attention(args: VarlenArgs, heads_per_task: int, **tensors: Tensor) ->
     kernels.attention(ctypes.byref(call))
 
 
-def takes_gate(gate: Tensor, *others: Tensor) -> bool:
-    width = gate.shape[-1]
-    return (
-        width >= _LEAST_GATE_WIDTH
-        and width % _WIDEST_VECTOR == 0
-        and can_read(gate, *others)
-        and all(x.shape == gate.shape and x.is_contiguous() for x in (gate, *others))
-        and compiler.load() is not None
-        and _gate_is_right()
+def _takes(rows: Tensor, *others: Tensor) -> bool:
+    """Whether the pointwise kernels can read these, of which the first has a row for each token."""
+    is_wide = math.prod(rows.shape[1:]) >= _LEAST_WIDTH and rows.shape[-1] % _WIDEST_VECTOR == 0
+    return is_wide and can_read(rows, *others) and compiler.load() is not None
+
+
+def _call(name: str, tensors: Sequence[Tensor], *settings: object) -> None:
+    held, width = [tensor.contiguous() for tensor in tensors], tensors[0].shape[-1]
+    sizes = map(ctypes.c_int64, (tensors[0].numel() // width, width, torch.get_num_threads()))
+    getattr(compiler.load(), name)(
+        *sizes, *(ctypes.c_void_p(x.data_ptr()) for x in held), *settings
     )
 
 
-@functools.cache
-def _gate_is_right() -> bool:
-    gate, up, upstream = compiler.probe_values(3, 4 * _WIDEST_VECTOR)
-    found = gate_forward(gate, up), *gate_backward(gate, up, upstream)
-    to_gate = torch.ops.aten.silu_backward(upstream, gate) * up
-    return compiler.agrees("SwiGLU", found, (silu(gate) * up, to_gate, silu(gate) * upstream))
-
-
-def gate_forward(gate: Tensor, up: Tensor) -> Tensor:
-    _call_gate("gate", gate, up, result := torch.empty_like(gate))
+def gate(gate: Tensor, up: Tensor) -> Tensor | None:
+    if gate.shape != up.shape or not _takes(gate, up):
+        return None
+    _call("gate", (gate, up, result := gate.new_empty(gate.shape)))
     return result
 
 
-def gate_backward(gate: Tensor, up: Tensor, upstream: Tensor) -> tuple[Tensor, Tensor]:
-    gradients = torch.empty_like(gate), torch.empty_like(gate)
-    _call_gate("gate_backward", gate, up, upstream, *gradients)
+def gate_backward(upstream: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor] | None:
+    if not (upstream.shape == gate.shape == up.shape and _takes(upstream, gate, up)):
+        return None
+    gradients = gate.new_empty(gate.shape), gate.new_empty(gate.shape)
+    _call("gate_backward", (upstream, gate, up, *gradients))
     return gradients
 
 
-def _call_gate(name: str, *tensors: Tensor) -> None:
-    sizes = map(ctypes.c_int64, (tensors[0].numel(), torch.get_num_threads()))
-    getattr(compiler.load(), name)(*sizes, *(ctypes.c_void_p(x.data_ptr()) for x in tensors))
+def norm(rows: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor] | None:
+    if weight.shape != rows.shape[1:] or not _takes(rows, weight):
+        return None
+    results = rows.new_empty(rows.shape), rows.new_empty(len(rows), 1)
+    _call("norm", (rows, weight, *results), ctypes.c_double(eps))
+    return results
+
+
+def norm_backward(
+    upstream: Tensor, rows: Tensor, inverse: Tensor, weight: Tensor, is_trained: bool
+) -> tuple[Tensor, Tensor | None] | None:
+    if weight.shape != rows.shape[1:] or not _takes(upstream, rows, inverse, weight):
+        return None
+    to_weight = (inverse.T @ (upstream * rows))[0] if is_trained else None
+    _call("norm_backward", (upstream, rows, inverse, weight, to_rows := rows.new_empty(rows.shape)))
+    return to_rows, to_weight
+
+
+def rotary(states: Tensor, cos: Tensor, sin: Tensor, transposed: bool) -> Tensor | None:
+    if states.shape[-1] % HEAD_SIZE_MULTIPLE or not _takes(states, cos, sin):
+        return None
+    settings = map(ctypes.c_int64, (states.shape[1], transposed))
+    _call("rotary", (states, cos, sin, result := states.new_empty(states.shape)), *settings)
+    return result

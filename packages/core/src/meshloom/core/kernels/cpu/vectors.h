@@ -29,6 +29,14 @@ INLINE floats larger(floats a, floats b) {
   return (floats)(((words)a & first) | ((words)b & ~first));
 }
 
+INLINE float dot(const float *a, const float *b, count size) {
+  floats lanes = {0};
+  float sum = 0;
+  for (count at = 0; at < size; at += LANES) lanes += AT(a + at) * AT(b + at);
+  for (int lane = 0; lane < LANES; lane++) sum += lanes[lane];
+  return sum;
+}
+
 /* e^x for x below 80. A NaN stays one. Results under 1e-26 are zero, because some processors are
    very slow on the denormal numbers that their products would be. */
 INLINE floats exponential(floats x) {

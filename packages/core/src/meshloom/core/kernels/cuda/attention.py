@@ -1,74 +1,111 @@
-"""FlashAttention on sequences of varying length, through torch. Only hardware can run this."""
+"""Attention in Triton, for all that torch's FlashAttention lacks.
 
-import functools
+That is shared prefixes without a copy of their keys, soft caps, sinks, odd head sizes and fp32.
+"""
+
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
-from torch.nn.functional import scaled_dot_product_attention
 
 from meshloom.core import api
-from meshloom.core.utils.console import log
-from meshloom.core.utils.tensors import causal_mask
-from meshloom.core.utils.torch_private import grouped_heads_option
+from meshloom.core.kernels.cuda.launch import launch, power_of_two, tiles
+from meshloom.core.kernels.cuda.pointwise import takes
+from meshloom.core.kernels.cuda.prefix_tree import PrefixTree, prefix_tree
 
-_GROUPED = grouped_heads_option(varlen_attn)
-_TOLERANCE = 3e-2
+_NO_WINDOW = 1 << 30
+_MOST_SEQUENCES = 65535
+"""The limit of a grid's second dimension."""
+_TILES = {128: (64, 64), 256: (64, 32), 512: (32, 16), 1024: (16, 16)}
+"""By the most bytes in a row: a program's own rows, and those that it takes in each turn."""
 
 
-def flash(
+@dataclass(frozen=True)
+class Settings:
+    """What the programs need beside the states."""
+
+    tree: PrefixTree
+    scale: float
+    softcap: float
+    window: int
+
+    def launch(self, program: str, heads: int, index: Tensor, *tensors: Tensor | None) -> None:
+        """Run a program for each tile of each sequence and head. The first tensors are q and k."""
+        query, key, *_ = tensors
+        assert query is not None and key is not None  # noqa: PT018
+        width = max(power_of_two(query.shape[2]), 16)
+        own, others = next(t for n, t in _TILES.items() if width * query.dtype.itemsize <= n)
+        launch(
+            f"attention.{program}",
+            (tiles(self.tree.longest, own), len(self.tree.spans), heads),
+            *tensors,
+            *(self.tree.spans, index, self.scale, self.softcap, self.window),
+            HEADS=query.shape[1],
+            GROUP=query.shape[1] // key.shape[1],
+            SIZE=query.shape[2],
+            WIDTH=width,
+            CAPPED=bool(self.softcap),
+            OWN=own,
+            OTHERS=others,
+            num_warps=4,
+            num_stages=2,
+        )
+
+
+def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    lengths: api.SequenceLengths,
+    sequences: api.PackedSequences,
     scale: float | None,
     window: int | None,
+    softcap: float | None,
+    sinks: Tensor | None,
 ) -> Tensor | None:
-    """Implements `api.PackedAttention`."""
-    size = query.shape[-1]
-    if query.dtype == torch.float32 or size % 8 or size > 256 or size != value.shape[-1]:
+    """An `api.KernelTable.attention`."""
+    size = query.shape[2]
+    fits = power_of_two(size) * query.dtype.itemsize <= max(_TILES) and key.shape == value.shape
+    if not (fits and takes(query) and 0 < len(sequences.keys) <= _MOST_SEQUENCES):
         return None
-    q, k, v = query.contiguous(), key.contiguous(), value.contiguous()
-    sizes = lengths.cu_seqlens[0], lengths.cu_seqlens[1], max(lengths.queries), max(lengths.keys)
-    window_size = (window - 1 if window else -1, 0)
-    output = varlen_attn(q, k, v, *sizes, scale=scale, window_size=window_size, **_GROUPED)
-    assert isinstance(output, Tensor)
+    scale = size**-0.5 if scale is None else scale
+    settings = Settings(
+        prefix_tree(sequences), float(scale), float(softcap or 0), window or _NO_WINDOW
+    )
+    states = (x.contiguous() for x in (query, key, value))
+    sinks = None if sinks is None else sinks.contiguous()
+    output: Tensor = TreeAttention.apply(*states, sinks, settings)  # type: ignore[no-untyped-call]
     return output
 
 
-@functools.cache
-def works(device: torch.device) -> bool:
-    """Try the kernel against plain attention. Which one torch picks depends on the card."""
-    try:
-        with torch.enable_grad(), torch.autocast(device.type, enabled=False):
-            error = max(_error(device, window) for window in (None, 9))
-    except (RuntimeError, TypeError, ValueError) as failure:
-        log.warning("Attention runs one example at a time. FlashAttention failed: %s", failure)
-        return False
-    if not error <= _TOLERANCE:
-        log.warning("Attention runs one example at a time. FlashAttention was %.0e off.", error)
-    return error <= _TOLERANCE
+class TreeAttention(torch.autograd.Function):
+    """Causal attention over a tree of prefixes. The states are contiguous [tokens, heads, size]."""
 
+    @staticmethod
+    def forward(
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None,
+        settings: Settings,
+    ) -> Tensor:
+        results = torch.empty_like(query), query.new_empty(query.shape[:2], dtype=torch.float32)
+        given = query, key, value, sinks
+        settings.launch("forward", query.shape[1], settings.tree.key_rows, *given, *results)
+        ctx.settings = settings
+        ctx.save_for_backward(*given, *results)
+        return results[0]
 
-def _error(device: torch.device, window: int | None) -> float:
-    """Two sequences with grouped heads. The second has fewer queries than keys."""
-    generator, queries, keys = torch.Generator().manual_seed(0), (40, 7), (40, 33)
-    shapes = (sum(queries), 4, 64), (sum(keys), 2, 64), (sum(keys), 2, 64)
-    states = [torch.randn(shape, generator=generator).half() for shape in shapes]
-    q, k, v = fast = [part.to(device).requires_grad_() for part in states]
-    plain = [part.float().requires_grad_() for part in states]
-    cu_seqlens = torch.tensor([[0, n[0], sum(n)] for n in (queries, keys)], dtype=torch.int32)
-    found = flash(q, k, v, api.SequenceLengths(queries, keys, cu_seqlens.to(device)), None, window)
-    assert found is not None
-    parts = zip(plain[0].split(queries), plain[1].split(keys), plain[2].split(keys), strict=True)
-    expected = torch.cat([_plain(*part, window) for part in parts])
-    ours = found, *torch.autograd.grad(found.float().square().sum(), fast)
-    theirs = expected, *torch.autograd.grad(expected.square().sum(), plain)
-    errors = [(a.float().cpu() - b).norm() / b.norm() for a, b in zip(ours, theirs, strict=True)]
-    return float(torch.stack(errors).detach().nan_to_num(1.0).max())
-
-
-def _plain(query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Tensor:
-    mask = causal_mask(len(query), len(key), window, query)
-    q, k, v = (states.transpose(0, 1) for states in (query, key, value))
-    return scaled_dot_product_attention(q, k, v, mask, enable_gqa=True).transpose(0, 1)
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        api.refuse_double_backward()
+        (*states, sinks, output, totals), settings = ctx.saved_tensors, ctx.settings
+        to_query, to_key, to_value, means = map(torch.empty_like, (*states, totals))
+        given, tree = (*states, upstream.contiguous(), totals, means), settings.tree
+        settings.launch(
+            "backward_by_query", output.shape[1], tree.key_rows, *given, output, to_query
+        )
+        settings.launch("backward_by_key", to_key.shape[1], tree.readers, *given, to_key, to_value)
+        to_sinks = -((sinks - totals).exp() * means).sum(0) if ctx.needs_input_grad[3] else None
+        return to_query, to_key, to_value, to_sinks, None
