@@ -6,6 +6,8 @@ import logging
 import time
 from pathlib import Path
 
+import torch
+
 from meshloom.conformance import memory
 from meshloom.core import distributed
 from meshloom.core.checkpoint import ownership
@@ -55,7 +57,7 @@ def load_and_save(rank_info, recipe, other):
         session = build_trainer(setup, data, hardware, ranks, RunFolder(Path(recipe.output)))
         storage = RunFolder(other).checkpoints(None)
         session.saver, session.saved_step = (
-            Saver(storage, None, rank_info.rank, rank_info.world_size),
+            Saver(storage, None, rank_info.rank, rank_info.world_size, torch.device("cpu")),
             0,
         )
         session.save()

@@ -31,7 +31,7 @@ def train(folder, *settings, family="llama", ranks=1):
 @pytest.mark.parametrize(
     ("family", "settings", "layout", "ranks"),
     [
-        ("phi3", (*LORA, "train.recompute=full"), "{}", 1),
+        ("phi3", (*LORA, "train.recompute=full", "train.offload_activations=true"), "{}", 1),
         pytest.param("deepseek_v3", (), "{dp_shard: 2, ep: 2}", 2, marks=exhaustive),
         pytest.param("gemma3_text", (), "{tp: 2}", 2, marks=exhaustive),
         pytest.param("llama", (*LORA, "lora.use_dora=true"), "{}", 1, marks=exhaustive),

@@ -94,6 +94,7 @@ def _request(workload: api.Workload, fast_bf16: bool) -> SearchRequest:
         tower_shards=recipe.sizes.vision.dp_shard,
         steps=workload.steps,
         optimizer_states=recipe.optimizer.state_tensors,
+        optimizer_block=recipe.optimizer.state_block,
         logits_per_slice=workload.logits_per_slice,
         pairs=objective.pairs,
         reference=objective.needs_reference,

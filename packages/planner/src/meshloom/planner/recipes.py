@@ -45,6 +45,7 @@ class _TrainKeys(BaseModel):
     precision: Precision | _Auto = "auto"
     recompute: Recompute | _Auto = "auto"
     fuse: bool = True
+    offload_activations: bool = False
     compile: bool | _Auto = "auto"
 
 
@@ -99,6 +100,7 @@ def request_of(recipe: Mapping[str, Any], model: ModelShape, fast_bf16: bool) ->
         lora=lora_of(lora, model) if lora else None,
         steps=train.steps,
         fuse=train.fuse and train.compile is not True,
+        offload_activations=train.offload_activations,
     )
     pins = {} if isinstance(keys.parallel, str) else dict(keys.parallel)
     pins |= {"micro_batch_tokens": train.micro_batch_tokens, "recompute": train.recompute}

@@ -132,10 +132,13 @@ class Optimizer(Choice):
 
     auto_lr: ClassVar[dict[Purpose, float]]
     """The learning rate that `lr: auto` stands for, for each kind of run."""
+    state_block: ClassVar[int] = 1
+    """The neighbours in a matrix's row that share a value of state, such as a scale. A layout that
+    would part them is refused, unless the row is shorter than this."""
 
     @property
     @abstractmethod
-    def state_tensors(self) -> int:
+    def state_tensors(self) -> float:
         """The most state for each parameter, in fp32 tensors of its size. AdamW has 2."""
 
     @abstractmethod
@@ -143,7 +146,8 @@ class Optimizer(Choice):
         """Return the optimizer over this rank's parameters.
 
         Its state must be tensors. Each is a scalar, or has its parameter's shape and is sharded
-        with it. The latter are restored in fp32, unless `defaults` has a `state_dtype`.
+        with it, or is a plain tensor with a value for each `state_block` of this rank's rows. State
+        in uint8 is restored so, and the rest in fp32, unless `defaults` has a `state_dtype`.
 
         Args:
             groups: torch's parameter groups. Each has `params`, `lr`, `weight_decay`, and `parts`,

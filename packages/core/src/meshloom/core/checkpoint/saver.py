@@ -16,6 +16,7 @@ from meshloom.core.checkpoint.reader import Checkpoint, checkpoint_name, stored_
 from meshloom.core.checkpoint.storage import Storage
 from meshloom.core.checkpoint.writer import CheckpointContents, write_checkpoint
 from meshloom.core.utils.console import log
+from meshloom.core.utils.side_stream import SideStream
 
 # A rank that has written its part waits for the slowest one's upload.
 _PATIENCE = datetime.timedelta(hours=12)
@@ -25,8 +26,8 @@ class Saver:
     """Writes checkpoints in a background thread, one at a time.
 
     Creating it and `save` are collective. Weights and optimizer state change only in the update, so
-    they are copied to host memory while the next step computes. Training waits only if the update
-    comes before the copy is done.
+    they are copied to host memory, on a side stream, while the next step computes. Training waits
+    only if the update comes before the copy is done.
     """
 
     def __init__(
@@ -35,6 +36,7 @@ class Saver:
         keep: int | None,
         rank: int,
         world_size: int,
+        device: torch.device,
         on_saved: Callable[[int], None] = lambda step: None,
         before_save: Callable[[], None] = lambda: None,
     ) -> None:
@@ -44,6 +46,7 @@ class Saver:
         self._spared: set[str] = set()
         # A group of its own: its collectives run beside those of training.
         self._group = dist.new_group(backend="gloo", timeout=_PATIENCE) if world_size > 1 else None
+        self._stream = SideStream(device)
         self._thread = ThreadPoolExecutor(1, "meshloom-save")
         self._saving: Future[None] | None = None
         self._copied = threading.Event()
@@ -54,8 +57,12 @@ class Saver:
         self.wait()
         if self._is_main:
             self._before_save()
+        self._stream.follow()  # the last update may still be queued
+        # A device without streams has one queue, which two threads must not use at once.
+        is_copied = not (self._stream.overlaps or self._stream.device.type == "cpu")
+        contents = self._on_host(contents) if is_copied else contents
         self._copied.clear()
-        self._saving = self._thread.submit(self._save, contents)
+        self._saving = self._thread.submit(self._save, contents, is_copied)
 
     def before_update(self) -> None:
         """Wait until the save in progress has copied the live tensors."""
@@ -73,13 +80,17 @@ class Saver:
         """After a failure, finish the save that is under way, unless that needs other ranks."""
         self._thread.shutdown(wait=self._group is None)
 
-    def _save(self, contents: CheckpointContents) -> None:
+    def _on_host(self, contents: CheckpointContents) -> CheckpointContents:
+        copy = self._stream.to_host
+        pieces = [dataclasses.replace(p, values=copy(p.values)) for p in contents.pieces]
+        return dataclasses.replace(contents, pieces=pieces)
+
+    def _save(self, contents: CheckpointContents, is_copied: bool) -> None:
         try:
-            pieces = [dataclasses.replace(p, values=_copy(p.values)) for p in contents.pieces]
+            copied = contents if is_copied else self._on_host(contents)
         finally:
             self._copied.set()
         progress = contents.state.progress
-        copied = dataclasses.replace(contents, pieces=pieces)
         try:
             write_checkpoint(self._storage, checkpoint_name(progress.step), copied, self._group)
         except RunError:
@@ -109,7 +120,3 @@ class Saver:
             where, names = self._storage.locate(name), listing(sorted(others), 3)
             log.warning("%s is not pruned, because this run did not write its %s.", where, names)
         return not others
-
-
-def _copy(values: torch.Tensor) -> torch.Tensor:
-    return torch.empty(values.shape, dtype=values.dtype).copy_(values)

@@ -40,6 +40,12 @@ class Placement:
     def count(self) -> int:
         return math.prod(self.local_shape)
 
+    def in_blocks(self, size: int) -> "Placement":
+        """That of a tensor with one value for each `size` of a row. No block may be cut."""
+        last = tuple(range(s.start // size, math.ceil(s.stop / size)) for s in self.spans[-1])
+        shape = *self.shape[:-1], math.ceil(self.shape[-1] / size)
+        return Placement(shape, (*self.spans[:-1], last))
+
     def boxes(self) -> Iterator[tuple[Box, Box]]:
         """Yield each contiguous piece: where it is in the whole, and in the local tensor."""
         for sides in itertools.product(*map(_paired, self.spans)):

@@ -14,11 +14,16 @@ from meshloom.core.recipe.sections import ParallelSection
 _SIZES = ("dp_replicate", "dp_shard", "tp", "pp", "cp", "ep")
 
 
-def check_layout(sizes: ParallelSection, world_size: int, spec: ModelSpec) -> ParallelDims:
-    """Return the layout that `sizes` means on `world_size` ranks, or say why there is none."""
+def check_layout(
+    sizes: ParallelSection, world_size: int, spec: ModelSpec, state_block: int = 1
+) -> ParallelDims:
+    """Return the layout that `sizes` means on `world_size` ranks, or say why there is none.
+
+    `state_block` is the optimizer's.
+    """
     layout = ParallelDims.of(sizes, world_size)
-    if reason := next(_faults(layout, world_size, spec, bool(sizes.stages)), None):
-        nearest = _nearest(layout, world_size, spec)
+    if reason := next(_faults(layout, world_size, spec, bool(sizes.stages), state_block), None):
+        nearest = _nearest(layout, world_size, spec, state_block)
         keys = " ".join(
             f"parallel.{name}={getattr(nearest, name)}"
             for name in _SIZES
@@ -35,7 +40,9 @@ def _ranks(count: int) -> str:
     return f"{count} rank{'s' * (count != 1)}"
 
 
-def _faults(layout: ParallelDims, world_size: int, model: ModelSpec, staged: bool) -> Iterator[str]:
+def _faults(
+    layout: ParallelDims, world_size: int, model: ModelSpec, staged: bool, state_block: int
+) -> Iterator[str]:
     size = model.family.dimensions(model.config)
     tp, cp, ep, layers = layout.tp, layout.cp, layout.ep, len(blocks_of(model))
     if layout.world_size != world_size:
@@ -58,7 +65,7 @@ def _faults(layout: ParallelDims, world_size: int, model: ModelSpec, staged: boo
     if size.heads % (tp * cp):
         yield f"parallel.cp={cp} times tp={tp} must divide the model's {size.heads} attention heads"
     yield from _width_faults(tp, model)
-    yield from _tile_faults(tp, model)
+    yield from _tile_faults(tp, model, state_block)
     if ep > 1 and not size.experts:
         yield f"parallel.ep={ep} needs a model with experts"
     if size.experts % ep:
@@ -81,29 +88,36 @@ def _width_faults(tp: int, model: ModelSpec) -> Iterator[str]:
             yield f"parallel.tp={tp} must divide the model's {path}, {width}"
 
 
-def _tile_faults(tp: int, model: ModelSpec) -> Iterator[str]:
+def _tile_faults(tp: int, model: ModelSpec, state_block: int) -> Iterator[str]:
     """Encoding each rank's slice apart would make the answer depend on the layout."""
-    for name, codec in model.codecs.items():
+    tiled = [(name, name, codec.shape, codec.tile) for name, codec in model.codecs.items()]
+    for name, weight in model.module.named_parameters() if state_block > 1 else ():
+        if weight.requires_grad and weight.dim() > 1 and weight.shape[-1] >= state_block:
+            tile = *[1] * (weight.dim() - 1), state_block
+            tiled.append((name, f"the optimizer's state of {name}", weight.shape, tile))
+    for name, what, shape, tile in tiled:
         if tp == 1 or not (split := model.splits.get(name)):
             continue
         shares = (1,) * split.fused if isinstance(split.fused, int) else split.fused
-        side = codec.tile[split.dim]
-        for size in (codec.shape[split.dim] * share // sum(shares) for share in shares):
-            if size % (tp * side):
+        side = tile[split.dim]
+        for size in (shape[split.dim] * share // sum(shares) for share in shares):
+            if size % (tp * side) and (side > 1 or name in model.codecs):
                 yield (
-                    f"parallel.tp={tp} would cut through the blocks in which {name} is quantised: "
+                    f"parallel.tp={tp} would cut through the blocks in which {what} is quantised: "
                     f"{size} / {tp} is no multiple of {side}"
                 )
 
 
-def _nearest(wanted: ParallelDims, world_size: int, model: ModelSpec) -> ParallelDims:
+def _nearest(
+    wanted: ParallelDims, world_size: int, model: ModelSpec, state_block: int
+) -> ParallelDims:
     def distance(layout: ParallelDims) -> float:
         # The user chose the model-parallel sizes; the data-parallel ones take what is left.
         gaps = {n: abs(math.log(getattr(layout, n) / getattr(wanted, n))) for n in _SIZES}
         return sum(gap * (0.1 if name.startswith("dp") else 1) for name, gap in gaps.items())
 
     candidates = sorted(_layouts(wanted, world_size), key=distance)
-    return next(c for c in candidates if not any(_faults(c, world_size, model, False)))
+    return next(c for c in candidates if not any(_faults(c, world_size, model, False, state_block)))
 
 
 def _layouts(wanted: ParallelDims, world_size: int) -> Iterator[ParallelDims]:

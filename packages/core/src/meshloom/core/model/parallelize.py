@@ -15,6 +15,7 @@ from meshloom.core.distributed import expert_parallel, fsdp, placement, tensor_p
 from meshloom.core.distributed.meshes import Meshes
 from meshloom.core.distributed.pipeline_stages import StagePlan
 from meshloom.core.kernels.fusion import fuse
+from meshloom.core.model.activation_offload import offload_activations
 from meshloom.core.model.local import LocalModel, LocalParam, local_tensor
 from meshloom.core.model.parameters import ParamInfo, assign, on_stage, param_infos, stored_buffers
 from meshloom.core.model.stage import Stage
@@ -32,6 +33,7 @@ class BuildOptions:
     own_dropout: bool = False
     recompute_tower: bool = False
     fuse: bool = False
+    offload_activations: bool = False
 
 
 def assemble(
@@ -60,6 +62,8 @@ def parallelize(
                 fuse(block, spec.family, spec.shortcuts, recompute_norms=not is_selective)
         _add_model_parallelism(stage, meshes)
         _compile_and_recompute(stage, options.compile)
+        if options.offload_activations:
+            offload_activations(stage.blocks.values(), options.device)
         for block in stage.tower_blocks if options.recompute_tower else ():
             _recompute(block)
         if meshes.fsdp:

@@ -17,6 +17,7 @@ FREE_ON_RESUME = (
     "train.epochs",
     "train.micro_batch_tokens",
     "train.recompute",
+    "train.offload_activations",
     "train.compile",
     "train.fuse",
     "train.profile",

@@ -106,6 +106,8 @@ class TrainSection(Section):
     """`auto` is bf16-mixed on devices with fast bf16, 16-mixed on a T4 or V100, else fp32."""
     recompute: Recompute | Auto = "auto"
     """`selective` recomputes each block's MLP. `auto` is the least that is expected to fit."""
+    offload_activations: bool = False
+    """Hold what the blocks keep for the backward pass in host memory. It changes no result."""
     compile: bool | Auto = "auto"
     """Compile each block with torch.compile. `auto`: if the run is long enough to gain."""
     fuse: bool = True

@@ -23,6 +23,7 @@ def model_options(setup: RunSetup, device: torch.device) -> BuildOptions:
         setup.recipe.model.dropout,
         recompute_tower=train.recompute in ("selective", "full"),
         fuse=train.fuse,
+        offload_activations=train.offload_activations,
     )
 
 

@@ -89,7 +89,7 @@ def summarise(setup: RunSetup, depth: int = 2) -> Summary:
     memory = {
         "weights": [4 * part + frozen_bytes * (held - part) + data for held, part, data in sizes],
         "gradients": [4 * part for part in trained],
-        "optimizer": [4 * setup.recipe.optimizer.state_tensors * part for part in trained],
+        "optimizer": [round(4 * setup.recipe.optimizer.state_tensors * part) for part in trained],
     }
     modules = {name: _count(setup, weights) for name, weights in groups.items()}
     layout = setup.layout.describe()

@@ -101,7 +101,7 @@ def set_up_run(recipe: Recipe, world_size: int, config: api.Config | None = None
             "without a family of its own runs one at a time. Write a family for it."
         )
     planned = planning.with_layout(recipe, spec, world_size)
-    layout = check_layout(planned.sizes, world_size, spec)
+    layout = check_layout(planned.sizes, world_size, spec, recipe.optimizer.state_block)
     return RunSetup(planned, stored, spec, layout, recipe.parallel == "auto")
 
 

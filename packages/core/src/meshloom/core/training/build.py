@@ -117,6 +117,7 @@ def build_trainer(
         recipe.checkpoint.keep,
         ranks.rank,
         ranks.world_size,
+        ranks.device,
         on_saved=lambda step: folder.note(saved_step=step),
         before_save=partial(ownership.check_still_owner, folder, recipe.checkpoint.url),
     )
@@ -174,7 +175,8 @@ def _restore(
     state = checkpoint.state
     same_optimizer = state.recipe["optimizer"]["type"] == recipe.optimizer.type
     if train_module.optimizer and same_optimizer:
-        restore_optimizer(train_module.model, train_module.optimizer, checkpoint)
+        block = recipe.optimizer.state_block
+        restore_optimizer(train_module.model, train_module.optimizer, checkpoint, block)
     if train_module.loss_scale and state.loss_scale:
         train_module.loss_scale.value, train_module.loss_scale.good_steps = state.loss_scale
     callbacks.load_state_dict(state.callbacks)

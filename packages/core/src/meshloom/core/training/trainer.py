@@ -180,8 +180,8 @@ class Trainer:
         }
         state = self.state.model_copy(update=changing).model_copy(deep=True)
         state.recipe["train"]["micro_batch_tokens"] = module.batcher.max_tokens  # if it shrank
-        with_frozen = state.base_identity is None
-        pieces = local_pieces(module.model, module.optimizer, with_frozen=with_frozen)
+        frozen, block = state.base_identity is None, self.recipe.optimizer.state_block
+        pieces = local_pieces(module.model, module.optimizer, with_frozen=frozen, state_block=block)
         files = {}
         if self.ranks.is_main:
             self.folder.sync_metrics()

@@ -117,6 +117,11 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
+def wraps_tensors(tensor: Tensor) -> bool:
+    """Whether its values are in other tensors, as a DTensor's are."""
+    return hasattr(tensor, "__tensor_flatten__")
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
     """Whether calling the module does more than its `forward`."""
     forward = module._forward_hooks or module._forward_pre_hooks

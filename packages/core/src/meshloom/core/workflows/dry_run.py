@@ -69,7 +69,8 @@ def dry_run(recipe: Recipe, world_size: int = 1, rank: int = 0) -> DryRun:
             key: value for key, value in guesses.items() if getattr(recipe.train, key) == "auto"
         }
         recipe = recipe.with_values({f"train.{key}": value for key, value in unset.items()})
-    setup = set_up_run(recipe.with_values({"train.compile": False}), world_size)
+    plain = {"train.compile": False, "train.offload_activations": False}
+    setup = set_up_run(recipe.with_values(plain), world_size)
     if setup.image_tokens:
         log.warning("A dry run has no images. `meshloom plan` counts the tower's activations too.")
     length = min(recipe.data.max_length, setup.dims.positions or recipe.data.max_length)

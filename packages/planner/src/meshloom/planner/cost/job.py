@@ -72,8 +72,10 @@ class Job:
     """The longest example, when lengths vary."""
     precision: Precision = "bf16-mixed"
     lora: LoraSpec | None = None
-    optimizer_states: int = 2
+    optimizer_states: float = 2
     """fp32 numbers that the optimizer keeps per trained parameter."""
+    optimizer_block: int = 1
+    """This many neighbours in a row share the optimizer's scales, so `tp` must not part them."""
     label_share: float = 1.0
     """The share of the tokens that are trained on."""
     pairs: bool = False
@@ -91,6 +93,8 @@ class Job:
     """The ranks over which a vision tower is sharded. None: as many as the rest."""
     fuse: bool = True
     """Whether our trainer uses its fused operations, where the model and the schedule allow."""
+    offload_activations: bool = False
+    """Whether what the blocks keep for backward waits in host memory."""
     steps: int | None = None
     """The length of the whole run."""
     logits_per_slice: int | None = None
@@ -211,6 +215,11 @@ def _cuts_blocks(linear: LinearShape, tp: int) -> bool:
     return linear.inputs * linear.outputs % (tp * QUANTISATION_BLOCK) > 0
 
 
+def _cuts_state(job: Job, linear: LinearShape, tp: int) -> bool:
+    is_cut = tp > 1 and linear.split == "inputs" and linear.inputs >= job.optimizer_block > 1
+    return is_cut and linear.inputs % (tp * job.optimizer_block) > 0
+
+
 def why_invalid(job: Job, layout: Layout) -> str | None:
     """Say why a layout cannot run the job, if it cannot."""
     model = job.model
@@ -223,6 +232,8 @@ def why_invalid(job: Job, layout: Layout) -> str | None:
             _cuts_blocks(x, layout.tp) for x in block.linears if quantises(job.lora, x)
         ):
             return "tp must not cut through the blocks of quantised weights"
+        if not job.lora and any(_cuts_state(job, x, layout.tp) for x in block.linears):
+            return "tp must not cut through the blocks of the optimizer's state"
     if layout.ep > 1 and (not model.experts or model.experts % layout.ep):
         return "ep must divide the experts"
     if layout.dp * layout.cp % layout.ep:

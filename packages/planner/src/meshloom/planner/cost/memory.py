@@ -44,6 +44,7 @@ class PeakMemory:
         # Without a pipeline every micro-batch after the first is like the second.
         self._schedule = schedule_of(layout, min(count, 2) if layout.pp == 1 else count)
         self._cells: dict[tuple[Content, bool, bool], _CellMemory] = {}
+        self._offloads = job.offload_activations and cluster.kind != "cpu"
         teacher = teacher_of(job, layout)
         self._teacher = TeacherMemory(*teacher, cluster) if teacher else None
 
@@ -88,6 +89,8 @@ class PeakMemory:
         if (content, first, last) not in self._cells:
             parts = self.parts
             runs = [(len(list(run)), parts.block(*key)) for key, run in itertools.groupby(content)]
+            offloads = bool(runs) and self._offloads
+            runs = _offloaded(runs) if offloads else runs
             runs = [*(parts.first if first else ()), *runs, *([(1, parts.last)] if last else ())]
             total = sum((n * np.array(part[:4]) for n, part in runs), np.zeros((4, len(KINDS))))
             fixed, gradients, kept, waiting = total
@@ -100,7 +103,7 @@ class PeakMemory:
             waiting = waiting * (not first)
             # A stage keeps what it has sent on, until that micro-batch's backward.
             extra = parts.activations.message * (not last)
-            if first and content:
+            if first and content and not offloads:
                 index, kind = content[0]
                 extra -= parts.activations.under(kind).spared(self.job.model.blocks[index], kind)
             kept = kept + (parts.activations.rotary() + extra) * ACTIVATIONS
@@ -118,6 +121,19 @@ def _weights(schedule: Schedule, stage: int, whole: tuple[int, ...]) -> Floats:
         row[:, :3] = np.transpose(moment[2:])
         row[moment.chunk, 3 + 2 * (moment.kind == "W") + moment.graded[moment.chunk]] = 1
     return weights.reshape(len(moments), -1)
+
+
+def _offloaded(runs: list[tuple[int, ModuleMemory]]) -> list[tuple[int, ModuleMemory]]:
+    """A cell's last block keeps its tensors. A backward has its block's, and the block before's."""
+    *blocks, last = (part for count, part in runs for _ in range(count))
+    fetched = [NOTHING, *(part.kept for part in blocks)]
+    away = [
+        part._replace(
+            kept=NOTHING, waiting=part.waiting + part.kept, busy=part.busy + part.kept + before
+        )
+        for part, before in zip(blocks, fetched, strict=False)
+    ]
+    return [(1, part) for part in (*away, last._replace(busy=last.busy + fetched[-1]))]
 
 
 def _rise(runs: list[tuple[int, ModuleMemory]], root: ModuleMemory, is_first: bool) -> Floats:

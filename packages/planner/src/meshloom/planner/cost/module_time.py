@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from meshloom.planner.cost import sizes
+from meshloom.planner.cost.activations import Activations
 from meshloom.planner.cost.cluster import Cluster
 from meshloom.planner.cost.job import Job, Layout, Recompute
 from meshloom.planner.cost.model_shape import BlockShape, LinearShape
@@ -89,8 +90,18 @@ class ModuleTimer:
         priced = {}
         for kind, once in again.items():
             times = base._replace(backward=base.backward + once, recompute=once)
-            priced[kind] = self._beside(times, *traffic)
+            priced[kind] = self._beside(self._with_offload(times, block, kind), *traffic)
         return priced
+
+    def _with_offload(self, times: ModuleTime, block: BlockShape, kind: Recompute) -> ModuleTime:
+        """Each pass lasts at least as long as the copy of a block's activations beside it."""
+        if not self.job.offload_activations or block.kind == "vision":
+            return times
+        fullest = Activations(self.job, self.layout, self.cluster).under(kind)
+        copy = fullest.kept(block, kind) * self.tokens / fullest.tokens / HOST_LINK
+        forward, backward = larger(times.forward, copy), larger(times.backward, copy)
+        waits = forward + backward - times.forward - times.backward
+        return times._replace(forward=forward, backward=backward, host=times.host + waits)
 
     def embedding(self) -> ModuleTime:
         model, layout = self.job.model, self.layout

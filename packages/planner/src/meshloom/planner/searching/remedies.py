@@ -36,6 +36,8 @@ def _changes(job: Job, cluster: Cluster, pins: space.Pins) -> Iterator[str]:
         if _fits(job, cluster, pins.model_copy(update={"cpu_offload": True})):
             host = _host_bytes(job) / GIB
             yield f"set parallel.cpu_offload=true, with {host:,.0f} GiB of host memory in all"
+        if _fits(replace(job, offload_activations=True), cluster, pins):
+            yield "set train.offload_activations=true"
         if job.precision == "fp32" and _fits(replace(job, precision="bf16-mixed"), cluster, pins):
             yield "set train.precision=bf16-mixed"
     for count in _more_devices(cluster):
