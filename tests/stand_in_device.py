@@ -16,6 +16,8 @@ from torch.utils.backend_registration import (
     _setup_privateuseone_for_python_backend,
 )
 
+from meshloom.core.utils.side_stream import SideStream
+
 NAME = "standin"
 
 aten = torch.ops.aten
@@ -178,4 +180,6 @@ def install():
             if not name.startswith("_"):
                 setattr(owner, name, _forbidden(function))
     torch.Tensor.cuda = _forbidden(torch.Tensor.cuda)
+    # Only a backend in C++ can pin memory.
+    SideStream.host_buffer = lambda stream, size, dtype: torch.empty(size, dtype=dtype)
     return library, others  # their operations last as long as they do

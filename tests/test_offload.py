@@ -167,7 +167,9 @@ def test_a_save_follows_the_update_and_passes_through_a_small_buffer(monkeypatch
     assert (sizes, device.events) == ([24], ["select"])
 
 
-@pytest.mark.parametrize("kind", [pytest.param(k, marks=pytest.mark.requires(kind=k)) for k in ("cuda", "npu")])
+@pytest.mark.parametrize(
+    "kind", [pytest.param(k, marks=pytest.mark.requires(kind=k)) for k in ("cuda", "npu")]
+)
 def test_a_device_copies_what_its_queued_kernels_leave(kind):
     device = registry.ACCELERATORS.load(kind)().build(0, 1)
     stream, values = SideStream(device), torch.zeros(8192, 4096, device=device)

@@ -9,7 +9,8 @@ from pydantic import BaseModel, Field, StrictBool, ValidationError
 
 from meshloom.core import api
 from meshloom.lora import experts
-from meshloom.lora.codec import BlockCodec, kernels
+from meshloom.lora.blocks.reference import bitsandbytes
+from meshloom.lora.codec import BlockCodec
 from meshloom.lora.layers import FrozenLinear, is_linear, is_transposed
 from meshloom.lora.section import LoraSettings, Quantization
 
@@ -23,7 +24,7 @@ def choose_codecs(
     if not (kind := settings.quantization):
         return {}
     with torch.device("cpu"):  # or tables that it makes on import would be on the meta device
-        kernels()
+        bitsandbytes()
     adapted = {f"{name}.weight" for name in targets}
     codecs = {
         name: BlockCodec(kind, tuple(spec.module.get_parameter(name).shape), transposed)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from meshloom.core.api.weights import Box, LazyTensor
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
 _VALUES_PER_READ = 1 << 22
@@ -25,6 +26,8 @@ class Codec(ABC):
 
     shape: tuple[int, ...]
     """The weight's shape. Tiles that reach past its edge are filled with zeros."""
+    encodes_on_device: ClassVar[bool] = False
+    """Whether `encode` takes values on any device, and gives the CPU's bytes there."""
 
     @property
     @abstractmethod
@@ -38,7 +41,7 @@ class Codec(ABC):
 
     @abstractmethod
     def encode(self, values: Tensor) -> Tensor:
-        """Encode whole tiles, given in fp32 on the CPU."""
+        """Encode whole tiles, given in fp32: on the CPU, unless `encodes_on_device`."""
 
     @abstractmethod
     def decode(self, data: Tensor) -> Tensor:
@@ -49,11 +52,13 @@ class Codec(ABC):
         tiles = (math.ceil(size / side) for size, side in zip(self.shape, self.tile, strict=True))
         return *tiles, self.tile_bytes
 
-    def encoded(self, weight: LazyTensor) -> LazyTensor:
+    def encoded(self, weight: LazyTensor, device: torch.device | None = None) -> LazyTensor:
         """Return a weight's bytes. A weight that `decoded` made is not rounded a second time."""
         if isinstance(weight, _Decoded) and weight.codec == self:
             return weight.data
-        return _Encoded(self.encoded_shape, self, weight)
+        return _Encoded(
+            self.encoded_shape, self, weight, device if self.encodes_on_device else None
+        )
 
     def decoded(self, data: LazyTensor) -> LazyTensor:
         """Return the weight that `data` encodes."""
@@ -69,6 +74,7 @@ class _Encoded(LazyTensor):
     shape: tuple[int, ...]
     codec: Codec
     weight: LazyTensor
+    device: torch.device | None
 
     def read(self, box: Box) -> Tensor:
         import torch
@@ -84,9 +90,13 @@ class _Encoded(LazyTensor):
         import torch
 
         sides = list(zip(tiles, self.codec.tile, self.weight.shape, strict=True))
-        values = torch.zeros([(s.stop - s.start) * side for s, side, _ in sides])
+        values = torch.zeros(
+            [(s.stop - s.start) * side for s, side, _ in sides], device=self.device
+        )
         box = tuple(slice(s.start * side, min(s.stop * side, size)) for s, side, size in sides)
-        values[tuple(slice(s.stop - s.start) for s in box)] = self.weight.read(box)
+        stored = self.weight.read(box)
+        sent = stored.to(self.device, stored.dtype if stored.itemsize < 4 else torch.float32)
+        values[tuple(slice(s.stop - s.start) for s in box)] = sent
         return self.codec.encode(values)
 
 

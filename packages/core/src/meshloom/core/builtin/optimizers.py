@@ -41,6 +41,25 @@ class AdamW(_Adam):
         return torch.optim.AdamW(groups, betas=self.betas, eps=self.eps, fused=True)
 
 
+class AdamW8Bit(_Adam):
+    """AdamW whose two moments take a byte each, through bitsandbytes."""
+
+    state_block: ClassVar[int] = 256
+
+    @property
+    def state_tensors(self) -> float:
+        return 2 * (1 / 4 + 1 / self.state_block)
+
+    def build(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+        try:
+            from meshloom.core.builtin.adamw_8bit import EightBitAdamW
+        except ImportError as error:
+            raise api.UserError(
+                f"adamw_8bit needs bitsandbytes ({error}). Run: pip install 'meshloom[adamw-8bit]'"
+            ) from None
+        return EightBitAdamW(groups, betas=self.betas, eps=self.eps)
+
+
 class Muon(_Adam):
     """Orthogonalised momentum for the blocks' matrices, and AdamW for the rest."""
 

@@ -79,7 +79,8 @@ class LocalModel:
         """Read this rank's part of each parameter. `heartbeat` is called after each."""
         for shard in self.params:
             values, codec = weights[shard.info.name], shard.info.codec
-            fill(shard.parameter, shard.placement, codec.encoded(values) if codec else values)
+            values = codec.encoded(values, self.device) if codec else values
+            fill(shard.parameter, shard.placement, values)
             heartbeat()
 
     def set_training(self, training: bool) -> None:

@@ -1,0 +1,1 @@
+"""Quantised blocks of weights, to and from their bytes."""
