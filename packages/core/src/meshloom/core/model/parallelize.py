@@ -17,6 +17,7 @@ from meshloom.core.distributed.meshes import Meshes
 from meshloom.core.distributed.pipeline_stages import StagePlan
 from meshloom.core.kernels.fusion import fuse
 from meshloom.core.kernels.table import REFERENCES, DeviceKernels
+from meshloom.core.model.activation_offload import offload_activations
 from meshloom.core.model.local import LocalModel, LocalParam, local_tensor
 from meshloom.core.model.parameters import ParamInfo, assign, on_stage, param_infos, stored_buffers
 from meshloom.core.model.stage import Stage
@@ -35,6 +36,7 @@ class BuildOptions:
     recompute_tower: bool = False
     kernels: DeviceKernels | None = None
     """The device's kernels. Without them, nothing is fused."""
+    offload_activations: bool = False
 
 
 def assemble(
@@ -64,6 +66,8 @@ def parallelize(
                 fuse(block, spec, options.kernels, recompute_norms=not is_selective)
         _add_model_parallelism(stage, meshes)
         _compile_and_recompute(stage, options.compile)
+        if options.offload_activations:
+            offload_activations(stage.blocks.values(), options.device)
         for block in stage.tower_blocks if options.recompute_tower else ():
             _recompute(block)
         if meshes.fsdp:

@@ -26,6 +26,7 @@ def model_options(setup: RunSetup, device: torch.device) -> BuildOptions:
         setup.recipe.model.dropout,
         recompute_tower=train.recompute in ("selective", "full"),
         kernels=kernels_of(type(accelerator), device) if train.fuse else None,
+        offload_activations=train.offload_activations,
     )
 
 
