@@ -68,21 +68,29 @@ def test_every_function_of_the_project_is_in_the_database():
     assert undeclared_functions(*ROOT.glob("p*/*/src")) == []
 
 
-@pytest.mark.parametrize("name", ours(registry.AUTOGRAD))
+# The others are checked in test_gpu_kernels.py, and on the devices below.
+ON_THE_CPU = [
+    name
+    for name in ours(registry.AUTOGRAD)
+    if "cpu" in (registry.AUTOGRAD.load(name).device_types or ["cpu"])
+]
+
+
+@pytest.mark.parametrize("name", ON_THE_CPU)
 def test_function(name):
     assert registry.AUTOGRAD.load(name).supports >= {"autocast", "recompute", "compile"}
     only = {check.name for check in checks_for(name)} - {"in_model"}
     required = {"backward", "autocast", "recompute", "compile"}
     is_fused = registry.AUTOGRAD.load(name).__module__.endswith(".autograd_kernels")
     if is_fused and torch.__version__ < "2.12":
-        # It compiles them wrongly (see docs/limits.md), and a compiled block is never fused.
+        # It compiles them wrongly (see docs/limits.md), and a compiled block uses none.
         only, required = only - {"compile"}, required - {"compile"}
     assert passed(name, only=only) >= required
 
 
 @exhaustive
 @distributed
-@pytest.mark.parametrize("name", ours(registry.AUTOGRAD))
+@pytest.mark.parametrize("name", ON_THE_CPU)
 def test_function_under_inductor_and_in_a_model(name):
     assert "compile" in passed(name, only=["compile", "in_model"], compiler="inductor")
 

@@ -70,7 +70,7 @@ class _Rotation(_Interpreted, autograd_kernels.FusedRotation):
 
 class _Loss(_Interpreted, autograd_loss.FusedLoss):
     def samples(self, draw):
-        head = Head(nn.Identity(), api.Dimensions(3, 1, 1, 8209), None, kernels=self.kernels(draw))
+        head = Head(nn.Identity(), api.Dimensions(3, 1, 1, 8209), None, self.kernels(draw))
         for trained in (True, False):
             states = draw.floats(draw.rows, 3, high=4), draw.floats(8209, 3, grad=trained)
             yield *states, draw.integers(8209, draw.rows), head, 2, not trained

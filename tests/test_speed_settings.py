@@ -92,6 +92,9 @@ def test_only_a_long_run_compiles(tmp_path, monkeypatch):
     monkeypatch.setattr(Cpu, "compile_gain", lambda self: 0.1)
     assert _chosen(tmp_path / "short", "compile", "train.steps=100") is False
     assert _chosen(tmp_path / "long", "compile", "train.steps=10000") is True
+    with monkeypatch.context() as broken:
+        broken.setattr(torch, "compile", lambda function: lambda *_: 1 / 0)
+        assert _chosen(tmp_path / "fails", "compile", "train.steps=10000") is False
     monkeypatch.setattr(Cpu, "compile_gain", lambda self: 0.0)
     assert _chosen(tmp_path / "cannot", "compile", "train.steps=10000") is False
 

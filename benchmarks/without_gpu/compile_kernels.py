@@ -51,7 +51,7 @@ def attend(tokens, dtype, size=HEAD_SIZE, extras=False):
     output.backward(torch.empty_like(output))
 
 
-def llama_8b(tokens, dtype):
+def llama_8b(tokens, dtype, with_products=True):
     """The experts are eight of its MLP, as in Mixtral."""
 
     def empty(*shape, dtype=dtype):
@@ -65,6 +65,8 @@ def llama_8b(tokens, dtype):
         for transposed in (False, True):
             pointwise.rotary(empty(tokens, heads, HEAD_SIZE), *tables, transposed)
     pointwise.loss(empty(tokens, VOCABULARY), empty(tokens, dtype=torch.int64), 1)
+    if not with_products:
+        return
     groups, down = types.SimpleNamespace(ends=empty(8, dtype=torch.int32)), empty(8, HIDDEN, INNER)
     experts.product(inner, down.mT, groups)
     experts.product(hidden, down, groups)
@@ -73,7 +75,10 @@ def llama_8b(tokens, dtype):
 
 
 def cases(card, all_shapes):
-    dtype = torch.float16 if card == "sm75" else torch.bfloat16
+    if card == "sm75":  # its table has no program with a matrix product
+        yield "8B", lambda tokens: llama_8b(tokens, torch.float16, with_products=False)
+        return
+    dtype = torch.bfloat16
     yield "8B", lambda tokens: llama_8b(tokens, dtype)
     if all_shapes:
         yield "8B, fp32", lambda tokens: llama_8b(tokens, torch.float32)

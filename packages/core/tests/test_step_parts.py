@@ -21,6 +21,7 @@ from meshloom.core.distributed.parallel_dims import ParallelDims
 from meshloom.core.distributed.watchdog import name_missing
 from meshloom.core.kernels import cross_entropy
 from meshloom.core.kernels.cross_entropy import Head, LinearCrossEntropy
+from meshloom.core.kernels.table import REFERENCES
 from meshloom.core.model.random_init import RandomTensor
 from meshloom.core.recipe.sections import ScheduleSection, TrainSection
 from meshloom.core.training import schedule
@@ -120,7 +121,7 @@ def test_the_last_step_is_the_same_from_wherever_a_run_resumes(epochs, steps):
 
 def _head(vocabulary, width, **options):
     layer = torch.nn.Linear(width, vocabulary, **options)
-    return Head(layer, api.Dimensions(width, 1, 1, vocabulary), None)
+    return Head(layer, api.Dimensions(width, 1, 1, vocabulary), None, REFERENCES)
 
 
 @pytest.mark.parametrize("bias", [False, True])

@@ -50,10 +50,20 @@ class FrozenLinear(nn.Module):
         self.transposed = is_transposed(base)
 
     def _matrix(self) -> Tensor:
-        weight: Tensor = self.weight
-        if self.codec and weight.dtype == torch.uint8:
-            weight = self.codec.decode(weight)
+        if self.codec and self.weight.dtype == torch.uint8:
+            return self._decoded(self.weight, torch.float32)
+        return self.weight.T if self.transposed else self.weight
+
+    def _decoded(self, data: Tensor, dtype: torch.dtype) -> Tensor:
+        assert self.codec
+        weight = self.codec.decode(data, dtype)
         return weight.T if self.transposed else weight
+
+    def factors(self) -> api.Factors | None:
+        """Implements `api.Factored`."""
+        if self.weight.dtype == torch.uint8:
+            return api.Factors(self.weight, self.bias, decode=self._decoded)
+        return api.Factors(self._matrix(), self.bias)
 
     def _linear(self, rows: Tensor, bias: Tensor | None) -> Tensor:
         if not (self.codec and self.weight.dtype == torch.uint8):  # calibration has plain values
@@ -88,11 +98,14 @@ class LoraLinear(FrozenLinear):
 
     def factors(self) -> api.Factors | None:
         """Implements `api.Factored`."""
-        if type(self) is not LoraLinear or self.codec or (self.training and self.dropout):
+        if type(self) is not LoraLinear or (self.training and self.dropout):
             return None
-        if not self.scale:  # switched off
-            return api.Factors(self._matrix(), self.bias)
-        return api.Factors(self._matrix(), self.bias, self.lora_A, self.lora_B, self.scale)
+        frozen = super().factors()
+        if frozen is None or not self.scale:  # switched off
+            return frozen
+        return api.Factors(
+            frozen.weight, self.bias, self.lora_A, self.lora_B, self.scale, frozen.decode
+        )
 
     def forward(self, hidden: Tensor) -> Tensor:
         rows = hidden.flatten(0, -2)

@@ -47,6 +47,13 @@ class Ascend(api.Accelerator):
         _npu().set_device(local_rank)
         return torch.device("npu", local_rank)
 
+    def kernels(self, device: torch.device) -> api.KernelTable:
+        from meshloom.npu.kernels import kernel_table
+
+        # A dry run is on the CPU, and perhaps without torch_npu.
+        is_real = device.type == self.device_type
+        return kernel_table(importlib.import_module("torch_npu")) if is_real else api.KernelTable()
+
     def describe(self) -> str:
         return str(_npu().get_device_name())
 

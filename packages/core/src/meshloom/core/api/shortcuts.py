@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Protocol, runtime_checkable
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor, nn
 
 
@@ -62,6 +63,8 @@ class Factors(NamedTuple):
     a: Tensor | None = None
     b: Tensor | None = None
     scale: float = 1.0
+    decode: Callable[[Tensor, torch.dtype], Tensor] | None = None
+    """For a quantised `weight`: turns its bytes into the matrix, of a given dtype."""
 
 
 @runtime_checkable

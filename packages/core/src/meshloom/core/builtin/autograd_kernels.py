@@ -9,10 +9,9 @@ from torch.nn.functional import linear
 from meshloom.core import api
 from meshloom.core.kernels.cpu.attention import CpuAttention
 from meshloom.core.kernels.cpu.native import VarlenArgs
-from meshloom.core.kernels.experts import GroupedProduct
+from meshloom.core.kernels.experts import GroupedProduct, Groups
 from meshloom.core.kernels.pointwise import Gate, RmsNorm, Rotation
 from meshloom.core.kernels.projections import Projections, grouped
-from meshloom.core.kernels.references import Groups
 from meshloom.core.kernels.table import REFERENCES, DeviceKernels
 from meshloom.core.recipe import registry
 from meshloom.core.utils.tensors import without_autocast
@@ -58,7 +57,7 @@ class GroupedProjections(api.AutogradFunction):
         layers: list[Any] = _factors(arguments)
         return tuple(
             linear(arguments[0], weight if a is None else weight + scale * b @ a, bias)
-            for weight, bias, a, b, scale in layers
+            for weight, bias, a, b, scale, _ in layers
         )
 
 

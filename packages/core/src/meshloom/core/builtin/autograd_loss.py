@@ -25,7 +25,7 @@ class FusedLoss(WithKernels):
 
     def samples(self, draw: api.Draw) -> Iterator[tuple[Any, ...]]:
         dims = api.Dimensions(_HIDDEN, 1, 1, _VOCABULARY)
-        head = Head(nn.Identity(), dims, draw.mesh, kernels=self.kernels(draw))
+        head = Head(nn.Identity(), dims, draw.mesh, self.kernels(draw))
         held = len(even_part(_VOCABULARY, self.ranks, draw.rank))
         for slices, trains_head, each in ((3, True, False), (1, False, False), (2, False, True)):
             hidden = draw.floats(draw.rows, _HIDDEN, shared=True)

@@ -1,9 +1,11 @@
 """The head and the cross-entropy in one pass, a slice of tokens at a time."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -13,8 +15,10 @@ from torch.utils.checkpoint import checkpoint
 
 from meshloom.core.api import Dimensions, refuse_double_backward
 from meshloom.core.distributed.placement import even_part
-from meshloom.core.kernels.table import REFERENCES, DeviceKernels
 from meshloom.core.utils.tensors import at_least_fp32, compute_dtype
+
+if TYPE_CHECKING:
+    from meshloom.core.kernels.table import DeviceKernels
 
 _FP16_LIFT = 256
 _CPU_COLUMNS = 2048
@@ -30,7 +34,7 @@ class Head:
     layer: Callable[[Tensor], Tensor]
     dims: Dimensions
     tp: DeviceMesh | None
-    kernels: DeviceKernels = field(default=REFERENCES, kw_only=True)
+    kernels: DeviceKernels
 
     @property
     def held(self) -> range:
@@ -169,3 +173,21 @@ def _logits(rows: Tensor, matrix: Tensor) -> Tensor:
     for piece, part in zip(matrix.split(_CPU_COLUMNS), logits.split(_CPU_COLUMNS, 1), strict=True):
         torch.mm(rows, piece.T, out=part)
     return logits
+
+
+def plain_loss(logits: Tensor, targets: Tensor, factor: float) -> tuple[Tensor, Tensor]:
+    """The reference of `api.KernelTable.loss`."""
+    # torch's own kernel, so that the rounding is that of every other trainer. Summing the
+    # exponentials apart is closer to exact, but moves a real model's gradients by 4e-4.
+    exact, column = logits.to(at_least_fp32(logits.dtype)), targets.unsqueeze(1)
+    losses = -torch.log_softmax(exact, 1, out=exact).gather(1, column).squeeze(1)
+    exact.exp_().scatter_add_(1, column, exact.new_full(column.shape, -1))
+    return losses, logits.copy_(exact if factor == 1 else exact.mul_(factor))
+
+
+def plain_loss_weight_gradient(total: Tensor, gradient: Tensor, rows: Tensor) -> Tensor:
+    if total.dtype == gradient.dtype:
+        return total.addmm_(gradient.T, rows)
+    # A mean over the rows, by a power of two: their sum could overflow fp16.
+    count = 1 << len(rows).bit_length()
+    return total.add_(gradient.T @ (rows / count), alpha=count)

@@ -1,15 +1,37 @@
 """A mixture of SwiGLU experts as two grouped products, over the tokens sorted by expert."""
 
-from typing import Any
+from __future__ import annotations
+
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from meshloom.core import api
 from meshloom.core.kernels.pointwise import Gate
-from meshloom.core.kernels.references import Groups
-from meshloom.core.kernels.table import DeviceKernels
 from meshloom.core.utils.tensors import compute_dtype, without_autocast
+
+if TYPE_CHECKING:
+    from meshloom.core.kernels.table import DeviceKernels
+
+
+class Groups:
+    """Implements `api.Groups`, from each row's expert. The rows must be sorted by expert."""
+
+    def __init__(self, experts_of_rows: Tensor, experts: int) -> None:
+        self._experts_of_rows, self._experts = experts_of_rows, experts
+
+    @cached_property
+    def ends(self) -> Tensor:
+        # Not `bincount`, which waits for the device to learn the largest value.
+        experts = torch.arange(self._experts, device=self._experts_of_rows.device)
+        return torch.searchsorted(self._experts_of_rows, experts, right=True, out_int32=True)
+
+    @cached_property
+    def sizes(self) -> list[int]:
+        """The rows of each group. Reading them waits for the device."""
+        return api.count_rows(self._experts_of_rows, self._experts)
 
 
 def mix(
@@ -54,3 +76,19 @@ class GroupedProduct(torch.autograd.Function):
         if not wants_weights:
             return to_rows, None, None, None
         return to_rows, kernels.experts_weight_gradient(upstream, rows, groups), None, None
+
+
+def plain_experts(rows: Tensor, weights: Tensor, groups: Groups) -> Tensor:
+    result = rows.new_empty(len(rows), weights.shape[2])
+    parts = rows.split(groups.sizes), weights, result.split(groups.sizes)
+    for own, weight, part in zip(*parts, strict=True):
+        torch.mm(own, weight, out=part)
+    return result
+
+
+def plain_experts_weight_gradient(upstream: Tensor, rows: Tensor, groups: Groups) -> Tensor:
+    result = rows.new_empty(len(groups.sizes), upstream.shape[1], rows.shape[1])
+    parts = upstream.split(groups.sizes), rows.split(groups.sizes), result
+    for gradient, own, part in zip(*parts, strict=True):
+        torch.mm(gradient.T, own, out=part)
+    return result

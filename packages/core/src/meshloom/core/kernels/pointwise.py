@@ -1,10 +1,13 @@
 """RMSNorm, SwiGLU and rotary positions. Each keeps only its inputs for the backward pass.
 
-Under torch.compile each is its plain formula, which the compiler fuses with its neighbours.
+The functions `plain_*` are the references of the device's kernels. Under torch.compile each
+operation is its formula, which the compiler fuses with its neighbours.
 """
 
+from __future__ import annotations
+
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -13,8 +16,10 @@ from torch.utils.checkpoint import checkpoint
 
 from meshloom.core import api
 from meshloom.core.kernels.projections import mark_recomputable, project
-from meshloom.core.kernels.table import DeviceKernels
-from meshloom.core.utils.tensors import without_autocast
+from meshloom.core.utils.tensors import at_least_fp32, without_autocast
+
+if TYPE_CHECKING:
+    from meshloom.core.kernels.table import DeviceKernels
 
 
 def norm_forward(
@@ -81,16 +86,34 @@ class RmsNorm(torch.autograd.Function):
         return to_rows.reshape(hidden.shape), to_weight, None, None
 
 
+def plain_norm(rows: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    length = torch.linalg.vector_norm(rows, dim=-1, keepdim=True, dtype=at_least_fp32(rows.dtype))
+    inverse = length.square_().div_(rows.shape[-1]).add_(eps).rsqrt_()
+    unit = (rows * inverse).to(rows.dtype)
+    return unit.to(torch.promote_types(rows.dtype, weight.dtype)).mul_(weight), inverse
+
+
+def plain_norm_backward(
+    upstream: Tensor, rows: Tensor, inverse: Tensor, weight: Tensor, is_trained: bool
+) -> tuple[Tensor, Tensor | None]:
+    upstream, gain = upstream.to(inverse.dtype), weight.to(inverse.dtype)
+    products = upstream * rows
+    to_weight = (inverse.T @ products)[0] if is_trained else None
+    along = (products @ gain).unsqueeze(1).mul_(inverse.square()).div_(-rows.shape[-1])
+    del products
+    return (rows * along).addcmul_(upstream, gain).mul_(inverse), to_weight
+
+
 def gated(kernels: DeviceKernels, gate: Tensor, up: Tensor) -> Tensor:
     """`silu(gate) * up`, which a projection computes again and does not keep."""
     if torch.compiler.is_compiling():
-        product: Tensor = checkpoint(_plain_gate, gate, up, use_reentrant=False)
+        product: Tensor = checkpoint(_gate_formula, gate, up, use_reentrant=False)
         return product
     product = Gate.apply(gate, up, kernels)  # type: ignore[no-untyped-call]
     return mark_recomputable(product, kernels.gate, _rows(gate), _rows(up))
 
 
-def _plain_gate(gate: Tensor, up: Tensor) -> Tensor:
+def _gate_formula(gate: Tensor, up: Tensor) -> Tensor:
     return silu(gate) * up
 
 
@@ -108,6 +131,14 @@ class Gate(torch.autograd.Function):
         api.refuse_double_backward()
         to_gate, to_up = ctx.kernels.gate_backward(*map(_rows, (upstream, *ctx.saved_tensors)))
         return to_gate.reshape(upstream.shape), to_up.reshape(upstream.shape), None
+
+
+def plain_gate(gate: Tensor, up: Tensor) -> Tensor:
+    return silu(gate).mul_(up)
+
+
+def plain_gate_backward(upstream: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    return torch.ops.aten.silu_backward(upstream, gate).mul_(up), silu(gate).mul_(upstream)
 
 
 def rotate(kernels: DeviceKernels, states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -142,3 +173,11 @@ class Rotation(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         api.refuse_double_backward()
         return ctx.kernels.rotary(upstream, *ctx.saved_tensors, True), None, None, None
+
+
+def plain_rotary(states: Tensor, cos: Tensor, sin: Tensor, transposed: bool) -> Tensor:
+    result, half, sign = states * cos, states.shape[-1] // 2, -1 if transposed else 1
+    sines = sin.chunk(2, dim=-1)[::sign]
+    result[..., :half].addcmul_(states[..., half:], sines[0], value=-sign)
+    result[..., half:].addcmul_(states[..., :half], sines[1], value=sign)
+    return result.to(states.dtype)

@@ -55,9 +55,10 @@ def _mark_of(tensor: Tensor) -> RecomputeMark | None:
 def project(hidden: Tensor, *layers: nn.Module) -> tuple[Tensor, ...]:
     """Implements `api.Kernels.project`."""
     found = [factors for layer in layers if (factors := _factors(layer))]
-    if len(found) < len(layers):
+    is_traced = torch.compiler.is_compiling()
+    if len(found) < len(layers) or (is_traced and any(one.decode is not None for one in found)):
         return tuple(layer(hidden) for layer in layers)
-    return (_traced if torch.compiler.is_compiling() else grouped)(hidden, found)
+    return (_traced if is_traced else grouped)(hidden, found)
 
 
 def _traced(hidden: Tensor, found: Sequence[api.Factors]) -> tuple[Tensor, ...]:
@@ -74,10 +75,10 @@ def _traced(hidden: Tensor, found: Sequence[api.Factors]) -> tuple[Tensor, ...]:
 def grouped(hidden: Tensor, found: Sequence[api.Factors]) -> tuple[Tensor, ...]:
     dtype = compute_dtype(hidden)
     given = (tensor for one in found for tensor in (one.weight, one.bias, one.a, one.b))
-    tensors = [None if tensor is None else tensor.to(dtype) for tensor in given]
-    rows, scales = hidden.flatten(0, -2).to(dtype), tuple(one.scale for one in found)
+    tensors = [x.to(dtype) if x is not None and x.is_floating_point() else x for x in given]
+    rows, settings = hidden.flatten(0, -2).to(dtype), tuple(one[_FIELDS:] for one in found)
     with without_autocast(hidden):
-        outputs = Projections.apply(rows, _mark_of(hidden), scales, *tensors)  # type: ignore[no-untyped-call]
+        outputs = Projections.apply(rows, _mark_of(hidden), settings, *tensors)  # type: ignore[no-untyped-call]
     return tuple(output.unflatten(0, hidden.shape[:-1]) for output in outputs)
 
 
@@ -91,10 +92,22 @@ def _factors(layer: nn.Module) -> api.Factors | None:
     return factors() if factors else None
 
 
-def _layers(tensors: Sequence[Any], scales: Sequence[float]) -> list[api.Factors]:
-    starts = range(0, len(scales) * _FIELDS, _FIELDS)
-    pairs = zip(starts, scales, strict=True)
-    return [api.Factors(*tensors[at : at + _FIELDS])._replace(scale=scale) for at, scale in pairs]
+def _layers(tensors: Sequence[Any], settings: Sequence[Any]) -> list[api.Factors]:
+    starts = range(0, len(settings) * _FIELDS, _FIELDS)
+    pairs = zip(starts, settings, strict=True)
+    return [api.Factors(*tensors[at : at + _FIELDS], *rest) for at, rest in pairs]
+
+
+def _matrix(layer: api.Factors, dtype: torch.dtype) -> Tensor:
+    """A quantised weight is decoded for one product at a time, and only its bytes are kept."""
+    return layer.decode(layer.weight, dtype) if layer.decode else layer.weight
+
+
+def _product(left: Tensor, right: Tensor, scale: float, bias: Tensor | None = None) -> Tensor:
+    """`scale * left @ right + bias`, in one operation."""
+    if bias is not None:
+        return torch.addmm(bias, left, right, alpha=scale)
+    return left.new_empty(len(left), right.shape[1]).addmm_(left, right, beta=0, alpha=scale)
 
 
 def _stacked(layers: Sequence[api.Factors]) -> tuple[Tensor | None, list[int]]:
@@ -105,27 +118,27 @@ def _stacked(layers: Sequence[api.Factors]) -> tuple[Tensor | None, list[int]]:
 
 
 class Projections(torch.autograd.Function):
-    """Takes rows [tokens, in], their mark, the scales, and each layer's weight, bias, A and B."""
+    """Takes rows [tokens, in], their mark, each layer's settings, and its weight, bias, A and B."""
 
     @staticmethod
     def forward(
-        ctx: Any, rows: Tensor, mark: RecomputeMark | None, scales: Sequence[float], *tensors: Any
+        ctx: Any, rows: Tensor, mark: RecomputeMark | None, settings: Sequence[Any], *tensors: Any
     ) -> tuple[Tensor, ...]:
-        layers = _layers(tensors, scales)
+        layers = _layers(tensors, settings)
         stacked, ranks = _stacked(layers)
         low = rows.new_empty(len(rows), 0) if stacked is None else rows @ stacked.T
         outputs = []
         for layer, own in zip(layers, low.split(ranks, dim=1), strict=True):
             if layer.b is None:
-                outputs.append(linear(rows, layer.weight, layer.bias))
+                outputs.append(linear(rows, _matrix(layer, rows.dtype), layer.bias))
                 continue
             # The thin product goes first: adding to its result costs the wide one no time.
-            start, beta = (rows.new_empty(()), 0) if layer.bias is None else (layer.bias, 1)
-            update = torch.addmm(start, own, layer.b.T, beta=beta, alpha=layer.scale)
-            outputs.append(update.addmm_(rows, layer.weight.T))
+            update = _product(own, layer.b.T, layer.scale, layer.bias)
+            outputs.append(update.addmm_(rows, _matrix(layer, rows.dtype).T))
         wanted = ctx.needs_input_grad[3:]
         kept = () if not any(wanted[::2]) else mark.sources if mark else (rows,)
-        ctx.scales, ctx.recompute = scales, mark.function if mark else None
+        ctx.settings, ctx.recompute = settings, mark.function if mark else None
+        ctx.rows_shape = rows.shape
         ctx.save_for_backward(low, *tensors, *kept)
         return tuple(outputs)
 
@@ -133,14 +146,14 @@ class Projections(torch.autograd.Function):
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         api.refuse_double_backward()
         low, *saved = ctx.saved_tensors
-        layers, kept = _layers(saved, ctx.scales), saved[len(ctx.scales) * _FIELDS :]
+        layers, kept = _layers(saved, ctx.settings), saved[len(ctx.settings) * _FIELDS :]
         rows: Any = None
         if kept:
             whole = ctx.recompute(*kept) if ctx.recompute else kept[0]
-            rows = whole.reshape(len(low), layers[0].weight.shape[1]).to(low.dtype)
+            rows = whole.reshape(ctx.rows_shape).to(low.dtype)
         stacked, ranks = _stacked(layers)
         pairs = list(zip(layers, upstream, strict=True))
-        parts = [(g @ layer.b).mul_(layer.scale) for layer, g in pairs if layer.b is not None]
+        parts = [_product(g, layer.b, layer.scale) for layer, g in pairs if layer.b is not None]
         to_low = torch.cat(parts, dim=1) if parts else low
         to_a = (to_low.T @ rows).split(ranks) if parts and kept else [None] * len(layers)
         gradients: list[Tensor | None] = []
@@ -150,14 +163,14 @@ class Projections(torch.autograd.Function):
                 g.T @ rows if weight else None,
                 g.sum(0) if bias else None,
                 to_a[index] if a else None,
-                (g.T @ own).mul_(layer.scale) if b else None,
+                _product(g.T, own, layer.scale) if b else None,
             ]
         del rows
-        to_rows = None
-        if ctx.needs_input_grad[0]:
-            terms = [] if stacked is None else [(to_low, stacked)]
-            terms += [(g, layer.weight) for layer, g in pairs]
-            to_rows = torch.mm(*terms[0])
-            for term in terms[1:]:
-                to_rows.addmm_(*term)
+        if not ctx.needs_input_grad[0]:
+            return None, None, None, *gradients
+        to_rows = None if stacked is None else to_low @ stacked
+        for layer, g in pairs:
+            matrix = _matrix(layer, g.dtype)
+            to_rows = g @ matrix if to_rows is None else to_rows.addmm_(g, matrix)
+            del matrix  # or it would still be there beside the next one
         return to_rows, None, None, *gradients

@@ -1,14 +1,13 @@
 """The operations as a device runs them: its own kernels where they are right, else torch's."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from meshloom.core import api
-from meshloom.core.kernels import attention, references, trials
-from meshloom.core.kernels.verification import verified
+from meshloom.core.kernels import attention, cross_entropy, experts, pointwise, trials
+from meshloom.core.kernels.verification import Trial, verified
+from meshloom.core.utils.tensors import squared_norms
 
 
 class DeviceKernels:
@@ -20,25 +19,30 @@ class DeviceKernels:
     """
 
     def __init__(self, table: api.KernelTable, *, check: bool = True) -> None:
-        def entry(name: str, what: str, trial: Callable[..., Any] = trials.by_rows) -> api.Kernel:
-            reference = attention.one_by_one if name == "attention" else getattr(references, name)
-            return verified(what, getattr(table, name), reference, trial if check else None)
+        def entry(name: str, reference: api.Kernel, trial: Trial = trials.by_rows) -> api.Kernel:
+            return verified(name, getattr(table, name), reference, trial if check else None)
 
-        self.norm = entry("norm", "RMSNorm")
-        self.norm_backward = entry("norm_backward", "RMSNorm's gradient", trials.norm_backward)
-        self.gate = entry("gate", "SwiGLU")
-        self.gate_backward = entry("gate_backward", "SwiGLU's gradient")
-        self.rotary = entry("rotary", "rotary positions")
-        self.loss = entry("loss", "the loss", trials.loss)
+        self.norm = entry("norm", pointwise.plain_norm)
+        self.norm_backward = entry(
+            "norm_backward", pointwise.plain_norm_backward, trials.norm_backward
+        )
+        self.gate = entry("gate", pointwise.plain_gate)
+        self.gate_backward = entry("gate_backward", pointwise.plain_gate_backward)
+        self.rotary = entry("rotary", pointwise.plain_rotary)
+        self.loss = entry("loss", cross_entropy.plain_loss, trials.loss)
         self.loss_weight_gradient = entry(
-            "loss_weight_gradient", "the head's gradient", trials.loss_weight_gradient
+            "loss_weight_gradient",
+            cross_entropy.plain_loss_weight_gradient,
+            trials.loss_weight_gradient,
         )
-        self.experts = entry("experts", "the experts", trials.experts)
+        self.experts = entry("experts", experts.plain_experts, trials.experts)
         self.experts_weight_gradient = entry(
-            "experts_weight_gradient", "the experts' gradient", trials.experts_weight_gradient
+            "experts_weight_gradient",
+            experts.plain_experts_weight_gradient,
+            trials.experts_weight_gradient,
         )
-        self.attention = entry("attention", "attention", trials.attention)
-        self.squared_norms = entry("squared_norms", "the gradient's norm", trials.squared_norms)
+        self.attention = entry("attention", attention.one_by_one, trials.attention)
+        self.squared_norms = entry("squared_norms", squared_norms, trials.squared_norms)
 
 
 REFERENCES = DeviceKernels(api.KernelTable())

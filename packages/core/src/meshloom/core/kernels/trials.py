@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from meshloom.core.kernels import references
 from meshloom.core.kernels.attention import Sequences
+from meshloom.core.kernels.experts import Groups
+from meshloom.core.kernels.pointwise import plain_norm
 from meshloom.core.kernels.verification import random_like
 
 Trials = Iterator[tuple[Any, ...]]
@@ -32,7 +33,7 @@ def _like(argument: Any, seed: int) -> Any:
 
 def norm_backward(*arguments: Any) -> Trials:
     ((upstream, rows, _, weight, is_trained),) = by_rows(*arguments)
-    yield upstream, rows, references.norm(rows, weight, 1e-2)[1], weight, is_trained
+    yield upstream, rows, plain_norm(rows, weight, 1e-2)[1], weight, is_trained
 
 
 def loss(logits: Tensor, targets: Tensor, factor: float) -> Trials:
@@ -47,9 +48,9 @@ def loss_weight_gradient(total: Tensor, gradient: Tensor, rows: Tensor) -> Trial
     yield tuple(random_like(*size, seed=seed) for seed, size in enumerate(sizes))
 
 
-def _groups(like: Tensor) -> references.Groups:
+def _groups(like: Tensor) -> Groups:
     experts_of_rows = torch.from_numpy(np.repeat(np.arange(len(_GROUPS)), _GROUPS))
-    return references.Groups(experts_of_rows.to(like.device), len(_GROUPS))
+    return Groups(experts_of_rows.to(like.device), len(_GROUPS))
 
 
 def experts(rows: Tensor, weights: Tensor, _: object) -> Trials:

@@ -25,19 +25,7 @@ def verified(
 ) -> Callable[..., Any]:
     """Implements `api.verified`. Without a trial, nothing is checked."""
     candidates = [kernels] if callable(kernels) else list(kernels)
-    passed: dict[tuple[api.Kernel, Hashable], bool] = {}
-
-    def check(kernel: api.Kernel, trial: Trial, arguments: tuple[Any, ...]) -> bool:
-        try:
-            with _apart_from_the_step():
-                return any([_agrees(kernel, reference, one) for one in trial(*arguments)])  # noqa: C419
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # whatever a compiler or a driver raises
-            cause = next(reversed(str(error).strip().splitlines()), type(error).__name__)
-            log.warning("Steps are slower: a kernel for %s failed its check (%s).", name, cause)
-            candidates.remove(kernel)
-            return False
+    passed: dict[tuple[api.Kernel, Hashable], bool | None] = {}
 
     def run(*arguments: Any) -> Any:
         variant = tuple(map(_variant, arguments))
@@ -45,7 +33,10 @@ def verified(
         for kernel in tuple(candidates):
             if trial and not is_dry_run:
                 if (kernel, variant) not in passed:
-                    passed[kernel, variant] = check(kernel, trial, arguments)
+                    with _apart_from_the_step():
+                        passed[kernel, variant] = passes(name, kernel, reference, trial(*arguments))
+                    if passed[kernel, variant] is False:
+                        candidates.remove(kernel)
                 if not passed[kernel, variant]:
                     continue
             if (result := kernel(*arguments)) is not None:
@@ -53,6 +44,22 @@ def verified(
         return reference(*arguments)
 
     return run if candidates else reference
+
+
+def passes(
+    name: str, kernel: api.Kernel, reference: Callable[..., Any], trials: Iterable[tuple[Any, ...]]
+) -> bool | None:
+    """Whether `kernel` agrees with `reference`, or None if it takes none of the trials."""
+    try:
+        taken = [_agrees(kernel, reference, arguments) for arguments in trials]
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # whatever a compiler or a driver raises
+        lines = [line for line in str(error).splitlines() if line.strip()]
+        cause = " ".join(lines[:1] + lines[1:][-1:]) or type(error).__name__
+        log.warning("Steps are slower: a kernel for %s failed its check (%s).", name, cause)
+        return False
+    return any(taken) or None
 
 
 def random_like(like: Tensor, *shape: int, seed: int = 0) -> Tensor:

@@ -77,6 +77,7 @@ class HeadPredictions:
         if not isinstance(teacher := self.reference, TeacherOutput):
             raise api.RunError("The objective asks for a teacher, and must name a teacher_source.")
         student = self.head
-        head = DistillationHead(student.layer, student.dims, student.tp, teacher.head, temperature)
+        own = student.layer, student.dims, student.tp, student.kernels
+        head = DistillationHead(*own, teacher.head, temperature)
         # The teacher's logits lie beside the student's.
         return head.cross_entropy(self.rows, teacher.rows, self.logits_per_slice // 2)

@@ -208,7 +208,7 @@ class Stage(nn.Module):
         balance = balance + received[1] if received else balance
         if not self.plan.last:
             return self._message(features, balance, pad_to)
-        head = Head(self.family.head(self.model), self.dims, self.tp, kernels=self.kernels)
+        head = Head(self.family.head(self.model), self.dims, self.tp, self.kernels)
         if on_output:
             on_output(hidden, head, batch)
         if not losses:

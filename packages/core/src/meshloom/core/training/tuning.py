@@ -14,6 +14,7 @@ import torch
 import xxhash
 
 from meshloom.core import api
+from meshloom.core.kernels.verification import passes, random_like
 from meshloom.core.model.parallelize import DTYPES
 from meshloom.core.setup.run_setup import RunSetup
 from meshloom.core.training.metrics import FlopCounter
@@ -39,13 +40,21 @@ def tuned(
     rate = peak_flops(accelerator, device, DTYPES[train.precision]) * layout.world_size
     seconds = FlopCounter.of(setup).at_least(step_tokens * steps) / rate
     gain = 0.0 if spec.family.anatomy.generic else accelerator.compile_gain()
-    values: dict[str, Any] = {"train.compile": gain * seconds > COMPILE_SECONDS}
+    is_worth_it = gain * seconds > COMPILE_SECONDS
+    values: dict[str, Any] = {"train.compile": is_worth_it and _can_compile(device)}
     # With dropout, the size decides the masks. A pipeline's bubble and FSDP's traffic depend on
     # it far more than the products do: there the planner chooses.
     is_free = not (setup.recipe.model.dropout or spec.with_dropout or layout.world_size > 1)
     if train.micro_batch_tokens == "auto" and is_free and seconds > _WORTH_MEASURING_SECONDS:
         values["train.micro_batch_tokens"] = _micro_batch(setup, accelerator, device, step_tokens)
     return values
+
+
+def _can_compile(device: torch.device) -> bool:
+    """Whether torch.compile works here. If not, one line says why, and the blocks run as they are."""
+    compiled, inputs = torch.compile(_layer), torch.empty(0, device=device)
+    trial = [tuple(random_like(inputs, n, 16, seed=n).requires_grad_() for n in (8, 24))]
+    return bool(passes("torch.compile", compiled, _layer, trial))
 
 
 def _micro_batch(

@@ -1,4 +1,6 @@
-"""Small helpers for tensors: compute dtypes, the causal mask and seeds."""
+"""Small helpers for tensors: compute dtypes, the causal mask, norms and seeds."""
+
+from collections.abc import Sequence
 
 import torch
 import xxhash
@@ -25,6 +27,12 @@ def causal_mask(rows: int, keys: int, window: int | None, like: Tensor) -> Tenso
     visible = like.new_ones(rows, keys, dtype=torch.bool).tril(keys - rows)
     visible = visible.triu(keys - rows - window + 1) if window else visible
     return like.new_zeros(visible.shape).masked_fill_(~visible, -torch.inf)
+
+
+def squared_norms(tensors: Sequence[Tensor]) -> Tensor:
+    """Each tensor's sum of squares."""
+    # Row by row: one fp32 sum over millions of values loses digits, differently on each layout.
+    return torch.stack([torch.linalg.vector_norm(x, dim=-1).square().sum() for x in tensors])
 
 
 def derive_seed(*parts: object) -> int:

@@ -167,12 +167,7 @@ class Activations:
         """Whether layers run as one product, which can compute its input again."""
         lora = self.job.lora
         extended = lora is not None and (lora.dropout or lora.dora or lora.offset)
-        apart = (
-            x.name == "gate"
-            or sizes.is_quantised(self.job, block, x)
-            or (extended and lora and adapts(lora, x))
-            for x in linears
-        )
+        apart = (x.name == "gate" or (extended and lora and adapts(lora, x)) for x in linears)
         return self._fuses(block, part) and not any(apart)
 
     def _in_bands(self, block: BlockShape) -> float:

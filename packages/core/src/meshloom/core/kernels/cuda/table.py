@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -18,7 +18,8 @@ class Card:
     """What decides a GPU's kernels. The defaults are an H100's."""
 
     has_flash: bool = True
-    """Whether torch has FlashAttention for it. Triton uses the tensor cores of the same cards."""
+    """Whether torch has FlashAttention for it. On older cards Triton uses no tensor cores, so
+    torch's attention and a loop over the experts are faster."""
     has_grouped_mm: bool = True
 
     @classmethod
@@ -44,15 +45,9 @@ def kernel_table(device: torch.device, card: Card) -> api.KernelTable:
         experts=[experts.product_in_torch] * in_torch + [experts.product] * card.has_flash,
         experts_weight_gradient=[experts.weight_gradient_in_torch] * in_torch
         + [experts.weight_gradient] * card.has_flash,
-        attention=[flash.attend, attention.attend] if card.has_flash else [_beyond_torch],
+        attention=[flash.attend, attention.attend] * card.has_flash,
         squared_norms=[partial(_squared_norms, device)],
     )
-
-
-def _beyond_torch(*arguments: Any) -> Tensor | None:
-    """On older cards Triton is far slower than torch's attention, and does only what that lacks."""
-    window, softcap, sinks = arguments[-3:]
-    return attention.attend(*arguments) if window or softcap or sinks is not None else None
 
 
 def _squared_norms(device: torch.device, tensors: Sequence[Tensor]) -> Tensor | None:
