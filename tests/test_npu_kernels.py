@@ -1,4 +1,4 @@
-"""The Ascend table on the CPU, over the formulas by which torch_npu's manual defines its operators."""
+"""The Ascend table on the CPU, over the formulas that torch_npu's manual gives its operators."""
 
 import collections
 import dataclasses

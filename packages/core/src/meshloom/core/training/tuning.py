@@ -51,7 +51,7 @@ def tuned(
 
 
 def _can_compile(device: torch.device) -> bool:
-    """Whether torch.compile works here. If not, one line says why, and the blocks run as they are."""
+    """Whether torch.compile works on this device. If it does not, one line says why."""
     compiled, inputs = torch.compile(_layer), torch.empty(0, device=device)
     trial = [tuple(random_like(inputs, n, 16, seed=n).requires_grad_() for n in (8, 24))]
     return bool(passes("torch.compile", compiled, _layer, trial))
