@@ -68,7 +68,7 @@ def ours(job, layers, shared):
     from meshloom.core.kernels.cuda import launch
     from meshloom.core.model.parallelize import assemble
     from meshloom.core.recipe.loading import parse_recipe
-    from meshloom.core.setup import model_loading
+    from meshloom.core.setup import model_loading, planning
     from meshloom.core.setup.auto import Hardware, resolve
     from meshloom.core.setup.run_setup import set_up_run
     from meshloom.core.training.train_module import TrainModule
@@ -83,6 +83,15 @@ def ours(job, layers, shared):
     class Gpu(Cuda):
         device_type: ClassVar[str] = NAME
         upload = api.Accelerator.upload  # nothing can be pinned here
+
+        def describe(self):
+            return "NVIDIA H100 80GB HBM3"
+
+        def memory(self):
+            return 80 << 30
+
+        def count(self):
+            return 8
 
     train = {"precision": "bf16-mixed", "recompute": "none", "compile": False}
     values = {
@@ -110,7 +119,11 @@ def ours(job, layers, shared):
             gc.collect()
             COUNTS.start()
             assert module.train_batch(examples, 1e-4).outcome == "updated"
-        return counted()
+        result = counted()
+    length = TOKENS // 32
+    workload = api.Workload(setup.recipe, setup.spec.config, length, length, label_share=0.5)
+    predicted = planning._predict(workload, setup, hardware, print).peak_memory_mb
+    return result | {"predicted_gib": round(predicted / 1024, 1)}
 
 
 def peer_model(job, layers):
@@ -224,9 +237,10 @@ def main():
     if chosen.json:
         print(json.dumps(results))
         return
-    print("| Job | Host syncs | Launches | Peak GiB |\n|---|---|---|---|")
+    print("| Job | Host syncs | Launches | Peak GiB | Planned GiB |\n|---|---|---|---|---|")
     for name, one in results.items():
-        print(f"| {name} | {one['syncs']} | {one['launches']:,} | {one['peak_gib']} |")
+        memory = f"{one['peak_gib']} | {one.get('predicted_gib', '')}"
+        print(f"| {name} | {one['syncs']} | {one['launches']:,} | {memory} |")
 
 
 if __name__ == "__main__":

@@ -99,7 +99,8 @@ def request_of(recipe: Mapping[str, Any], model: ModelShape, fast_bf16: bool) ->
         precision="fp8" if "float8" in transforms else precision,
         lora=lora_of(lora, model) if lora else None,
         steps=train.steps,
-        fuse=train.fuse and train.compile is not True,
+        fuse=train.fuse,
+        compiled=train.compile is True,
         offload_activations=train.offload_activations,
     )
     pins = {} if isinstance(keys.parallel, str) else dict(keys.parallel)

@@ -28,7 +28,9 @@ class Ascend(api.Accelerator):
     device_type: ClassVar[str] = "npu"
     backend: ClassVar[str] = "cpu:gloo,npu:hccl"
     micro_batch_tokens: ClassVar[int] = 8192
-    logits_per_slice: ClassVar[int] = 1 << 28
+    logits_per_slice: ClassVar[int] = (
+        1 << 26
+    )  # without a kernel for the loss, each is held in fp32 too
     interface_variables: ClassVar[tuple[str, ...]] = ("HCCL_SOCKET_IFNAME",)
     needs: ClassVar[str] = "CANN, with its set_env.sh sourced, and the torch-npu that suits torch"
 

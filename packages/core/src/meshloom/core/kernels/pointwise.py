@@ -46,12 +46,16 @@ def rms_norm(
 ) -> Tensor:
     """With `recomputable`, a projection of the result computes it again and does not keep it."""
     if torch.compiler.is_compiling():
-        unit = nn.functional.rms_norm(hidden.float(), weight.shape, eps=eps)
-        return unit.to(hidden.dtype) * weight
+        normed: Tensor = checkpoint(_norm_formula, hidden, weight, eps, use_reentrant=False)
+        return normed
     with without_autocast(hidden):
-        normed: Tensor = RmsNorm.apply(hidden, weight, eps, kernels)  # type: ignore[no-untyped-call]
+        normed = RmsNorm.apply(hidden, weight, eps, kernels)  # type: ignore[no-untyped-call]
     again = partial(_normed, kernels, eps)
     return mark_recomputable(normed, again, hidden, weight) if recomputable else normed
+
+
+def _norm_formula(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return nn.functional.rms_norm(hidden.float(), weight.shape, eps=eps).to(hidden.dtype) * weight
 
 
 def _normed(kernels: DeviceKernels, eps: float, hidden: Tensor, weight: Tensor) -> Tensor:

@@ -54,7 +54,7 @@ def _mark_of(tensor: Tensor) -> RecomputeMark | None:
 
 def project(hidden: Tensor, *layers: nn.Module) -> tuple[Tensor, ...]:
     """Implements `api.Kernels.project`."""
-    found = [factors for layer in layers if (factors := _factors(layer))]
+    found = [factors for factors in map(_factors, layers) if factors is not None]
     is_traced = torch.compiler.is_compiling()
     if len(found) < len(layers) or (is_traced and any(one.decode is not None for one in found)):
         return tuple(layer(hidden) for layer in layers)

@@ -111,7 +111,7 @@ class TrainSection(Section):
     compile: bool | Auto = "auto"
     """Compile each block with torch.compile. `auto`: if the run is long enough to gain."""
     fuse: bool = True
-    """Compute the parts that the family declares with fused operations, unless compiling."""
+    """Compute the parts that the family declares with fused operations and the device's kernels."""
     share_prefixes: bool = True
     """Compute tokens with which several examples start only once, wherever that is exact."""
     profile: bool | Count = False

@@ -14,6 +14,7 @@ from meshloom.core.setup import planning
 from meshloom.core.setup.param_counts import summarise
 from meshloom.core.setup.run_setup import RunSetup
 
+_RECOMPUTE = ("none", "selective", "full")
 _FIXED = ("optimizer.lr", "lr_schedule.warmup_steps", "lr_schedule.decay_steps", "train.precision")
 _BY_HARDWARE = ("train.micro_batch_tokens", "train.recompute", "train.compile")
 _USABLE_MEMORY = 0.8
@@ -87,8 +88,14 @@ def resolve(
         larger = _with(measured, {"train.recompute": "auto"})
         if _with_recompute(larger, hardware, longest).recipe.train.recompute != "none":
             tokens = int(plain.recipe.train.micro_batch_tokens)  # it would not fit as it is
-    compiles = measured.recipe.train.compile
-    return _with(plain, {"train.micro_batch_tokens": tokens, "train.compile": compiles})
+    chosen = _with(plain, {"train.micro_batch_tokens": tokens})
+    if train.compile == "auto" and measured.recipe.train.compile:
+        # A compiled block keeps a little more.
+        compiled = _with(chosen, {"train.compile": True, "train.recompute": "auto"})
+        needed = _with_recompute(compiled, hardware, longest).recipe.train.recompute
+        fits = _RECOMPUTE.index(needed) <= _RECOMPUTE.index(chosen.recipe.train.recompute)
+        return _with(chosen, {"train.compile": fits})
+    return chosen
 
 
 def _with_recompute(setup: RunSetup, hardware: Hardware, longest: int) -> RunSetup:

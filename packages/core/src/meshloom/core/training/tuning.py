@@ -39,7 +39,9 @@ def tuned(
     step_tokens = statistics.mean(len(e.input_ids) for e in sample) * train.batch_size
     rate = peak_flops(accelerator, device, DTYPES[train.precision]) * layout.world_size
     seconds = FlopCounter.of(setup).at_least(step_tokens * steps) / rate
-    gain = 0.0 if spec.family.anatomy.generic else accelerator.compile_gain()
+    # Around a frozen base, fused blocks leave the compiler little but the residual sums.
+    is_fused = train.fuse and spec.adapter and spec.shortcuts.norms and spec.shortcuts.gated_mlps
+    gain = 0.0 if spec.family.anatomy.generic or is_fused else accelerator.compile_gain()
     is_worth_it = gain * seconds > COMPILE_SECONDS
     values: dict[str, Any] = {"train.compile": is_worth_it and _can_compile(device)}
     # With dropout, the size decides the masks. A pipeline's bubble and FSDP's traffic depend on

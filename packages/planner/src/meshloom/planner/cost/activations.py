@@ -31,8 +31,10 @@ class Activations:
         self.message = self.tokens / layout.tp * job.model.hidden * self.residual
         """The hidden state between blocks."""
         in_bands = job.width == 4 and (job.longest or job.seq_len) <= _LONGEST_IN_CPU_KERNEL
-        self.has_kernel = job.fuse and (in_bands if cluster.kind == "cpu" else job.width < 4)
+        self.has_kernel = job.fuse and (in_bands or cluster.kind != "cpu")
         """Whether one attention kernel takes all sequences, and their window."""
+        self.has_loss_kernel = job.fuse and cluster.kind != "cpu" and layout.tp == 1
+        """Whether the logits become their gradient in place, without a copy in fp32."""
         self.fused = self.recomputes_input = False
 
     def under(self, recompute: Recompute) -> Activations:
@@ -130,8 +132,8 @@ class Activations:
             return 16 * (taught if taught and not job.mixed_loss else logits), inputs
         if taught:  # In half as large slices: both models' logits, and their difference.
             return 12 * taught, inputs
-        if self.width == 4:
-            return 4 * logits, inputs
+        if self.width == 4 or self.has_loss_kernel:
+            return self.width * logits, inputs
         product = self.width * self.table * job.trains("head")
         if 4 * logits > product:
             return (4 + self.width) * logits, inputs
@@ -167,7 +169,12 @@ class Activations:
         """Whether layers run as one product, which can compute its input again."""
         lora = self.job.lora
         extended = lora is not None and (lora.dropout or lora.dora or lora.offset)
-        apart = (x.name == "gate" or (extended and lora and adapts(lora, x)) for x in linears)
+        apart = (
+            x.name == "gate"
+            or (self.job.compiled and sizes.is_quantised(self.job, block, x))
+            or (extended and lora and adapts(lora, x))
+            for x in linears
+        )
         return self._fuses(block, part) and not any(apart)
 
     def _in_bands(self, block: BlockShape) -> float:
@@ -247,7 +254,9 @@ class Activations:
         users = sum(map(self._keeps_input, linears))
         copies = users if self.casts else min(users, 1)
         if self._groups(block, part, linears):
-            copies = min(users, 1) * (not self.recomputes_input)
+            # Attention divides a compiled block, and the norm before it ends a graph.
+            is_kept = not self.recomputes_input or (self.job.compiled and part == "attention")
+            copies = min(users, 1) * is_kept
         return self._tokens(block) * linears[0].inputs * self.width * copies
 
     def _extras(self, block: BlockShape, linears: tuple[LinearShape, ...]) -> float:

@@ -93,6 +93,8 @@ class Job:
     """The ranks over which a vision tower is sharded. None: as many as the rest."""
     fuse: bool = True
     """Whether our trainer uses its fused operations, where the model and the schedule allow."""
+    compiled: bool = False
+    """Whether its blocks are compiled. Only the memory depends on that."""
     offload_activations: bool = False
     """Whether what the blocks keep for backward waits in host memory."""
     steps: int | None = None
