@@ -3,6 +3,7 @@
 import argparse
 import re
 import shutil
+import sys
 import tempfile
 import xml.etree.ElementTree as ET
 from pathlib import Path
@@ -19,6 +20,7 @@ VARIED = ["torch", "transformers"]
 # Only hardware can run these. They are left out of the CPU gate, and `accelerator` measures them.
 HARDWARE_MODULES = {
     "cuda": "*/meshloom/core/builtin/cuda.py,*/meshloom/core/kernels/cuda/*",
+    "mps": "*/meshloom/core/builtin/mps.py",
     "npu": "*/meshloom/npu/ascend.py",
 }
 
@@ -125,7 +127,7 @@ def full(session: nox.Session) -> None:
 def accelerator(session: nox.Session) -> None:
     """Run the tests for the devices that are present, and gate the modules that only they run."""
     results = REPORTS / "accelerator.xml"
-    kind = "npu" if shutil.which("npu-smi") else "cuda"
+    kind = "npu" if shutil.which("npu-smi") else "mps" if sys.platform == "darwin" else "cuda"
     if kind == "npu":
         _install(session, "torch-npu")  # the pin of torch chooses its release
     else:
@@ -133,7 +135,7 @@ def accelerator(session: nox.Session) -> None:
     _pytest(session, "requires", f"--junitxml={results}")
     cases = list(ET.parse(results).iter("testcase"))
     if all(case.find("skipped") is not None for case in cases):
-        session.error("Every test was skipped: this machine has no CUDA or NPU device.")
+        session.error("Every test was skipped: this machine has no CUDA, MPS or NPU device.")
     session.run("python", "ci/coverage_gate.py", f"--include={HARDWARE_MODULES[kind]}")
 
 

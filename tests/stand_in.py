@@ -74,3 +74,45 @@ def generate(rank_info, run):
 
     os.environ[SWITCH] = "1"
     return meshloom.core.generate(run, "a", max_new_tokens=8), stand_in_device.OnDevice.operations
+
+
+def train_like_a_mac(rank_info, recipes, mended):
+    """Train without float64 and streams, and with a generator of the device's own, as on MPS.
+
+    Return the operators that ran on the device.
+    """
+    import torch
+
+    import stand_in_device
+    from meshloom.core.utils import torch_private
+    from meshloom.lora.blocks import reference
+
+    stand_in_device.install()
+    module, compute, used = torch.standin, stand_in_device._compute, set()
+    generator, seed = torch.Generator(), torch.manual_seed
+    for name in ("Stream", "device", "_initialized"):
+        vars(module).pop(name, None)
+    module.get_rng_state = lambda device=None: generator.get_state()
+    module.set_rng_state = lambda state, device=None: generator.set_state(state)
+    torch.manual_seed = lambda value: (generator.manual_seed(value), seed(value))[1]
+    if mended:
+        torch_private.recompute_with_random_state_of(module)
+
+    def limited(operation, *args, **kwargs):
+        if operation.namespace == "aten":
+            used.add(operation.name().removeprefix("aten::"))
+        with torch.random.fork_rng(devices=()):
+            torch.set_rng_state(generator.get_state())
+            result = compute(operation, *args, **kwargs)
+            generator.set_state(torch.get_rng_state())
+        for tensor in torch_private.leaves((args, result)):
+            if isinstance(tensor, stand_in_device.OnDevice) and tensor.dtype == torch.float64:
+                raise TypeError(f"{operation} needs float64")
+        return result
+
+    stand_in_device._compute = limited
+    for recipe in recipes:
+        train(rank_info, recipe)
+    for kind, size in reference.BLOCK_BYTES.items():  # the stand-in decodes on the host
+        reference.decode(torch.zeros(2, size, dtype=torch.uint8).to("standin"), kind, torch.half)
+    return used

@@ -25,6 +25,7 @@ _COPIES = (aten.copy_, aten._foreach_copy_)
 _INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
 _PRODUCTS = (aten.linear.default, aten.matmul.default, aten.scaled_dot_product_attention.default)
 _MAY_CALL_CUDA = (
+    "bitsandbytes.",
     "torch.",
     "transformers.",
     "meshloom.core.builtin.cuda",

@@ -1,5 +1,7 @@
 """What must hold on real devices. `nox -s accelerator` runs these and the layout tests there."""
 
+import types
+
 import pytest
 import torch
 
@@ -8,7 +10,7 @@ from meshloom.core import api, diagnose, generate
 from meshloom.core.recipe import registry
 from support import LORA, SGD
 
-KINDS = ("cuda", "npu")
+KINDS = ("cuda", "mps", "npu")
 on_devices = pytest.mark.parametrize(
     "kind", [pytest.param(kind, marks=pytest.mark.requires(devices=1, kind=kind)) for kind in KINDS]
 )
@@ -20,13 +22,24 @@ on_devices = pytest.mark.parametrize(
 )
 @pytest.mark.parametrize(
     "settings",
-    [(), LORA, ("train.recompute=full",), ("train.compile=true",), ("parallel.cpu_offload=true",)],
+    [
+        (),
+        LORA,
+        ("train.recompute=full",),
+        ("train.compile=true",),
+        ("parallel.cpu_offload=true",),
+        ("train.offload_activations=true",),
+        (*LORA, "lora.quantize=nf4"),
+    ],
 )
 def test_the_device_equals_the_cpu(tmp_path, kind, family, settings):
+    if kind == "mps" and "parallel.cpu_offload=true" in settings:
+        pytest.skip("FSDP needs collectives")
+
     def run(folder, *more):
         return support.train(support.tiny_recipe(tmp_path / folder, *SGD, *more, family=family))
 
-    on_cpu = run("cpu", *(LORA if settings == LORA else ()))
+    on_cpu = run("cpu", *(key for key in settings if key.startswith("lora")))
     support.assert_same_run(
         run(kind, f"train.accelerator={kind}", *settings), on_cpu, tolerance=1e-4
     )
@@ -72,13 +85,28 @@ def test_more_ranks_than_devices_are_refused(tmp_path, kind):
         ("NVIDIA A100-SXM4-80GB", (8, 0), "bf16-mixed", 312),
         ("NVIDIA H100 PCIe", (9, 0), "bf16-mixed", 756),
         ("NVIDIA RTX A1000", (8, 6), "bf16-mixed", None),
-        ("Tesla T4", (7, 5), "16-mixed", None),
+        ("NVIDIA H100 80GB HBM3", (9, 0), "bf16-mixed", 989),
+        ("NVIDIA H100 80GB HBM3 MIG 1g.10gb", (9, 0), "bf16-mixed", None),
+        ("NVIDIA GeForce RTX 4090", (8, 9), "bf16-mixed", 165.2),
+        ("NVIDIA GeForce RTX 4090 Laptop GPU", (8, 9), "bf16-mixed", None),
+        ("NVIDIA GeForce RTX 5090", (12, 0), "bf16-mixed", 209.5),
+        ("NVIDIA L4", (8, 9), "bf16-mixed", 121),
+        ("NVIDIA L40", (8, 9), "bf16-mixed", None),
+        ("Tesla T4", (7, 5), "16-mixed", 65),
+        ("AMD Instinct MI300X", (9, 4, "gfx942:sramecc+:xnack-"), "bf16-mixed", 1300),
+        ("AMD Instinct MI250X/MI250", (9, 0, "gfx90a:sramecc+:xnack-"), "bf16-mixed", 191.5),
+        ("AMD Radeon RX 7900 XTX", (11, 0, "gfx1100"), "bf16-mixed", None),
+        ("AMD Radeon RX 6800", (10, 3, "gfx1030"), "16-mixed", None),
         ("NVIDIA GeForce GTX 1080", (6, 1), "fp32", None),
     ],
 )
 def test_what_follows_from_a_cards_name(card, capability, precision, tflops, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: card)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability[:2])
+    if card.startswith("AMD"):
+        properties = types.SimpleNamespace(gcnArchName=capability[2])
+        monkeypatch.setattr(torch.version, "hip", "7.2")
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda: properties)
     cuda = registry.ACCELERATORS.load("cuda")()
     assert cuda.usual_precision() == precision
     assert cuda.peak_flops(torch.bfloat16) == (tflops and tflops * 1e12)

@@ -45,9 +45,13 @@ def test_what_cannot_shrink_gets_one_message(tmp_path, monkeypatch, setting, roo
         support.train(support.tiny_recipe(tmp_path, setting))
 
 
-def test_a_model_that_does_not_load_gets_the_message_too(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "error",
+    [torch.OutOfMemoryError(), RuntimeError("MPS backend out of memory (MPS allocated: 9 GiB)")],
+)
+def test_a_model_that_does_not_load_gets_the_message_too(tmp_path, monkeypatch, error):
     def load(*_):
-        raise torch.OutOfMemoryError
+        raise error
 
     monkeypatch.setattr(LocalModel, "load", load)
     with pytest.raises(api.RunError, match="shard over more devices"):

@@ -106,6 +106,7 @@ def test_core_names_no_device_outside_its_accelerators():
         for line in path.read_text().splitlines()
         if names.search(line)
     }
-    allowed = {line for line in found if line.startswith(("builtin/cuda.py", "kernels/cuda/"))}
+    homes = "builtin/cuda.py", "builtin/mps.py", "kernels/cuda/"
+    allowed = {line for line in found if line.startswith(homes)}
     assert allowed
     assert found == allowed

@@ -132,6 +132,26 @@ def test_a_frozen_tower_has_no_states_and_a_replicated_one_is_whole(llama):
     assert whole - frozen.memory["weights"] == pytest.approx(2 * tower * 63 / 64)
 
 
+def test_offloaded_activations_trade_memory_for_waits_on_the_hosts_link(job):
+    offloading = replace(job, offload_activations=True)
+    plain, offloaded = (estimate(one, Layout(16384), H100) for one in (job, offloading))
+    assert offloaded.memory["activations"] < 0.3 * plain.memory["activations"]
+    # What leaves the device goes out and comes back, at 25 GB/s, in each of 8 micro-batches.
+    left = plain.memory["activations"] - offloaded.memory["activations"]
+    assert offloaded.step_time > 2 * 8 * left / 25e9 > plain.step_time
+    inputs_only = Layout(16384, recompute="full")
+    hidden, bare = (estimate(one, inputs_only, H100).step_time for one in (offloading, job))
+    assert bare <= hidden < 1.1 * bare
+
+
+def test_tensor_ranks_may_not_part_the_optimizers_blocks(job):
+    blocked = replace(job, optimizer_states=0.5, optimizer_block=256)
+    small, large = (estimate(one, Layout(4096, tp=2), H100) for one in (blocked, job))
+    assert small.memory["optimizer"] == pytest.approx(large.memory["optimizer"] / 4)
+    with pytest.raises(PlanError, match="blocks of the optimizer's state"):
+        estimate(blocked, Layout(4096, tp=4), H100)
+
+
 def test_short_micro_batches_wait_for_the_host(job):
     short = estimate(replace(job, seq_len=32), Layout(32), H100)
     assert short.step_time > 64 * 12 * Rates().host_us * 1e-6
@@ -206,6 +226,9 @@ def test_the_devices_at_hand_take_their_presets_speeds_and_their_own_memory():
     card = cluster_like("NVIDIA GeForce RTX 4090", 2, 2, 23.5, cores=None)
     assert (card.name, card.devices, card.memory_gib) == ("rtx-4090", 2, 23.5)
     assert cluster_like("Ascend910B3", 8, 8, 61, cores=None).name == "ascend-910b"
+    names = {"NVIDIA L4": "l4", "NVIDIA L40S": "a100", "Tesla T4": "t4", "NVIDIA T400": "a100"}
+    for device, preset in (names | {"AMD Instinct MI300X": "mi300x"}).items():
+        assert cluster_like(device, 1, 1, 16, cores=None).name == preset
     ranks = cluster_like("any processor", 4, 2, 32, cores=16)
     assert (ranks.memory_gib, ranks.tflops["fp32"]) == (16, 8 * read_cluster("cpu").tflops["fp32"])
 

@@ -192,7 +192,8 @@ class Accelerator(Component):
     device_type: ClassVar[str]
     """The `type` of its `torch.device`."""
     backend: ClassVar[str]
-    """The backend for `init_process_group`. It must carry CPU tensors too."""
+    """The backend for `init_process_group`. It must carry CPU tensors too. Empty if the device has
+    no collectives."""
     micro_batch_tokens: ClassVar[int]
     """What `train.micro_batch_tokens: auto` means here."""
     logits_per_slice: ClassVar[int]

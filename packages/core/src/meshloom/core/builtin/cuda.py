@@ -1,4 +1,7 @@
-"""NVIDIA GPUs. Only hardware can run this module; `nox -s accelerator` measures it."""
+"""NVIDIA's GPUs, and AMD's through ROCm, which torch also calls `cuda`.
+
+Only hardware can run this module; `nox -s accelerator` measures it.
+"""
 
 from __future__ import annotations
 
@@ -19,11 +22,32 @@ if TYPE_CHECKING:
 # that asks there whether CUDA is available would make it unusable in every rank.
 os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 # Micro-batches differ in length, which would fragment the allocator's segments of fixed size.
-if "PYTORCH_ALLOC_CONF" not in os.environ:
+# On AMD's cards, whose driver this file belongs to, growing segments have hung and crashed.
+_HAS_AMD_DRIVER = Path("/dev/kfd").exists() and not Path("/dev/nvidiactl").exists()
+if "PYTORCH_ALLOC_CONF" not in os.environ and not _HAS_AMD_DRIVER:
     os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
 
-_DENSE_16_BIT_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
-"""From NVIDIA's data sheets. The first name that a card's contains as whole words counts."""
+_DENSE_16_BIT_TFLOPS = {
+    "B200": 2250,
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H100": 989,
+    "H200 NVL": 835,
+    "H200": 989,
+    "A100": 312,
+    "L40S": 362,
+    "L4": 121,
+    "T4": 65,
+    "RTX 4090$": 165.2,
+    "RTX 5090$": 209.5,
+    "MI250X": 191.5,  # each of its two dies is a device
+    "MI300X": 1300,
+    "MI325X": 1300,
+}
+"""With fp32 sums. The first name that a card's contains as whole words counts."""
+_NO_CODE = "no kernel image", "invalid device function"
+_AMD_WITH_BF16 = re.compile(r"gfx(90a|9[45]\d|1[12]\d\d)")
+"""Instinct from the MI200 on, and Radeon from RDNA 3 on."""
 
 
 class Cuda(api.Accelerator):
@@ -34,7 +58,7 @@ class Cuda(api.Accelerator):
     micro_batch_tokens: ClassVar[int] = 8192
     logits_per_slice: ClassVar[int] = 1 << 28
     interface_variables: ClassVar[tuple[str, ...]] = ("NCCL_SOCKET_IFNAME",)
-    needs: ClassVar[str] = "NVIDIA's driver, and a build of torch with CUDA"
+    needs: ClassVar[str] = "the card's driver, and a build of torch with CUDA or ROCm"
 
     def count(self) -> int:
         import torch
@@ -50,7 +74,7 @@ class Cuda(api.Accelerator):
         try:
             torch.ones(1, device=device).item()
         except RuntimeError as error:
-            if "no kernel image" not in str(error):
+            if not any(words in str(error) for words in _NO_CODE):
                 raise
             raise api.UserError(
                 f"This build of torch has no code for the {self.describe()}, only for "
@@ -80,6 +104,8 @@ class Cuda(api.Accelerator):
 
     def peak_flops(self, dtype: torch.dtype) -> float | None:
         rates, card = _DENSE_16_BIT_TFLOPS, self.describe()
+        if "MIG" in card:  # a slice of a card
+            return None
         known = (rate for name, rate in rates.items() if re.search(rf"\b{name}\b", card))
         return next(known, 0) * 1e12 or None if dtype.itemsize == 2 else None
 
@@ -91,10 +117,12 @@ class Cuda(api.Accelerator):
     def has_fast_bf16(self) -> bool:
         import torch
 
+        if torch.version.hip:  # its capability is the gfx number, which says nothing of this
+            return bool(_AMD_WITH_BF16.match(torch.cuda.get_device_properties().gcnArchName))
         return torch.cuda.get_device_capability() >= (8, 0)
 
     def usual_precision(self) -> str:
-        """A T4 or a V100 has fast products in fp16 alone."""
+        """A T4, a V100 or an older card of AMD's has fast products in fp16 alone."""
         import torch
 
         has_fast_fp16 = torch.cuda.get_device_capability() >= (7, 0)

@@ -97,6 +97,11 @@ def init_distributed(
     if rank_info.world_size == 1 and not needs_group:
         yield DistContext(rank_info, device)
         return
+    if not accelerator.backend:
+        raise api.UserError(
+            f"The {device.type} device has no collectives, which several ranks and "
+            "parallel.cpu_offload need. Use one rank without it, or set train.accelerator=cpu."
+        )
     if dist.is_initialized():
         raise api.UserError("meshloom makes its own process group: do not call init_process_group.")
     if rank_info.local_world_size == rank_info.world_size:

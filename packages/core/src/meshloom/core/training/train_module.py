@@ -20,6 +20,7 @@ from meshloom.core.training.loss_scale import LossScale
 from meshloom.core.training.optimizer import build_optimizer
 from meshloom.core.training.reference import Reference
 from meshloom.core.utils.console import log
+from meshloom.core.utils.torch_private import is_out_of_memory
 
 StepOutcome = Literal["updated", "overflow", "non-finite"]
 """The weights changed only if it is `updated`. An `overflow` lowered the loss scale."""
@@ -143,10 +144,10 @@ class TrainModule:
         while True:
             try:
                 return self._run_micro_batches(examples, factor, training=training)
-            except torch.OutOfMemoryError:
+            except RuntimeError as error:
                 lengths = [len(example.input_ids) for example in examples]
                 tokens = min(self.batcher.max_tokens, sum(lengths))
-                if not self._may_shrink or tokens <= min(lengths):
+                if not (is_out_of_memory(error) and self._may_shrink) or tokens <= min(lengths):
                     raise
             # Out here, the error's traceback no longer holds the failed pass's tensors.
             self.model.zero_grad()

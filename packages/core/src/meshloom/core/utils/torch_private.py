@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 from unittest import mock
 
@@ -123,6 +123,20 @@ def version_of(tensor: Tensor) -> int:
 def wraps_tensors(tensor: Tensor) -> bool:
     """Whether its values are in other tensors, as a DTensor's are."""
     return hasattr(tensor, "__tensor_flatten__")
+
+
+def recompute_with_random_state_of(device_module: Any) -> None:
+    """Make `checkpoint` restore a device's generator, so that dropout repeats its masks.
+
+    It passes in silence over a device whose module lacks these two names.
+    """
+    vars(device_module).setdefault("_initialized", True)
+    vars(device_module).setdefault("device", nullcontext)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Metal's allocator raises a plain RuntimeError."""
+    return isinstance(error, torch.OutOfMemoryError) or "backend out of memory" in str(error)
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

@@ -40,7 +40,9 @@ def diagnose(nproc: int | None = None) -> list[Finding]:
         findings.append(
             Finding("devices", f"{accelerator.count()} {name} ({accelerator.describe()}), {memory}")
         )
-        if rank_info.world_size > 1:
+        if not accelerator.backend:
+            findings.append(Finding("collectives", f"none on {name}, which trains on one rank"))
+        elif rank_info.world_size > 1:
             findings.append(_collectives(rank_info, name))
         else:
             launcher.preload([__name__])

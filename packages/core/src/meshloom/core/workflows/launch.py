@@ -5,8 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-import torch
-
 from meshloom.core import api
 from meshloom.core.distributed import launcher
 from meshloom.core.distributed.context import DistContext
@@ -17,6 +15,7 @@ from meshloom.core.recipe.schema import Recipe
 from meshloom.core.recipe.secrets import HIDDEN, has_hidden_secret
 from meshloom.core.setup.run_setup import RunSetup, check_data, set_up_run
 from meshloom.core.utils.console import errors_only, log
+from meshloom.core.utils.torch_private import is_out_of_memory
 
 T = TypeVar("T")
 
@@ -63,10 +62,13 @@ def explaining_memory() -> Iterator[None]:
     """Report a device that has run out of memory as one message, with what to change."""
     try:
         yield
-    except torch.OutOfMemoryError as error:
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
         raise api.RunError(
             "The device ran out of memory. If the model loaded, lower train.micro_batch_tokens or "
-            "data.max_length, or set train.recompute=full. Otherwise shard over more devices, or "
+            "data.max_length, or set train.recompute=full and train.offload_activations=true. "
+            "Otherwise shard over more devices, or "
             "use LoRA with lora.quantize=nf4. `meshloom plan` says what fits."
         ) from error
 

@@ -16,7 +16,7 @@ _TRIAL_BLOCKS = 77
 
 
 def encode(blocks: Tensor, kind: str) -> Tensor:
-    """As `reference.encode` on the CPU. A device that would round otherwise leaves it to the CPU."""
+    """As `reference.encode` on the CPU. A device that rounds otherwise leaves it to the CPU."""
     data: Tensor = _encoder()(blocks, kind)
     return data
 

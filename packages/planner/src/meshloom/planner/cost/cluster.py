@@ -107,8 +107,9 @@ def cluster_like(
 
     With `cores`, they are ranks that divide each node's processor and memory.
     """
-    words = re.sub(r"[^a-z0-9]", "", device.lower())
-    known = (name for name in preset_names() if name.replace("-", "") in words)
+    # A number may not run on: an L40 is no L4.
+    patterns = {name: name.replace("-", r"\W*") + r"(?!(?<=\d)\d)" for name in preset_names()}
+    known = (name for name, pattern in patterns.items() if re.search(pattern, device.lower()))
     preset = read_cluster("cpu" if cores else next(known, "a100"))
     memory = memory_gib / (per_node if cores else 1)
     speed = max(1, cores // per_node) if cores else 1
