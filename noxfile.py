@@ -146,6 +146,15 @@ def benchmark(session: nox.Session) -> None:
     session.run("python", "benchmarks/speed/compare.py", *session.posargs)
 
 
+@nox.session(name="gpu-report")
+def gpu_report(session: nox.Session) -> None:
+    """Test, measure and profile one GPU: nox -s gpu-report -- DATA_FOLDER [PART ...], or --tiny."""
+    _install_everything(session)
+    if "--tiny" not in session.posargs:
+        _install(session, "liger-kernel", "torchao")
+    session.run("python", "benchmarks/speed/report.py", *session.posargs)
+
+
 def _oldest(library: str) -> str:
     """The highest of the floors that the members declare."""
     texts = "".join((folder / "pyproject.toml").read_text() for folder in MEMBERS)

@@ -26,7 +26,7 @@ on_devices = pytest.mark.parametrize(
         (),
         LORA,
         ("train.recompute=full",),
-        ("train.compile=true",),
+        pytest.param(("train.compile=true",), marks=pytest.mark.exhaustive),
         ("parallel.cpu_offload=true",),
         ("train.offload_activations=true",),
         (*LORA, "lora.quantize=nf4"),

@@ -25,14 +25,17 @@ def job_of(options: argparse.Namespace, name: str) -> Job:
     if options.tokenizer and job.gpu:
         job = dataclasses.replace(job, tokenizer=options.tokenizer)
     if options.tiny and job.config:
-        data = {**job.data, "max_length": 512}
+        data = job.data if job.lora else {**job.data, "max_length": 512}
         job = dataclasses.replace(job, config=TINY, data=data, gpu=False, steps=3)
+        on_cpu = {"micro-batch 2, packed": {"micro": 2, "packed": True}}
+        if JOBS[name].gpu:  # Liger needs a GPU, and compiling takes minutes
+            settings = {"own_settings": {"defaults": {}}, "peer_settings": on_cpu}
+            job = dataclasses.replace(job, batch=4, **settings)
     return dataclasses.replace(job, steps=options.steps or job.steps)
 
 
-def in_this_process(options: argparse.Namespace) -> object:
-    side, name, folder, setting = json.loads(options.here)
-    job, folder = job_of(options, name), Path(folder)
+def run_side(job: Job, side: str, folder: Path, data: Path, setting: dict) -> dict | None:
+    """Run `meshloom` or the `peer` in this process, or `prepare` their files."""
     with tempfile.TemporaryDirectory() as scratch:
         if side == "peer":
             import peers
@@ -41,9 +44,9 @@ def in_this_process(options: argparse.Namespace) -> object:
         import ours
 
         if side == "meshloom":
-            return ours.run(job, folder, options.data, Path(scratch, "run"), setting)
-        ours.prepare(job, folder, options.data)
-        return ours.first_adapter(job, folder, options.data) if job.lora else None
+            return ours.run(job, folder, data, Path(scratch, "run"), setting)
+        ours.prepare(job, folder, data)
+        return ours.first_adapter(job, folder, data) if job.lora else None
 
 
 def in_a_process(side: str, name: str, folder: str, setting: dict, *more: str) -> dict:
@@ -55,18 +58,32 @@ def in_a_process(side: str, name: str, folder: str, setting: dict, *more: str) -
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def measure(job: Job, name: str, folder: str, side: str, label: str, steps: int) -> dict:
-    settings = job.peer_settings if side == "peer" else job.own_settings
-    launched = time.time()
-    result = in_a_process(side, name, folder, settings[label], f"--steps={steps}")
+def add_speed(job: Job, folder: str | Path, result: dict) -> None:
+    """Add the figures of the timed steps to a side's result."""
+    steps = len(result["seconds"])
     first = max(steps // 3, 1) if job.gpu else 1
     rows = json.loads(Path(folder, "examples.json").read_text())[
         first * job.batch : steps * job.batch
     ]
     seconds = sum(result["seconds"][first:])
     result["speed"] = sum(len(row["input_ids"]) for row in rows) / seconds
-    result["start"] = result["started"] - launched
+    result["step_time_s"] = seconds / (steps - first)
     result["rate"] = sum(result.get("flops", [])[first:]) / seconds
+    if "mfus" in result:
+        result["mfu"] = statistics.fmean(result["mfus"][first:], result["seconds"][first:])
+
+
+def losses_agree(job: Job, ours: dict, theirs: dict) -> bool:
+    pairs = zip(ours["losses"], theirs["losses"], strict=True)
+    return all(abs(a - b) <= (3e-2 if job.gpu else 1e-3) * b for a, b in pairs)
+
+
+def measure(job: Job, name: str, folder: str, side: str, label: str, steps: int) -> dict:
+    settings = job.peer_settings if side == "peer" else job.own_settings
+    launched = time.time()
+    result = in_a_process(side, name, folder, settings[label], f"--steps={steps}")
+    add_speed(job, folder, result)
+    result["start"] = result["started"] - launched
     print(
         f"  {job.peer if side == 'peer' else side:11}{label:30}{result['speed']:9,.1f} tokens/s  "
         f"{result['peak'] / 2**30:5.2f} GiB  start {result['start']:4.1f} s  "
@@ -118,8 +135,7 @@ def compare(options: argparse.Namespace, name: str, folder: str) -> None:
         shares.append(ours["mfu"] if job.gpu else ours["rate"] / product_rate())
         rounds.append((ours, measure(job, name, folder, "peer", chosen["peer"], job.steps)))
     for ours, theirs in rounds:
-        gap = max(abs(a / b - 1) for a, b in zip(ours["losses"], theirs["losses"], strict=True))
-        if gap > (3e-2 if job.gpu else 1e-3):
+        if not losses_agree(job, ours, theirs):
             sys.exit(f"The losses differ: {ours['losses']} and {theirs['losses']}")
     for key, label in {"speed": "tokens/s", "peak": "peak memory", "start": "start"}.items():
         report(f"{label}, over the peer's", [ours[key] / theirs[key] for ours, theirs in rounds])
@@ -140,7 +156,9 @@ def main() -> None:
     parser.add_argument("--here", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.here:
-        print(json.dumps(in_this_process(options)))
+        side, name, folder, setting = json.loads(options.here)
+        result = run_side(job_of(options, name), side, Path(folder), options.data, setting)
+        print(json.dumps(result))
         return
     import torch
 

@@ -43,6 +43,8 @@ class Job:
     ranks: int = 1
     gpu: bool = False
     steps: int = 3
+    copies: int = 1
+    """How often the file is repeated, to fill the steps. No step holds a row twice."""
 
 
 def _batches(*sizes: int, **more: object) -> dict[str, dict]:
@@ -50,11 +52,13 @@ def _batches(*sizes: int, **more: object) -> dict[str, dict]:
     return {f"micro-batch {size}{label}": {"micro": size, **more} for size in sizes}
 
 
-def _template(name: str) -> str:
+def template(name: str) -> str:
+    """One of TRL's chat templates. Where TRL is missing, it is looked for beside the data."""
     spec = importlib.util.find_spec("trl")
     return str(Path(spec.origin).parent / "chat_templates" / name) if spec else name
 
 
+_TOOLS = {"chat_template": template("qwen3.jinja")}
 _TRL = _batches(1, 2, 4) | _batches(4, padding_free=True)
 _BYTES_30M = _llama(512, 1408, 9, 8, 8)
 _WORDS_30M = _llama(384, 1024, 6, 6, 6, tie_word_embeddings=True)
@@ -66,7 +70,21 @@ _SHARDED = {
     "ranks": 2,
 }
 _ON_GPU = {"eager": {"train.compile": False}, "compiled": {"train.compile": True}}
-_HAS_LIGER = importlib.util.find_spec("liger_kernel") is not None
+
+_LIGER = {"use_liger_kernel": True} if importlib.util.find_spec("liger_kernel") else {}
+# The likeliest to be fastest come first: report.py tries as many as it has time for.
+_PEFT = _batches(16, packed=True, **_LIGER) | _batches(16, 8, **_LIGER)
+_PEFT |= _batches(8, 4, packed=True, **_LIGER)
+_LORA_8B = {
+    "peer": "trainer",
+    "peer_settings": _PEFT,
+    "own_settings": _ON_GPU,
+    "config": _llama(4096, 14336, 32, 32, 8, vocab_size=128256),
+    "lora": True,
+    "batch": 32,
+    "gpu": True,
+    "steps": 12,
+}
 
 JOBS = {
     "lora": Job("LoRA on GSM8K", "gsm8k_test.jsonl", "trl_sft", _TRL, lora=True),
@@ -75,7 +93,7 @@ JOBS = {
         "openai_tools.jsonl",
         "trl_sft",
         _TRL,
-        data={"chat_template": _template("qwen3.jinja")},
+        data=_TOOLS,
         lora=True,
     ),
     "dpo": Job(
@@ -112,26 +130,23 @@ JOBS = {
         **_SHARDED,
         **_PRETRAINING,
     ),
-    "gpu-lora": Job(
-        "LoRA on the Llama 3.1 8B shape",
-        "gsm8k_test.jsonl",
-        "trainer",
-        _batches(4, 8, 16) | (_batches(8, 16, use_liger_kernel=True) if _HAS_LIGER else {}),
-        _ON_GPU,
-        config=_llama(4096, 14336, 32, 32, 8, vocab_size=128256),
-        lora=True,
-        batch=32,
-        gpu=True,
-        steps=12,
+    "gpu-lora": Job("LoRA, Llama 3.1 8B shape, GSM8K", "gsm8k_test.jsonl", **_LORA_8B),
+    "gpu-tools": Job(
+        "LoRA, Llama 3.1 8B shape, tool calls",
+        "openai_tools.jsonl",
+        data=_TOOLS,
+        copies=5,
+        **_LORA_8B,
     ),
     "gpu-pretrain": Job(
         "Pretraining 1B at 4,096 tokens",
         "tinyshakespeare.txt",
         "trainer",
-        _batches(2, 4, torch_compile=True),
+        _batches(2, 4, torch_compile=True) | _batches(2, **_LIGER),
         _ON_GPU,
         config=_llama(2048, 8192, 16, 32, 8, vocab_size=128256, tie_word_embeddings=True),
         data={"max_length": 4096},
+        copies=2,
         lr=1e-4,
         gpu=True,
         steps=12,

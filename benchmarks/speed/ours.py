@@ -1,6 +1,7 @@
 """meshloom's side of a job, and the files that both sides start from."""
 
 import json
+import shutil
 import time
 from pathlib import Path
 
@@ -12,12 +13,15 @@ from meshloom.core.recipe.loading import with_overrides
 
 def recipe_values(job: Job, folder: Path, data: Path) -> dict:
     lora = {"rank": RANK, "alpha": ALPHA, "target_modules": "all-linear"}
+    keys = {"train": str((folder if job.copies > 1 else data) / job.file), **job.data}
+    if "chat_template" in keys:
+        keys["chat_template"] = str(data / keys["chat_template"])
     return {
         "model": {
             "source": str(folder / "model") if job.config else SMOLLM,
             "tokenizer": job.tokenizer or ("bytes" if job.config else None),
         },
-        "data": {"train": str(data / job.file), "shuffle": False, **job.data},
+        "data": {**keys, "shuffle": False},
         "objective": {"type": job.objective},
         "lora": lora if job.lora else None,
         "optimizer": {"lr": job.lr},
@@ -36,6 +40,9 @@ def prepare(job: Job, folder: Path, data: Path) -> None:
     import torch
     import transformers
 
+    if job.copies > 1:
+        text = (data / job.file).read_text("utf-8").rstrip("\n") + "\n"
+        (folder / job.file).write_text(text * job.copies, "utf-8")
     recipe = parse_recipe(recipe_values(job, folder, data))
     prepared = recipe.data.build(recipe.data_context(show_progress=False))
     rows = [
@@ -43,7 +50,7 @@ def prepare(job: Job, folder: Path, data: Path) -> None:
         for e in prepared.train.read(0, 0, job.steps * job.batch)
     ]
     (folder / "examples.json").write_text(json.dumps(rows))
-    if not job.config:
+    if not job.config or (folder / "model").exists():
         return
     sizes = {"vocab_size": prepared.tokenizer.vocab_size, "max_position_embeddings": 8192}
     torch.manual_seed(0)
@@ -51,32 +58,46 @@ def prepare(job: Job, folder: Path, data: Path) -> None:
         config = transformers.LlamaConfig(**{**sizes, **job.config})
         dtype = torch.bfloat16 if job.gpu and job.lora else torch.float32
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
-    model.save_pretrained(folder / "model")
+    model.save_pretrained(folder / "unfinished")
+    (folder / "unfinished").rename(folder / "model")
 
 
 def first_adapter(job: Job, folder: Path, data: Path) -> None:
     """A step at no learning rate exports the values that meshloom's adapter starts from."""
+    if (folder / "start/export").exists():
+        return
     values = recipe_values(job, folder, data)
     keys = "train.steps=1", "train.batch_size=1", "optimizer.lr=0", f"output={folder / 'start'}"
     train(parse_recipe(with_overrides(values, keys)))
 
 
 class Clock(api.Callback):
-    """Writes down when the first step starts."""
+    """Keeps what a run that stores nothing would lose: its metrics, forecast and trace."""
+
+    folder: str
 
     def build(self) -> api.Listener:
-        return _Clock()
+        return _Clock(Path(self.folder))
 
 
 class _Clock(api.Listener):
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
     def on_start(self, run: api.RunView) -> None:
-        (run.folder / "started").write_text(str(time.time()))
+        self.folder.mkdir()
+        (self.folder / "started").write_text(str(time.time()))
+
+    def on_end(self, run: api.RunView) -> None:
+        shutil.copytree(run.folder, self.folder, dirs_exist_ok=True)
 
 
 def run(job: Job, folder: Path, data: Path, output: Path, keys: dict) -> dict:
+    """Train without the final checkpoint and export, which take longer than a GPU's steps."""
+    keys = {**keys, "train.fast_dev_run": job.steps}
     overrides = [f"{key}={json.dumps(value)}" for key, value in keys.items()]
-    values = with_overrides(recipe_values(job, folder, data), [*overrides, f"output={output}"])
-    train(parse_recipe(values).with_values({"callbacks": {"clock": Clock()}}), job.ranks)
+    recipe = parse_recipe(with_overrides(recipe_values(job, folder, data), overrides))
+    train(recipe.with_values({"callbacks": {"clock": Clock(folder=str(output))}}), job.ranks)
     lines = list(map(json.loads, (output / "metrics.jsonl").read_text().splitlines()))
     return {
         "started": float((output / "started").read_text()),
@@ -84,5 +105,6 @@ def run(job: Job, folder: Path, data: Path, output: Path, keys: dict) -> dict:
         "losses": [line["loss"] for line in lines],
         "peak": lines[-1]["peak_memory_mb"] * 2**20,
         "flops": [line["tflops"] * 1e12 * line["step_time_s"] for line in lines],
-        "mfu": lines[-1]["mfu"],
+        "mfus": [line["mfu"] for line in lines],
+        "predicted": json.loads((output / "run.json").read_text())["predicted"],
     }

@@ -114,10 +114,18 @@ def _padded(rows: list[dict]) -> dict:
     return {"input_ids": column("input_ids", 0), "labels": column("labels", -100)}
 
 
-def trainer(job: Job, folder: Path, output: Path, micro: int, **more: object) -> dict:
+def trainer(
+    job: Job, folder: Path, output: Path, micro: int, packed: bool = False, **more: object
+) -> dict:
+    """Packed examples get FlashAttention where its package is installed, and else a mask."""
     options = transformers.TrainingArguments(**_arguments(job, output, micro), **more)
-    model = _model(job, folder)
-    return _finish(job, transformers.Trainer(model, options, _padded, _rows(folder)))
+    model, collate = _model(job, folder), _padded
+    if packed:
+        has_flash = job.gpu and transformers.utils.is_flash_attn_2_available()
+        collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=has_flash)
+        if has_flash:
+            model.set_attn_implementation("flash_attention_2")
+    return _finish(job, transformers.Trainer(model, options, collate, _rows(folder)))
 
 
 def accelerate(job: Job, folder: Path, output: Path, micro: int, reshard: bool = False) -> dict:

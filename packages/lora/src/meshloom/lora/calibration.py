@@ -64,10 +64,16 @@ def _covariance(target: LoraTarget, rows: Tensor) -> Tensor:
     return covariance
 
 
+def _to_solver(matrix: Tensor) -> Tensor:
+    """Of the devices, only CUDA is known to have `eigh` and `svd`. MPS has neither."""
+    return matrix if matrix.is_cuda else matrix.cpu()
+
+
 def _components(target: LoraTarget, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """The first principal components, and the share of the variance that each explains."""
     rows = torch.cat(list(inputs))
-    variances, vectors = torch.linalg.eigh(_covariance(target, rows - rows.mean(0)))
+    covariance = _to_solver(_covariance(target, rows - rows.mean(0)))
+    variances, vectors = torch.linalg.eigh(covariance)
     components = vectors[:, -target.rank :].flip(1).T
     shares = variances[-target.rank :].flip(0) / variances.sum().clamp_min(_TINY)
     return (components * signs(components)).cpu(), shares.cpu()
@@ -77,9 +83,9 @@ def _corda_factors(
     settings: LoraSettings, target: LoraTarget, weights: api.Weights, inputs: Sequence[Tensor]
 ) -> FactorPair:
     rows = torch.cat([each / each.max().abs().clamp_min(_TINY) for each in inputs])
-    covariance = _covariance(target, rows) / len(inputs)
+    covariance = _to_solver(_covariance(target, rows) / len(inputs))
     covariance.diagonal().add_(_DAMPING * covariance.diagonal().mean())
-    weight = target.matrix(weights).to(rows.device)
+    weight = target.matrix(weights).to(covariance.device)
     u, s, _ = torch.linalg.svd(weight @ covariance, full_matrices=False)
     kept = slice(-target.rank, None) if settings.corda_method == "kpm" else slice(target.rank)
     u, s = u[:, kept], s[kept].clamp_min(_TINY)
