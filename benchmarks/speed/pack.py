@@ -1,6 +1,6 @@
 """Pack what report.py needs on a machine that has torch, a copy of this checkout and no network.
 
-    python benchmarks/speed/pack.py DATA_FOLDER --has FREEZE_FILE --python 3.12
+    python benchmarks/speed/pack.py DATA_FOLDER --has FREEZE_FILE --python 3.12 --cuda 13.0
 
 FREEZE_FILE is that machine's `pip freeze`, or just the names of its packages. The folder .offline
 gets the wheels that it lacks, the jobs' data and run.sh. There, from the root of the checkout:
@@ -14,6 +14,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import zipfile
 from collections.abc import Iterable, Iterator
 from importlib import metadata
 from pathlib import Path
@@ -90,6 +91,20 @@ def add_what_is_lacking(
         needs = {need for wheel, extras in packed for need in _needs(wheel, extras, python)}
 
 
+def keep_one_cuda(wheel: Path, version: str) -> bool:
+    """Drop bitsandbytes' libraries for other devices. Return whether it has this one."""
+    kept = [
+        f"bitsandbytes/libbitsandbytes_{x}.so" for x in ("cpu", f"cuda{version.replace('.', '')}")
+    ]
+    with zipfile.ZipFile(wheel) as whole:
+        names = [name for name in whole.namelist() if name in kept or not name.endswith(".so")]
+        contents = {name: whole.read(name) for name in names}
+    with zipfile.ZipFile(wheel, "w", zipfile.ZIP_DEFLATED) as smaller:
+        for name, content in contents.items():
+            smaller.writestr(name, content)
+    return kept[1] in contents
+
+
 def add_data(folder: Path, data: Path, tokenizer: str) -> None:
     import transformers
 
@@ -108,7 +123,7 @@ def main() -> None:
     parser.add_argument("--python", default="3.12", help="the machine's version")
     parser.add_argument("--machine", default="x86_64", help="its processor")
     parser.add_argument("--tokenizer", default=SMOLLM, help="a Hub id, a folder or `bytes`")
-    parser.add_argument("--without", nargs="+", choices=TOOLS, default=[], help="to save room")
+    parser.add_argument("--cuda", help="its torch's, such as 13.0: bitsandbytes keeps only that")
     parser.add_argument("--output", type=Path, default=ROOT / ".offline")
     options = parser.parse_args()
     if options.output.exists():
@@ -122,8 +137,11 @@ def main() -> None:
         wheels = Path(scratch, "wheels")
         members = (folder for name in MEMBERS for folder in ROOT.glob(f"p*/{name}"))
         _pip("wheel", "--no-deps", f"--wheel-dir={wheels}", *members)
-        wanted = [f"meshloom-{name}" for name in MEMBERS] + sorted({*TOOLS} - {*options.without})
+        wanted = [f"meshloom-{name}" for name in MEMBERS] + list(TOOLS)
         add_what_is_lacking(wheels, wanted, has, options.python, options.machine)
+        for wheel in wheels.glob("bitsandbytes-*") if options.cuda else ():
+            if not keep_one_cuda(wheel, options.cuda):
+                parser.error(f"{wheel.name} has no library for CUDA {options.cuda}.")
         Path(scratch, "run.sh").write_text(_RUN)
         shutil.copytree(scratch, options.output)
     sizes = {file: file.stat().st_size for file in options.output.rglob("*") if file.is_file()}

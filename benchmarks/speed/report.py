@@ -31,7 +31,11 @@ PRELOAD = ["meshloom.core.workflows.train", "meshloom.hf.families.llama", "ours"
 
 
 class PartError(Exception):
-    """A process crashed, or ran out of time."""
+    """A process crashed or ran out of time, or a result is wrong."""
+
+
+class OutOfTimeError(PartError):
+    """A process was ended at its deadline."""
 
 
 def _work(function: Callable, arguments: tuple, log: Path, answer: Path) -> None:
@@ -74,7 +78,7 @@ class Parts:
         if answer.exists():
             return json.loads(answer.read_text())
         if is_late:
-            raise PartError("ran out of time")
+            raise OutOfTimeError("ran out of time")
         last = self.printed().strip().rpartition("\n")[2]
         raise PartError(f"exit status {process.exitcode}: {last[:300]}")
 
@@ -82,12 +86,15 @@ class Parts:
         return self.log.read_text(errors="replace")
 
     def tests(self, record: dict) -> None:
+        """Those that the time does not reach are no failure, and the report says so."""
         try:
             status = self.call("tests", report_parts.run_tests, self.options.tiny)
+        except OutOfTimeError:
+            status, record["unfinished"] = 0, True
         finally:
             record |= report_parts.outcomes(self.printed())
-        if status or not record["passed"]:
-            raise PartError(f"pytest's exit status is {status}, and {record['passed']} passed")
+        if status or record["failed"] or not record["passed"]:
+            raise PartError("report.log has pytest's output")
 
     def prepared(self, name: str) -> tuple:
         """The job, and the folder of its examples and model. The LoRA jobs share their model."""

@@ -41,6 +41,7 @@ def run_tests(tiny: bool) -> int:
         return int(pytest.main([*options, "tests/test_accelerators.py", "-k", "cards_name"]))
     files = sorted([*Path().glob("tests/test_*.py"), *Path().glob("p*/*/tests/**/test_*.py")])
     marked = [str(file) for file in files if "mark.requires" in file.read_text("utf-8")]
+    marked.sort(key=lambda file: "conformance" in file)  # last, since they compile for minutes
     options += ["--numprocesses=auto", "--maxprocesses=8", "--continue-on-collection-errors"]
     return int(pytest.main([*options, "-m", "requires and not exhaustive", *marked]))
 

@@ -56,6 +56,8 @@ def _notes(name: str, record: dict) -> Iterator[str]:
     if name == "tests":
         counts = record["passed"], len(record["failed"]), record["skipped"]
         yield "Tests: {} passed, {} failed and {} were skipped.".format(*counts)
+        if record.get("unfinished"):
+            yield "**The time ran out before the last test.** Run the part `tests` alone."
         yield from (f"Failed: `{test}`" for test in record["failed"][:10])
     if "meshloom" in record and "peer" in record:
         ours, theirs = record["meshloom"]["setting"], record["peer"]["setting"]
