@@ -74,7 +74,7 @@ _ON_GPU = {"eager": {"train.compile": False}, "compiled": {"train.compile": True
 _LIGER = {"use_liger_kernel": True} if importlib.util.find_spec("liger_kernel") else {}
 # The likeliest to be fastest come first: report.py tries as many as it has time for.
 _PEFT = _batches(16, packed=True, **_LIGER) | _batches(16, 8, **_LIGER)
-_PEFT |= _batches(8, 4, packed=True, **_LIGER)
+_PEFT |= _batches(8, 4, packed=True, **_LIGER) | _batches(8)
 _LORA_8B = {
     "peer": "trainer",
     "peer_settings": _PEFT,
