@@ -17,9 +17,16 @@ PINS = ("-c", str(Path("ci/constraints.txt").resolve()))
 REPORTS = Path("reports")
 MEMBERS = [file.parent for file in sorted(Path().glob("p*/*/pyproject.toml"))]
 VARIED = ["torch", "transformers"]
+ON_THE_NEWEST_TORCH = (
+    "tests/test_against_transformers.py::test_adamw_with_decay_clipping_and_a_schedule_over_two_epochs",
+    "tests/test_against_transformers.py::test_compiled_blocks_are_reused_as_the_lengths_vary",
+    "tests/test_gpu_kernels.py::test_a_whole_step_has_the_gradients_of_plain_torch",
+    "tests/test_shortcuts.py::test_on_ranks",
+)
+"""A peer's result, torch.compile, its Triton, and every kind of parallelism."""
 # Only hardware can run these. They are left out of the CPU gate, and `accelerator` measures them.
 HARDWARE_MODULES = {
-    "cuda": "*/meshloom/core/builtin/cuda.py,*/meshloom/core/kernels/cuda/*",
+    "cuda": "*/meshloom/core/builtin/cuda.py,*/meshloom/core/kernels/cuda/flash.py",
     "mps": "*/meshloom/core/builtin/mps.py",
     "npu": "*/meshloom/npu/ascend.py",
 }
@@ -162,6 +169,15 @@ def _oldest(library: str) -> str:
     return f"{library}=={max(floors, key=lambda floor: [*map(int, floor.split('.'))])}"
 
 
+def _test_with(session: nox.Session, ahead: str, *options: str) -> None:
+    """Run tests of the gate with the libraries in `ahead` in place of the pinned ones."""
+    # The pinned Hub client registers a pytest plugin, which an older one lacks.
+    env = {"PYTHONPATH": ahead, "PYTEST_ADDOPTS": "-p no:huggingface_hub"}
+    shown = ", ".join(f"'{name}', {name}.__version__" for name in VARIED)
+    session.run("python", "-c", f"import {', '.join(VARIED)}; print({shown})", env=env)
+    session.run("pytest", "-m", "not exhaustive and not requires", *options, env=env)
+
+
 @nox.session
 @nox.parametrize("end", ["oldest", "newest"], ids=["oldest", "newest"])
 def versions(session: nox.Session, end: str) -> None:
@@ -174,16 +190,21 @@ def versions(session: nox.Session, end: str) -> None:
     chosen, for_pytest = parser.parse_known_args(session.posargs)
     libraries = [chosen.only] if chosen.only else VARIED
     _install_everything(session)
-    # In a folder of their own and ahead of the pinned ones, which leaves the environment as it is.
+    # In a folder of their own, which leaves the environment as it is.
     with tempfile.TemporaryDirectory() as ahead:
         wanted = map(_oldest, libraries) if end == "oldest" else libraries
         session.run("pip", "install", "--no-compile", f"--target={ahead}", *wanted, silent=True)
-        # The pinned Hub client registers a pytest plugin, which an older one lacks.
-        env = {"PYTHONPATH": ahead, "PYTEST_ADDOPTS": "-p no:huggingface_hub"}
-        shown = ", ".join(f"'{name}', {name}.__version__" for name in VARIED)
-        session.run("python", "-c", f"import {', '.join(VARIED)}; print({shown})", env=env)
-        options = for_pytest or _IN_PARALLEL
-        session.run("pytest", "-m", "not exhaustive and not requires", *options, env=env)
+        _test_with(session, ahead, *(for_pytest or _IN_PARALLEL))
+
+
+@nox.session(name="newest-torch")
+def newest_torch(session: nox.Session) -> None:
+    """Run a sample on the torch that `pip install` gives users. -- FOLDER names one that has it."""
+    _install_everything(session)
+    with tempfile.TemporaryDirectory() as ahead:
+        if not session.posargs:
+            session.run("pip", "install", "--no-compile", f"--target={ahead}", "torch", silent=True)
+        _test_with(session, (*session.posargs, ahead)[0], *ON_THE_NEWEST_TORCH)
 
 
 def _build_all(session: nox.Session) -> None:

@@ -5,7 +5,11 @@ from pathlib import Path
 
 import torch
 
+from meshloom.core.batching.micro_batch import PackedBatch
+from meshloom.core.builtin.cpu import Cpu
 from meshloom.core.distributed.context import init_distributed
+from meshloom.core.distributed.meshes import Meshes
+from meshloom.core.distributed.parallel_dims import ParallelDims
 from meshloom.core.model.local import local_tensor
 from meshloom.core.setup import model_loading
 from meshloom.core.setup.auto import find_hardware, resolve
@@ -68,3 +72,12 @@ def step_with_a_damaged_replica(rank_info, recipe):
     with built(rank_info, recipe) as (train_module, examples):
         local_tensor(train_module.model.params[-1].parameter).mul_(1 + rank_info.rank)
         train_module.train_batch(examples, 0.1)
+
+
+def attend_with_sinks(rank_info, examples, states, sinks):
+    """This rank's part of the output, and the sinks' gradient."""
+    with init_distributed(rank_info, Cpu(), 120) as ranks:
+        meshes = Meshes(ParallelDims(cp=rank_info.world_size), rank_info.rank, "cpu")
+        batch, sinks = PackedBatch(examples, meshes, ranks.device), sinks.clone().requires_grad_()
+        output = batch.attend(*states[:, :, :, batch.held], None, 0.0, softcap=2.0, sinks=sinks)
+        return output.detach(), torch.autograd.grad(output.square().sum(), sinks)[0]

@@ -1,12 +1,16 @@
 """What must hold on real devices. `nox -s accelerator` runs these and the layout tests there."""
 
+import logging
 import types
 
+import probes
 import pytest
 import torch
 
 import support
 from meshloom.core import api, diagnose, generate
+from meshloom.core.distributed.rank_info import RankInfo
+from meshloom.core.kernels import table
 from meshloom.core.recipe import registry
 from support import LORA, SGD
 
@@ -110,3 +114,48 @@ def test_what_follows_from_a_cards_name(card, capability, precision, tflops, mon
     cuda = registry.ACCELERATORS.load("cuda")()
     assert cuda.usual_precision() == precision
     assert cuda.peak_flops(torch.bfloat16) == (tflops and tflops * 1e12)
+
+
+@pytest.mark.requires(kind="cuda")
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("auto", 0.1)])
+@pytest.mark.parametrize(("family", "keys"), [("llama", LORA), ("mixtral", ())])
+def test_no_kernel_gives_way(tmp_path, monkeypatch, caplog, family, keys, precision, tolerance):
+    """At a real head size, on one step without and one with shared prefixes."""
+    rows = support.token_rows(14, longest=300)
+    for row in rows[7:]:
+        row["input_ids"], row["labels"] = ([*range(150), *row[key]] for key in row)
+    sizes = "hidden_size=256", "head_dim=128", "intermediate_size=512", "num_hidden_layers=2"
+    common = *SGD, *keys, *(f"model.config.{size}" for size in sizes), "train.steps=2"
+    common += (f"data.train={support.write_rows(tmp_path / 'rows.jsonl', rows)}",)
+    common += "train.micro_batch_tokens=4096", "model.config.initializer_range=0.02"
+
+    def run(name, *more):
+        folder = support.train(support.tiny_recipe(tmp_path / name, *common, *more, family=family))
+        return support.stored(folder, 2, "optimizer/")
+
+    monkeypatch.setattr(logging.getLogger("meshloom"), "propagate", True)
+    table.kernels_of.cache_clear()
+    found = run(
+        "gpu", "train.accelerator=cuda", f"train.precision={precision}", "train.loss_scale=1024"
+    )
+    assert "failed its check" not in caplog.text
+    support.assert_close(found, run("cpu"), tolerance)
+
+
+@pytest.mark.requires(kind="cuda")
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_a_step_waits_for_the_gpu_once(tmp_path, family):
+    if family == "mixtral" and torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("this card has no grouped product")
+    recipe = support.tiny_recipe(
+        tmp_path, "train.accelerator=cuda", "train.precision=auto", family=family
+    )
+    with probes.built(RankInfo(), recipe) as (train_module, examples):
+        train_module.train_batch(examples, 0.1)
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            with pytest.warns(UserWarning, match="synchroniz") as waits:
+                train_module.train_batch(examples, 0.1)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert len(waits) == 1, [f"{wait.filename}:{wait.lineno}" for wait in waits]

@@ -4,12 +4,16 @@ import functools
 import math
 import random
 
+import numpy as np
+import probes
 import pytest
 import torch
 
 import support
 from meshloom.conformance import check_plugin
 from meshloom.core import api
+from meshloom.core.distributed import launcher
+from meshloom.core.distributed.rank_info import RankInfo
 from meshloom.core.kernels import pointwise, projections
 from meshloom.core.kernels.table import REFERENCES
 from meshloom.core.workflows.dry_run import dry_run
@@ -134,3 +138,17 @@ def test_trained_angles_are_refused():
 def test_the_planner_knows_what_a_window_keeps_with_and_without_fusing():
     (outcome,) = check_plugin("mistral", "models", {}, only=["memory"])
     assert outcome.status == "passed", outcome.detail
+
+
+@pytest.mark.distributed
+def test_context_ranks_divide_the_sinks():
+    examples = [api.Example(np.arange(n), np.arange(n)) for n in (5, 3)]
+    states = torch.randn(3, 1, 4, 8, 2, generator=torch.Generator().manual_seed(0))
+    arguments = examples, states, torch.arange(4.0)
+    launcher.preload(support.PRELOAD)
+    outputs, gradients = zip(
+        *launcher.run_ranks(2, probes.attend_with_sinks, *arguments), strict=True
+    )
+    alone = probes.attend_with_sinks(RankInfo(), *arguments)
+    torch.testing.assert_close((torch.cat(outputs, dim=1), sum(gradients)), alone)
+    assert alone[1].all()

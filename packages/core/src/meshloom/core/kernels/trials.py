@@ -82,7 +82,8 @@ def attention(
     branch = np.concatenate([own[0][:75], own[2]])
     twig = np.concatenate([branch[:80], own[1]])
     # The window must hide keys here too, and the cap must bend the scores.
-    settings = scale, window and min(window, _LONGEST_WINDOW), softcap and 1.5
+    mild = scale and 1.5 * query.shape[2] ** -0.5  # a sharp softmax magnifies rounding
+    settings = mild, window and min(window, _LONGEST_WINDOW), softcap and 1.5
     for rows, shared in ((own, [0, 0, 0]), ([own[0], twig, branch], [0, 80, 75])):
         states = [
             random_like(x, 181, *x.shape[1:], seed=seed).requires_grad_()
