@@ -80,4 +80,4 @@ def attend_with_sinks(rank_info, examples, states, sinks):
         meshes = Meshes(ParallelDims(cp=rank_info.world_size), rank_info.rank, "cpu")
         batch, sinks = PackedBatch(examples, meshes, ranks.device), sinks.clone().requires_grad_()
         output = batch.attend(*states[:, :, :, batch.held], None, 0.0, softcap=2.0, sinks=sinks)
-        return output.detach(), torch.autograd.grad(output.square().sum(), sinks)[0]
+        return output.tolist(), torch.autograd.grad(output.square().sum(), sinks)[0].tolist()

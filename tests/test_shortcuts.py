@@ -146,9 +146,8 @@ def test_context_ranks_divide_the_sinks():
     states = torch.randn(3, 1, 4, 8, 2, generator=torch.Generator().manual_seed(0))
     arguments = examples, states, torch.arange(4.0)
     launcher.preload(support.PRELOAD)
-    outputs, gradients = zip(
-        *launcher.run_ranks(2, probes.attend_with_sinks, *arguments), strict=True
-    )
-    alone = probes.attend_with_sinks(RankInfo(), *arguments)
-    torch.testing.assert_close((torch.cat(outputs, dim=1), sum(gradients)), alone)
-    assert alone[1].all()
+    by_rank = launcher.run_ranks(2, probes.attend_with_sinks, *arguments)
+    outputs, gradients = map(torch.tensor, zip(*by_rank, strict=True))
+    output, gradient = map(torch.tensor, probes.attend_with_sinks(RankInfo(), *arguments))
+    torch.testing.assert_close((torch.cat([*outputs], dim=1), gradients.sum(0)), (output, gradient))
+    assert gradient.all()

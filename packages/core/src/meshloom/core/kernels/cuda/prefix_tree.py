@@ -45,9 +45,9 @@ def _build(sequences: api.PackedSequences) -> PrefixTree:
         return np.stack([starts[reader] + own, prefixes[reader] + own, 0 * own + reach], axis=1)
 
     by_owner = [[reading(index, length)] for index, length in enumerate(keys)]
-    for reader in np.flatnonzero(prefixes):
+    for reader in np.flatnonzero(prefixes).tolist():
         owners = starts.searchsorted(sequences.key_rows[reader][: prefixes[reader]], "right") - 1
-        for last in np.flatnonzero(np.diff(owners, append=-1)):
+        for last in np.flatnonzero(np.diff(owners, append=-1)).tolist():
             by_owner[owners[last]].append(reading(reader, last + 1))
     counts = np.array([sum(map(len, runs)) for runs in by_owner])
     spans = starts, queries, prefixes, keys.cumsum() - keys, counts.cumsum() - counts, counts
