@@ -1,3 +1,7 @@
+from .recipe.importing.importer import (
+    ImportedRecipe as ImportedRecipe,
+    import_recipe as import_recipe,
+)
 from .recipe.json_schema import recipe_schema as recipe_schema
 from .recipe.loading import load_recipe as load_recipe, parse_recipe as parse_recipe
 from .recipe.registry import installed_plugins as installed_plugins

@@ -1,4 +1,4 @@
-"""`meshloom init` and `meshloom schema`."""
+"""`meshloom init`, `meshloom import` and `meshloom schema`."""
 
 import json
 import shlex
@@ -13,6 +13,10 @@ from meshloom.core.commands.common import command
 from meshloom.core.recipe.schema import Recipe
 from meshloom.core.utils.console import log, printable
 
+NewRecipe = Annotated[
+    Path, typer.Option("--output", "-o", help="A new file. None is ever overwritten.")
+]
+
 
 def _init(
     arguments: Annotated[
@@ -22,9 +26,7 @@ def _init(
             help="A Hub id or a folder, a data file, then keys to set.",
         ),
     ] = None,
-    output: Annotated[
-        Path, typer.Option("--output", "-o", help="A new file. None is ever overwritten.")
-    ] = Path("recipe.yaml"),
+    output: NewRecipe = Path("recipe.yaml"),
 ) -> None:
     """Write a commented recipe, and print its path. It has LoRA, unless you add lora=null."""
     words = arguments or []
@@ -33,7 +35,33 @@ def _init(
     if len(names) == 1 or not words:
         raise api.UserError("Name a model and a data file: meshloom init MODEL DATA.")
     model, data = names or (None, None)
-    path = core.init_recipe(model, data, overrides, output)
+    _show(core.init_recipe(model, data, overrides, output))
+
+
+def _import(
+    arguments: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="FILE... [key=value]...",
+            help="A config, with any DeepSpeed JSON or dataset_info.json, then recipe keys to set.",
+        ),
+    ],
+    output: NewRecipe = Path("recipe.yaml"),
+    nproc: Annotated[
+        int | None, typer.Option(min=1, help="The devices that the run had, for its batch size.")
+    ] = None,
+    ignore: Annotated[
+        list[str] | None, typer.Option(metavar="KEY", help="Import without this key. Repeatable.")
+    ] = None,
+) -> None:
+    """Write a recipe from a config of Axolotl, LLaMA-Factory, TRL or DeepSpeed. Print its path."""
+    overrides = [word for word in arguments if _sets_a_key(word)]
+    files = [word for word in arguments if word not in overrides]
+    path = core.import_recipe(files, overrides, output, nproc=nproc, ignore=ignore or ()).path
+    _show(path)
+
+
+def _show(path: Path) -> None:
     print(printable(str(path)))
     log.info(
         "Next: meshloom data inspect %s, then meshloom train %s", *[shlex.quote(str(path))] * 2
@@ -52,4 +80,7 @@ def _schema() -> None:
 
 
 INIT = command("Write a commented starter recipe for a model and a data file.", _init)
+IMPORT = command(
+    "Turn a config of Axolotl, LLaMA-Factory, TRL or DeepSpeed into a recipe.", _import
+)
 SCHEMA = command("Print the recipe's JSON Schema, for editors.", _schema)

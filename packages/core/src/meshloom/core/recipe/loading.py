@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from pydantic import ValidationError
 from meshloom.core.api import UserError
 from meshloom.core.recipe import parsing
 from meshloom.core.recipe.errors import explain
+from meshloom.core.recipe.other_tools import tool_of
 from meshloom.core.recipe.schema import Recipe
 
 NO_DATA = "unused"
@@ -94,6 +96,11 @@ def _read(path: Path) -> dict[str, Any]:
     values = parsing.read_file(path)
     if not isinstance(values, dict | None):
         raise UserError(f"The recipe {path} should hold sections such as `model:` and `data:`.")
+    if tool := tool_of(values or {}):
+        raise UserError(
+            f"{path} is a config of {tool}. Turn it into a recipe with: "
+            f"meshloom import {shlex.quote(str(path))}"
+        )
     return values or {}
 
 

@@ -108,23 +108,21 @@ def parse(text: str, what: str, suffix: str = ".yaml") -> Any:
     raise UserError(f"Cannot read {what}: {cause}.")
 
 
-def read_file(path: Path) -> Any:
+def read_file(path: Path, what: str = "the recipe") -> Any:
     """Parse a recipe file. It may be a pipe, so its size is known only by reading."""
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise UserError(f"Cannot read the recipe {path}: {error.strerror}.") from None
+        raise UserError(f"Cannot read {what} {path}: {error.strerror}.") from None
     if len(raw) > MAX_BYTES:
         raise UserError(
-            f"The recipe {path} is larger than the limit of {MAX_BYTES // 1024} KiB. "
+            f"{what.capitalize()} {path} is larger than the limit of {MAX_BYTES // 1024} KiB. "
             "If it is data, give it as data.train=PATH."
         )
     try:
         text = raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
-        raise UserError(
-            f"Line {line} of the recipe {path} is not UTF-8. Save it as UTF-8."
-        ) from None
-    return parse(text, f"the recipe {path}", path.suffix.lower())
+        raise UserError(f"Line {line} of {what} {path} is not UTF-8. Save it as UTF-8.") from None
+    return parse(text, f"{what} {path}", path.suffix.lower())

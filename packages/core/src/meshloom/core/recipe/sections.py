@@ -39,8 +39,9 @@ class ModelSection(Section):
     """Overrides of config.json; with `family` and no source, the whole config."""
     dropout: bool = False
     """Whether the model's own dropout rates apply."""
-    init: Literal["pretrained", "random"] = "pretrained"
-    """`random` needs only config.json. Without a source the weights are always random."""
+    init: Literal["pretrained", "random", "continue"] = "pretrained"
+    """`random` needs only config.json. Without a source the weights are always random.
+    `continue` also takes Adam's state and the step from a ZeRO checkpoint."""
     tokenizer: Text | None = None
     """A Hub id, a folder or `bytes`. The default is the source's own, else `bytes`."""
     strict: bool = True
@@ -56,7 +57,7 @@ class ModelSection(Section):
 
     @property
     def pretrained(self) -> bool:
-        return self.source is not None and self.init == "pretrained"
+        return self.source is not None and self.init != "random"
 
     @property
     def overrides(self) -> dict[str, Any]:

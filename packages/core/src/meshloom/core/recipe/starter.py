@@ -44,9 +44,7 @@ def init_recipe(
     `model` is the `model.source` and `data` the `data.train`; neither is opened. `overrides` are
     `key=value`. A pretrained model gets LoRA if that is installed, unless they have `lora=null`.
     """
-    path = Path(output).expanduser()
-    if path.suffix.lower() in (".json", ".toml"):
-        raise api.UserError(f"The starter recipe is YAML, so it cannot be {path}. Use .yaml.")
+    path = yaml_path(output)
     values: dict[str, Any] = {
         "model": {} if model is None else {"source": os.fspath(model)},
         "data": {} if data is None else {"train": os.fspath(data)},
@@ -57,7 +55,15 @@ def init_recipe(
     values = with_overrides(values, overrides)
     recipe = parse_recipe(values)
     blocks = ("\n".join(_section(recipe, name, values.get(name))) for name in Recipe.model_fields)
-    _create(path, "\n\n".join([_HEADER, *filter(None, blocks)]) + "\n")
+    create(path, "\n\n".join([_HEADER, *filter(None, blocks)]) + "\n")
+    return path
+
+
+def yaml_path(output: str | Path) -> Path:
+    """Where a commented recipe is to be written."""
+    path = Path(output).expanduser()
+    if path.suffix.lower() in (".json", ".toml") or not path.name:
+        raise api.UserError(f"The recipe is YAML, so it cannot be {path}. Use .yaml.")
     return path
 
 
@@ -78,9 +84,9 @@ def _key(section: api.Section, key: str, given: Mapping[str, Any]) -> Iterator[s
     fields = {field.alias or name: field for name, field in type(section).model_fields.items()}
     yield from _comment(_choices(section) if key == "type" else fields[key].description)
     if key in given:
-        yield f"{key}: {_inline(given[key])}"
+        yield f"{key}: {inline(given[key])}"
     else:
-        yield f"# {key}: {_inline(section.model_dump(mode='json', by_alias=True)[key])}"
+        yield f"# {key}: {inline(section.model_dump(mode='json', by_alias=True)[key])}"
 
 
 def _choices(section: api.Section) -> str | None:
@@ -93,12 +99,12 @@ def _comment(text: str | None) -> list[str]:
     return [f"## {line}" for line in textwrap.wrap(text or "", 94)]
 
 
-def _inline(value: Any) -> str:
+def inline(value: Any) -> str:
     """YAML on one line, which reads back as the same value."""
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{_inline(k)}: {_inline(v)}" for k, v in value.items()) + "}"
+        return "{" + ", ".join(f"{inline(k)}: {inline(v)}" for k, v in value.items()) + "}"
     if isinstance(value, list):
-        return "[" + ", ".join(map(_inline, value)) + "]"
+        return "[" + ", ".join(map(inline, value)) + "]"
     if not isinstance(value, str):
         return json.dumps(value, default=str)
     is_plain = re.fullmatch(r"[A-Za-z/][\w./-]*", value, re.ASCII)
@@ -107,7 +113,8 @@ def _inline(value: Any) -> str:
     return yaml.safe_dump(value, default_style='"', allow_unicode=True, width=2**30).rstrip("\n")
 
 
-def _create(path: Path, text: str) -> None:
+def create(path: Path, text: str) -> None:
+    """Write a file that must not exist."""
     try:
         file = path.open("x", encoding="utf-8")
     except FileExistsError:
