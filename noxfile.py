@@ -118,7 +118,15 @@ def float8(session: nox.Session) -> None:
 @nox.session
 def full(session: nox.Session) -> None:
     """Run every test that needs no accelerator."""
-    _pytest(session, "not requires", *_IN_PARALLEL)
+    _install_everything(session)
+    # In a folder of its own: transformers and accelerate act otherwise once they can import it.
+    with tempfile.TemporaryDirectory() as folder:
+        wanted = "deepspeed", "einops", "hjson", "msgpack", "ninja", "py-cpuinfo"
+        session.run(
+            "pip", "install", *PINS, "--no-deps", f"--target={folder}", *wanted, silent=True
+        )
+        session.env["DEEPSPEED_FOLDER"] = folder
+        _pytest(session, "not requires", *_IN_PARALLEL)
 
 
 @nox.session

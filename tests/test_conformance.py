@@ -10,6 +10,7 @@ import torch
 
 import stand_in
 import support
+import zero_checkpoints
 from meshloom.conformance import check_plugin, checks_for, torch_private, undeclared_functions
 from meshloom.conformance.autograd import torch_db
 from meshloom.conformance.autograd.function_checker import examine
@@ -184,6 +185,10 @@ def test_checkpoint_format(tmp_path, name):
     run = shutil.copytree(ROOT / "tests/format1/run", tmp_path / "old")
     if name == "peft":
         run = support.train(support.tiny_recipe(tmp_path, *support.LORA, "train.steps=1"))
+    if name == "zero":
+        zero_checkpoints.start(tmp_path)
+        run = tmp_path / "zero"
+        zero_checkpoints.save(run / "export", *zero_checkpoints.trained(tmp_path)[2], stage=3)
     inside = {"meshloom": "checkpoints/step-2", "single_file": "export/model.safetensors"}
     source = {"source": str(run / inside.get(name, "export"))}
     assert len(passed(name, "checkpoint_formats", source)) >= 5

@@ -98,6 +98,7 @@ from meshloom.core.api.weights import (
     LazyTensor,
     ModelExport as ModelExport,
     StoredModel,
+    StoredTraining,
     StoredWeights,
     Weights,
 )
@@ -156,6 +157,7 @@ __all__ = [
     "Shortcuts",
     "Split",
     "StoredModel",
+    "StoredTraining",
     "StoredWeights",
     "Tokenizer",
     "Tower",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol
@@ -58,12 +58,31 @@ Weights = Mapping[str, LazyTensor]
 
 
 @dataclass(frozen=True)
+class StoredTraining:
+    """The state of another trainer's run with Adam, from which `model.init: continue` goes on."""
+
+    step: int
+    updates: int
+    """Adam's own count, without the steps that were skipped."""
+    moments: Mapping[str, Weights]
+    """`exp_avg` and `exp_avg_sq`, each under the keys of the weights that were trained."""
+    next_lr: float
+    settings: Mapping[str, Any]
+    """The run's values for recipe keys such as `optimizer.betas`. Others are refused."""
+    loss_scale: float | None = None
+    differences: Sequence[str] = ()
+    """What that run did that no recipe does, as sentences for the user."""
+
+
+@dataclass(frozen=True)
 class StoredWeights:
     """The tensors of a stored model, under the keys that they have on disk."""
 
     tensors: Weights
     identity: str
     """A digest that changes when the weights do. A run with frozen weights checks it on resume."""
+    training: Callable[[], StoredTraining] | None = None
+    """Opens the state of the run that saved the weights, if the format has one."""
 
 
 class StoredModel(Protocol):

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from meshloom.core.api import RunError
+from meshloom.core.checkpoint.continuation import Continuation
 from meshloom.core.checkpoint.reader import MODEL, SCALAR, STATE, Checkpoint
 from meshloom.core.checkpoint.writer import LocalPiece
 from meshloom.core.model.local import LocalModel, LocalParam, fill, local_tensor
@@ -40,7 +41,7 @@ def _boxes(key: str, shard: LocalParam, tensor: torch.Tensor) -> Iterator[LocalP
 
 
 def restore_optimizer(
-    model: LocalModel, optimizer: torch.optim.Optimizer, checkpoint: Checkpoint
+    model: LocalModel, optimizer: torch.optim.Optimizer, checkpoint: Checkpoint | Continuation
 ) -> None:
     """Give each parameter its part of the stored state, whichever layout wrote it."""
     shards: dict[str, list[LocalParam]] = {}

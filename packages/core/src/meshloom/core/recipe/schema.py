@@ -134,6 +134,8 @@ def _tokenizer_of(source: str | None) -> str:
         return str(path / "tokenizer")  # as in a run folder
     if (path / "adapter_config.json").is_file() and not any(path.glob("tokenizer*")):
         return _tokenizer_of_base(path) or source
+    if any(path.glob("*zero_pp_rank_*_states.pt")) and not any(path.glob("tokenizer*")):
+        return str(path.resolve().parent)  # a step's folder in a ZeRO checkpoint
     return str(path.parent) if path.is_file() else source
 
 

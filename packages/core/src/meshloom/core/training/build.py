@@ -8,6 +8,7 @@ from typing import Any
 
 from meshloom.core import api
 from meshloom.core.checkpoint import corrected_labels, ownership, resume_checks
+from meshloom.core.checkpoint.continuation import Continuation
 from meshloom.core.checkpoint.manifest import RunState
 from meshloom.core.checkpoint.reader import Checkpoint, checkpoint_name, newest_intact, stored_steps
 from meshloom.core.checkpoint.run_folder import RunFolder
@@ -59,6 +60,8 @@ def build_trainer(
         )
     setup = settling.settled(setup, data.train, stored, ranks)
     progress = resume_checks.progress_of(setup.recipe, data, stored)
+    if continued := None if stored else Continuation.of(setup.recipe, setup.spec, setup.stored):
+        progress = continued.progress(progress, setup.recipe.train.batch_size, len(data.train))
     last_step = schedule.last_step(setup.recipe.train, len(data.train), progress)
     tuner = partial(_tuned, accelerator, ranks, data.train, last_step - progress.step)
     may_shrink = setup.recipe.train.micro_batch_tokens == "auto"
@@ -70,6 +73,8 @@ def build_trainer(
     if stored:
         free = *stretched, *pins.pinned_keys(recipe, folder)
         resume_checks.check_resume(recipe, setup.spec.config, data, stored, last_step, free)
+    if continued:
+        continued.check(recipe, last_step, partial(schedule.multiplier, recipe.lr_schedule))
     predicted = planning.forecast(setup, data, hardware)
     with ranks.untimed_section():  # the weights may have to be downloaded
         weights, base_identity = model_loading.choose_weights(setup, checkpoint)
@@ -94,6 +99,8 @@ def build_trainer(
     callbacks = CallbackList(recipe.callbacks, active=ranks.is_main)
     if checkpoint:
         _restore(checkpoint, recipe, train_module, callbacks)
+    if continued:
+        _take_over(continued, train_module)
     state = RunState(
         progress=progress,
         recipe=recipe.as_stored(),
@@ -110,7 +117,8 @@ def build_trainer(
     )
     ranks.on_main(lambda: ownership.claim(recipe, folder, saved_by))
     with ranks.no_timeout():  # setting a damaged checkpoint aside may copy it
-        run_id = ranks.on_main(lambda: _begin(folder, storage, setup, data, progress.step))
+        saved_step = progress.step if stored else 0
+        run_id = ranks.on_main(lambda: _begin(folder, storage, setup, data, saved_step))
     ranks.on_main(lambda: folder.note(predicted=predicted, last_step=last_step))
     saver = Saver(
         storage,
@@ -178,6 +186,13 @@ def _restore(
     if train_module.loss_scale and state.loss_scale:
         train_module.loss_scale.value, train_module.loss_scale.good_steps = state.loss_scale
     callbacks.load_state_dict(state.callbacks)
+
+
+def _take_over(continued: Continuation, train_module: TrainModule) -> None:
+    if train_module.optimizer:
+        restore_optimizer(train_module.model, train_module.optimizer, continued)
+    if train_module.loss_scale and continued.training.loss_scale:
+        train_module.loss_scale.value = continued.training.loss_scale
 
 
 def _generation_config(setup: RunSetup, data: api.PreparedData) -> dict[str, Any]:
