@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import difflib
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from meshloom.core.api import UserError
 
-MAX_KEYS = 2000
+MAX_KEYS = 1000
 
 Outcome = Literal["translated", "differs", "not needed", "refused"]
 
@@ -79,7 +79,14 @@ class Draft:
         return [one for one in translated if f"{one.detail}.".startswith(f"{path}.")]
 
 
-_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
+def one_line(text: str) -> str:
+    """Spell out line breaks and control codes: a name from a file must not end its comment."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+@cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind, config=ConfigDict(allow_inf_nan=False))
 
 
 @dataclass(frozen=True)
@@ -143,7 +150,7 @@ class Key:
 
     @property
     def path(self) -> str:
-        return f"{self.section.prefix}{self.name}"
+        return one_line(f"{self.section.prefix}{self.name}")
 
     @property
     def is_default(self) -> bool:
@@ -218,9 +225,10 @@ Table = Mapping[str, Rule]
 
 def _rule_for(name: str, table: Table) -> Rule | None:
     """A row that spells the name out comes before one with a `*`."""
-    rows = [(pattern, rule) for row, rule in table.items() for pattern in row.split()]
-    matching = [row for row in rows if re.fullmatch(row[0].replace("*", ".*"), name)]
-    return min(matching, key=lambda row: "*" in row[0])[1] if matching else None
+    spelled = (rule for row, rule in table.items() if name in row.split())
+    patterns = ((one, rule) for row, rule in table.items() if "*" in row for one in row.split())
+    matching = (rule for one, rule in patterns if "*" in one and fnmatchcase(name, one))
+    return next(spelled, None) or next(matching, None)
 
 
 def _unknown(table: Table) -> Rule:

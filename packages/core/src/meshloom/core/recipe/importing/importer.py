@@ -130,12 +130,17 @@ def _role(file: Path, values: Mapping[str, Any]) -> str:
 
 def _translate(tool: Tool, file: Section) -> None:
     table, defaults = _TOOLS[tool]
-    replace(file, defaults=defaults(file)).translate(table)
-    file.draft.finish()
+    try:
+        replace(file, defaults=defaults(file)).translate(table)
+        file.draft.finish()
+    except (OSError, OverflowError) as error:
+        raise api.UserError(
+            f"{file.file} has a value that cannot be used: {str(error)[:200]}"
+        ) from None
 
 
 def _check_outcomes(draft: Draft, file: Path) -> None:
-    if unused := sorted(draft.ignored - {one.key for one in draft.outcomes}):
+    if unused := sorted(draft.ignored - {one.key for one in draft.outcomes if not one.is_default}):
         raise api.UserError(f"--ignore names {api.listing(unused)}, which {file} does not have.")
     if refusals := by_reason(draft.outcomes, "refused"):
         more = len(refusals) - _MAX_REFUSALS
@@ -171,8 +176,6 @@ def _values(draft: Draft) -> dict[str, Any]:
         section[last] = copy.deepcopy(value)
     if "epochs" in (train := values.get("train", {})):
         train["epochs"] = round(train["epochs"] * draft.share_of_epoch, 9)
-    if len(values.get("lora", ())) > 1:
-        values["lora"].pop("enable", None)
     if "data" in values:
         values["data"] = sources.as_data_section(values["data"])
     return values

@@ -4,10 +4,9 @@ import textwrap
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from meshloom.core.recipe.importing.draft import Draft, KeyOutcome, Outcome
+from meshloom.core.recipe.importing.draft import Draft, KeyOutcome, Outcome, one_line
 from meshloom.core.recipe.schema import Recipe
 from meshloom.core.recipe.starter import inline
-from meshloom.core.utils.console import printable
 
 
 def by_reason(outcomes: Iterable[KeyOutcome], outcome: Outcome) -> list[str]:
@@ -47,7 +46,7 @@ def _origin(path: str, draft: Draft, tool: str) -> str:
         return "  # as you gave it"
     origins = draft.origins(path)
     if stated := dict.fromkeys(one.key for one in origins if not one.is_default):
-        return f"  # {_one_line(', '.join(stated))}"
+        return f"  # {one_line(', '.join(stated))}"
     return f"  # {tool}'s default" if origins or path in draft.settings else ""
 
 
@@ -58,10 +57,5 @@ def _listed(title: str, draft: Draft, outcome: Outcome) -> list[str]:
 
 def _comment(text: str, indent: str = "") -> list[str]:
     options: dict[str, Any] = {"break_long_words": False, "break_on_hyphens": False}
-    lines = textwrap.wrap(_one_line(text), 98, subsequent_indent=indent, **options)
+    lines = textwrap.wrap(one_line(text), 98, subsequent_indent=indent, **options)
     return [f"# {line}" for line in lines]
-
-
-def _one_line(text: str) -> str:
-    """A name from a file must not end its comment."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in printable(text))
