@@ -78,6 +78,11 @@ def write_stand_ins(folder):
     shutil.copy(ROOT / "examples/dpo/pairs.jsonl", folder)
     recipe = {"model": {"source": support.SMOLLM}, "data": {"train": "train.jsonl"}}
     (folder / "recipe.yaml").write_text(json.dumps(recipe))
+    datasets = [{"path": "chats.jsonl", "type": "chat_template"}]
+    (folder / "axolotl.yml").write_text(
+        json.dumps({"base_model": support.SMOLLM, "datasets": datasets})
+    )
+    (folder / "ds_config.json").write_text('{"zero_optimization": {"stage": 2}}')
     balancing = (ROOT / "docs/planner-balancing.md").read_text()
     (folder / "layers.json").write_text(blocks(balancing, "json")[0])
 

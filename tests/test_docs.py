@@ -39,6 +39,7 @@ PARSED_ONLY = {
     r"^(pip|source|git|cd) ": "changes the environment",
     r"^(nox|python ci/)": "is this suite itself, or writes into the checkout",
     r"^python benchmarks/": "is a benchmark",
+    r"out/checkpoint-500": "needs DeepSpeed's files, with which test_zero.py runs it",
     r"^torchrun ": "needs several hosts",
     r"^meshloom plugins check my_model|family=my_model": "`nox -s plugin_author` runs it",
     r"^meshloom doctor$|^meshloom train recipe.yaml --nproc 8$": "is for Ascend devices",
@@ -89,7 +90,7 @@ def in_a_copy(stand_ins, tmp_path, monkeypatch):
 @pytest.mark.parametrize(("page", "commands"), list(_each_page()))
 def test_a_pages_commands_run_in_order(page, commands, capsys):
     for words in commands:
-        if words[1] == "init":
+        if words[1] in ("init", "import"):
             Path("recipe.yaml").unlink()
         if "litdata/web" in words:
             _write_litdata("litdata/web")

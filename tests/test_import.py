@@ -161,6 +161,7 @@ CASES = [
     ),
     (FACTORY_V1 + "peft_config: {name: lora, r: 4}\nglobal_batch_size: 6", "lora.dropout=0.05"),
     (FACTORY_V1 + "train_dataset: data/pairs.yaml\npref_beta: 0.2", "objective.type=dpo"),
+    (FACTORY_V1 + "optim_config: {name: muon}", "optimizer.type=muon optimizer.weight_decay=0.1"),
     (FACTORY_V1 + "train_dataset: chats.jsonl", "data.train=chats.jsonl"),
     (TRL + "use_peft: true", "lora.rank=16 lora.dropout=0.05 lora.target_modules=[q_proj,v_proj]"),
     (TRL + "beta: 0.2", "objective.type=dpo optimizer.lr=1.0e-6 model.dropout=false"),
@@ -180,7 +181,8 @@ CASES = [
     (ZERO + "fp16: {enabled: true, initial_scale_power: 4}", "train.loss_scale=16"),
     (
         ZERO + "scheduler: {type: WarmupCosineLR, params: {total_num_steps: 5000}}",
-        "lr_schedule.warmup_steps=1000 lr_schedule.decay_steps=5000 lr_schedule.min_lr_ratio=1.0e-4",
+        "lr_schedule.warmup_steps=1000 lr_schedule.decay_steps=5000 "
+        "lr_schedule.min_lr_ratio=1.0e-4",
     ),
     (
         ZERO + "scheduler: {type: WarmupLR, params: {warmup_max_lr: 0.5}}\n" + DEEPSPEED_ADAM,

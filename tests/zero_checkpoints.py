@@ -29,7 +29,7 @@ RECIPE = (
 
 
 def start(folder):
-    """Write the model that runs start from, and their rows. Some sizes are odd, and need padding."""
+    """Write the model that runs start from, and their rows. Odd sizes need padding."""
     torch.manual_seed(0)
     sizes = {"hidden_size": 20, "intermediate_size": 37, "num_hidden_layers": 2}
     config = transformers.LlamaConfig(

@@ -35,7 +35,7 @@ class Zero(api.CheckpointFormat):
 
 @dataclass(frozen=True)
 class _ZeroModel:
-    """The ranks' files in `folder`. The config is the one that transformers' Trainer put `beside`."""
+    """The ranks' files in `folder`. transformers' Trainer puts the config `beside` them."""
 
     folder: Path
     beside: api.StoredModel
@@ -165,8 +165,8 @@ class _Step:
         count = max(counts) if isinstance(counts, list) else int(counts)
         if missing := [str(rank) for rank in range(min(count, 1 << 16)) if rank not in files]:
             raise api.UserError(
-                f"The ZeRO checkpoint {self.folder} is of {count} ranks, and the optim_states.pt of "
-                f"rank {api.listing(missing)} is missing. Copy every host's files into that folder."
+                f"The ZeRO checkpoint {self.folder} is of {count} ranks, and the file of rank "
+                f"{api.listing(missing)} is missing. Copy every host's files into that folder."
             )
         if len(files) != count:
             raise ValueError(f"it has the files of {len(files)} ranks, and was saved by {count}")

@@ -101,8 +101,8 @@ class Continuation:
         is_free = is_allowed(recipe, "lr_schedule") or is_allowed(recipe, "optimizer.lr")
         if not (is_free or 0.999 * min(near) <= theirs <= 1.001 * max(near)):
             raise api.UserError(
-                f"The run of {recipe.model.source} would take step {step + 1} at a learning rate of "
-                f"{theirs:.4g}, and this recipe at {near[2]:.4g}. Give that run's optimizer.lr, "
+                f"The run of {recipe.model.source} would take step {step + 1} at a learning rate "
+                f"of {theirs:.4g}, and this recipe at {near[2]:.4g}. Give that run's optimizer.lr, "
                 "lr_schedule and length, or go on with 'checkpoint.allow_changes=[lr_schedule]'."
             )
 

@@ -96,6 +96,16 @@ _SOURCE: Table = {
     "streaming": SPEED,
 }
 
+_MUON: Table = {
+    "name": one_of({"muon": training.MUON}, "optimizer.type"),
+    "wd": to("optimizer.weight_decay", float),
+    "momentum": to("optimizer.momentum", float),
+    "adamw_betas": to("optimizer.betas", list[float]),
+    "adamw_eps": to("optimizer.eps", float),
+    "nesterov": missing("Muon without Nesterov's momentum", True),
+    "ns_steps": missing("other count of Newton-Schulz steps than 5", 5),
+}
+
 _LORA: Table = {
     "name": sets({"lora.enable": True}),
     "r": to("lora.rank", int),
@@ -107,6 +117,13 @@ _LORA: Table = {
     "modules_to_save": to("lora.modules_to_save"),
     "adapter_name_or_path": to("lora.pretrained_lora_path", str),
 }
+
+
+def _optimizer(key: Key) -> None:
+    if key.is_default:
+        key.set("optimizer.weight_decay", 0.01)  # torch's own AdamW
+    else:
+        key.inner(defaults={"wd": 0.1, "adamw_betas": [0.9, 0.95]}).translate(_MUON)
 
 
 def _has_adapter(file: Section) -> Any:
@@ -142,8 +159,7 @@ KEYS: Table = {
             "dynamic_batching dynamic_padding_free": training.PACKED_BATCH,
         }
     ),
-    # torch's own AdamW, with its default decay.
-    "optim_config": one_of({"AdamW": sets({"optimizer.weight_decay": 0.01})}, "optimizer.type"),
+    "optim_config": _optimizer,
     "lr_scheduler_config": one_of(
         {"constant": sets({"lr_schedule.type": "constant", "lr_schedule.warmup_steps": 0})},
         "lr_schedule.type",
