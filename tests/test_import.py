@@ -30,6 +30,10 @@ INFO = {
         "file_name": "tides.json",
         "columns": {"prompt": "q", "response": "a", "query": "c"},
     },
+    "terse": {
+        "file_name": "tides.json",
+        "columns": {"prompt": "instruction", "response": "output"},
+    },
     "few": {"file_name": "tides.json", "num_samples": 1},
     "pairs": {
         "hf_hub_url": "acme/pairs",
@@ -131,6 +135,7 @@ CASES = [
         FACTORY + "pissa_init: true",
         "lora.init_lora_weights=pissa_niter_16",
     ),
+    (FACTORY + "dataset: terse", "data.columns.input=null data.columns.system=null"),
     (FACTORY + "adapter_name_or_path: a", "lora.pretrained_lora_path=a"),
     (FACTORY + "finetuning_type: full\npure_bf16: true", "lora=null train.precision=bf16-mixed"),
     (FACTORY + "max_samples: 2\nval_size: 0.5\nmask_history: true", "data.train_on=last"),

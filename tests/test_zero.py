@@ -83,7 +83,7 @@ def test_the_identity_follows_the_weights(tmp_path, steps):
     assert same == resharded != later
 
 
-@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("stage", [2, pytest.param(3, marks=pytest.mark.exhaustive)])
 def test_a_run_continues_with_the_update_that_was_next(tmp_path, start, steps, stage):
     run = continued(start, save(tmp_path / "zero", *steps[2], stage))
     assert [step for step, _ in support.metrics(run)] == [3, 4]  # step 4 starts an epoch

@@ -147,7 +147,7 @@ def save(folder, model, optimizer, stage, ranks=2, *, padding=0, frozen=(), edit
             "param_shapes": [{n: weights[n].shape for n in names} for names in groups],
             "frozen_param_shapes": {n: weights[n].shape for n in frozen},
             "frozen_param_fragments": {n: _share(weights[n], rank, ranks) for n in frozen},
-            "shared_params": {"lm_head.weight": "model.embed_tokens.weight"},
+            "shared_params": {} if rank and stage == 3 else {"lm_head.weight": order[0]},
             "global_steps": step,
             "global_samples": step * BATCH,
             "ds_config": {"gradient_clipping": 1.0},

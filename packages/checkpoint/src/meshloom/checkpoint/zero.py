@@ -52,7 +52,7 @@ class _ZeroModel:
         with _expecting_zero(self.folder):
             step = _Step(self.folder)
             tensors = step.weights()
-            return api.StoredWeights(tensors, zero_layout.identity(tensors), step.training)
+            return api.StoredWeights(tensors, zero_layout.identity(tensors), training=step.training)
 
 
 @contextmanager
@@ -149,7 +149,8 @@ class _Step:
             ranks = [[place(file, group) for group in range(count)] for file in self.ranks]
             shapes = {name: shape for group in groups for name, shape in group.items()}
             return zero_layout.cut_then_joined(self.files, ranks, shapes)
-        paddings, found = self._zero(self.ranks[0]).get("param_alignment_paddings"), {}
+        paddings = self._zero(self.ranks[0]).get("param_alignment_paddings")
+        found: dict[str, Scattered] = {}
         for at, shapes in enumerate(groups):
             places = [place(file, at) for file in self.ranks]
             found |= zero_layout.joined_then_cut(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
@@ -81,7 +81,7 @@ class StoredWeights:
     tensors: Weights
     identity: str
     """A digest that changes when the weights do. A run with frozen weights checks it on resume."""
-    training: Callable[[], StoredTraining] | None = None
+    training: Callable[[], StoredTraining] | None = field(default=None, kw_only=True)
     """Opens the state of the run that saved the weights, if the format has one."""
 
 

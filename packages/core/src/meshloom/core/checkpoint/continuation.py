@@ -46,7 +46,7 @@ class Continuation:
                 "Only a run with adamw and without a reference model can be continued from "
                 f"{recipe.model.source}. {_AFRESH}"
             )
-        training, moments = opened.training(), {}
+        training, moments = opened.training(), dict[str, api.LazyTensor]()
         trained = [weight for weight in param_infos(spec) if weight.trainable]
         for kind, tensors in training.moments.items():
             match = key_mapping.match(trained, tensors, spec.family.keys)

@@ -10,7 +10,12 @@ _SIGNS: dict[Tool, set[str]] = {
     "LLaMA-Factory v1": {"train_dataset"},
     "LLaMA-Factory": {"stage", "finetuning_type", "template", "dataset", "cutoff_len"},
     "TRL": {"model_name_or_path", "dataset_name", "per_device_train_batch_size"},
-    "DeepSpeed": {"zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu"},
+    "DeepSpeed": {
+        "zero_optimization",
+        "train_batch_size",
+        "train_micro_batch_size_per_gpu",
+        "gradient_clipping",
+    },
 }
 
 

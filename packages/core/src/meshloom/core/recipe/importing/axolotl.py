@@ -247,6 +247,7 @@ _MODEL: Table = {
     "gptq model_quantization_config use_onebitllms dsv4_fp4_* nvfp4_*": missing(
         "training on such quantised weights"
     ),
+    "s2_attention": missing("shifted sparse attention"),
     "qat": missing("quantisation-aware training"),
     "unfrozen_parameters": flag(_unfrozen),
     "lisa_n_layers": missing("freezing of chosen weights"),

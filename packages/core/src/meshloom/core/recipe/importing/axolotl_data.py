@@ -41,10 +41,9 @@ def _alpaca(key: Key) -> None:
         return
     templates.written(templates.ALPACA)(key)
     first = (sources.local_rows(key.section.get("path", str) or "") or [None])[0]
-    if key.draft.override("data.chat_template") is None and (
-        not isinstance(first, dict) or "input" in first
-    ):
-        key.set("@.columns.system", "input")
+    has_input = not isinstance(first, dict) or "input" in first
+    if key.draft.override("data.chat_template") is None:
+        key.set("@.columns.system", "input" if has_input else None)
 
 
 def _raw_text(key: Key) -> None:

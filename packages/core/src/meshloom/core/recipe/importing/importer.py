@@ -104,7 +104,8 @@ def _sorted_files(names: list[str]) -> tuple[Tool, Path, dict[str, Any], dict[st
                 f"{found[role][0]} and {file} are of one kind. Import one run at a time."
             )
         found[role] = file, values, tool_of(values)
-    file, values, tool = found.pop("trainer", None) or found.pop("deepspeed", (Path(), {}, None))
+    main = "trainer" if "trainer" in found else "deepspeed"
+    file, values, tool = found.pop(main, (Path(), {}, None))
     if tool is None:
         raise api.UserError("Name a config of Axolotl, LLaMA-Factory, TRL or DeepSpeed.")
     if "dataset_info" in found and tool != "LLaMA-Factory":

@@ -153,7 +153,7 @@ _OBJECTIVES: Table = {
         {
             "sft": sets({"objective.type": "causal_lm"}),
             "pt": _pretraining,
-            "dpo": sets(training.DPO),
+            "dpo": training.DPO_THAT_CUTS,
             "kto": training.KTO,
             "rm": training.REWARD_MODEL,
         }

@@ -72,7 +72,7 @@ def _file(key: Key) -> None:
 
 
 def _formatting(key: Key) -> None:
-    """Set the columns that are read if the entry names no others."""
+    """Set the columns that are read if the entry names no others, and those that are not."""
     entry = key.section
     named = entry.get("columns", dict[str, Any]) or {}
     if key.value != "alpaca":
@@ -85,6 +85,11 @@ def _formatting(key: Key) -> None:
         usual = {"prompt": "instruction", "response": "output"}
     for part, column in usual.items():
         key.set(f"@.columns.{part}", named.get(part) or column)
+    unread = {"system": "system", "tools": "tools", "history": "history"}
+    unread |= {"input": "query"} if "columns" in entry.given else {}
+    for part, name in unread.items() if "text" not in usual else ():
+        if not named.get(name):  # meshloom would detect it
+            key.set(f"@.columns.{part}", None)
     if "prompt" in usual and (named.get("query") or "columns" not in entry.given):
         key.differ("A row's input follows its instruction after a blank line, not a line break")
 

@@ -48,6 +48,7 @@ FULL_RECOMPUTE = flag(sets({"train.recompute": "full"}))
 SHARDED = flag(sets({"parallel.zero_stage": 3}))
 FLOAT8 = flag(sets({"transforms": [{"type": "float8"}]}))
 DPO = {"objective.type": "dpo", "model.dropout": False}
+DPO_THAT_CUTS = sets(DPO, "A pair that is longer than data.max_length is dropped, and not cut")
 MUON = sets({"optimizer.type": "muon"}, "Muon's implementations differ: check the learning rate")
 _NEVER = 1_000_000
 
@@ -192,7 +193,8 @@ def _best_model(key: Key) -> None:
 
 def _resume(key: Key) -> None:
     def go_on() -> None:
-        key.draft.settings.setdefault("model.tokenizer", key.draft.settings.get("model.source"))
+        if not any(Path(key.value).glob("tokenizer*")):
+            key.draft.settings.setdefault("model.tokenizer", key.draft.settings.get("model.source"))
         sets({"model.source": key.value, "model.init": "continue"})(key)
 
     if not key.value:

@@ -142,7 +142,7 @@ KEYS: Table = {
             "unknown": sets(
                 {}, "Taken as a file for `trl sft`. For `trl dpo`, import with objective.type=dpo"
             ),
-            "dpo": sets(training.DPO),
+            "dpo": training.DPO_THAT_CUTS,
             "kto": training.KTO,
             "grpo": training.GRPO,
             "reward": training.REWARD_MODEL,
