@@ -202,6 +202,7 @@ KEYS: Table = {
     "steps_per_print wall_clock_breakdown dump_state memory_breakdown flops_profiler comms_logger "
     "tensorboard wandb csv_monitor comet comms_config monitor_config": LOGGING,
     "checkpoint": SAVING,
+    "_comment*": unneeded("A comment"),
 }
 
 
