@@ -16,6 +16,8 @@ from torch.utils.backend_registration import (
     _setup_privateuseone_for_python_backend,
 )
 
+from meshloom.core.utils.side_stream import SideStream
+
 NAME = "standin"
 
 aten = torch.ops.aten
@@ -23,6 +25,7 @@ _COPIES = (aten.copy_, aten._foreach_copy_)
 _INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
 _PRODUCTS = (aten.linear.default, aten.matmul.default, aten.scaled_dot_product_attention.default)
 _MAY_CALL_CUDA = (
+    "bitsandbytes.",
     "torch.",
     "transformers.",
     "meshloom.core.builtin.cuda",
@@ -178,4 +181,6 @@ def install():
             if not name.startswith("_"):
                 setattr(owner, name, _forbidden(function))
     torch.Tensor.cuda = _forbidden(torch.Tensor.cuda)
+    # Only a backend in C++ can pin memory.
+    SideStream.host_buffer = lambda stream, size, dtype: torch.empty(size, dtype=dtype)
     return library, others  # their operations last as long as they do

@@ -14,7 +14,6 @@ from meshloom.core import api
 from meshloom.core.builtin.cpu import Cpu
 from meshloom.core.checkpoint.manifest import TrainProgress
 from meshloom.core.distributed.rank_info import RankInfo
-from meshloom.core.recipe import registry
 from meshloom.core.setup.run_setup import set_up_run
 from meshloom.core.training import tuning
 from meshloom.core.training.metrics import FlopCounter
@@ -93,6 +92,9 @@ def test_only_a_long_run_compiles(tmp_path, monkeypatch):
     monkeypatch.setattr(Cpu, "compile_gain", lambda self: 0.1)
     assert _chosen(tmp_path / "short", "compile", "train.steps=100") is False
     assert _chosen(tmp_path / "long", "compile", "train.steps=10000") is True
+    with monkeypatch.context() as broken:
+        broken.setattr(torch, "compile", lambda function: lambda *_: 1 / 0)
+        assert _chosen(tmp_path / "fails", "compile", "train.steps=10000") is False
     monkeypatch.setattr(Cpu, "compile_gain", lambda self: 0.0)
     assert _chosen(tmp_path / "cannot", "compile", "train.steps=10000") is False
 
@@ -130,9 +132,3 @@ def test_a_block_is_not_compiled_again_as_lengths_vary(tmp_path):
 
     torch.compiler.reset()
     assert 0 < count(1) == count(12)
-
-
-@pytest.mark.requires(kind="cuda")
-def test_flash_attention_agrees_with_plain_attention():
-    accelerator = registry.ACCELERATORS.load("cuda")()
-    assert accelerator.packed_attention(accelerator.build(0, 1)) is not None

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Protocol, runtime_checkable
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor, nn
 
 
@@ -40,6 +41,19 @@ class Kernels(Protocol):
         `cos` and `sin` broadcast against `states`.
         """
 
+    def experts(
+        self, tokens: Tensor, chosen: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor
+    ) -> Tensor:
+        """Return each token's weighted sum of its experts' `down(silu(gate(x)) * up(x))`.
+
+        Args:
+            tokens: [tokens, hidden].
+            chosen: Each token's experts, [tokens, k].
+            weights: Their weights, [tokens, k].
+            gate_up: [experts, 2 * inner, hidden], with the gate's rows first.
+            down: [experts, hidden, inner].
+        """
+
 
 class Factors(NamedTuple):
     """A linear layer with a low-rank update: `x @ weight.T + bias + scale * x @ a.T @ b.T`."""
@@ -49,6 +63,8 @@ class Factors(NamedTuple):
     a: Tensor | None = None
     b: Tensor | None = None
     scale: float = 1.0
+    decode: Callable[[Tensor, torch.dtype], Tensor] | None = None
+    """For a quantised `weight`: turns its bytes into the matrix, of a given dtype."""
 
 
 @runtime_checkable

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, Self
 
 from meshloom.core.api.component import Choice, Component, NonNegative
+from meshloom.core.api.kernels import KernelTable
 from meshloom.core.api.model import MicroBatch
 
 if TYPE_CHECKING:
@@ -132,10 +132,13 @@ class Optimizer(Choice):
 
     auto_lr: ClassVar[dict[Purpose, float]]
     """The learning rate that `lr: auto` stands for, for each kind of run."""
+    state_block: ClassVar[int] = 1
+    """The neighbours in a matrix's row that share a value of state, such as a scale. A layout that
+    would part them is refused, unless the row is shorter than this."""
 
     @property
     @abstractmethod
-    def state_tensors(self) -> int:
+    def state_tensors(self) -> float:
         """The most state for each parameter, in fp32 tensors of its size. AdamW has 2."""
 
     @abstractmethod
@@ -143,39 +146,13 @@ class Optimizer(Choice):
         """Return the optimizer over this rank's parameters.
 
         Its state must be tensors. Each is a scalar, or has its parameter's shape and is sharded
-        with it. The latter are restored in fp32, unless `defaults` has a `state_dtype`.
+        with it, or is a plain tensor with a value for each `state_block` of this rank's rows. State
+        in uint8 is restored so, and the rest in fp32, unless `defaults` has a `state_dtype`.
 
         Args:
             groups: torch's parameter groups. Each has `params`, `lr`, `weight_decay`, and `parts`,
                 which is a `ParamShard` for each parameter.
         """
-
-
-@dataclass(frozen=True)
-class SequenceLengths:
-    """The numbers of queries and keys in each packed sequence. The queries are its last tokens."""
-
-    queries: Sequence[int]
-    keys: Sequence[int]
-    cu_seqlens: torch.Tensor
-    """The cumulative lengths of the queries and of the keys, from 0: [2, sequences + 1], int32, on
-    the device."""
-
-
-class PackedAttention(Protocol):
-    """A device's kernel for causal attention on packed sequences."""
-
-    def __call__(
-        self,
-        query: torch.Tensor,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        lengths: SequenceLengths,
-        scale: float | None,
-        window: int | None,
-        /,
-    ) -> torch.Tensor | None:
-        """Attend, with all tensors [tokens, heads, size]. Return None for unsupported input."""
 
 
 class Accelerator(Component):
@@ -188,7 +165,8 @@ class Accelerator(Component):
     device_type: ClassVar[str]
     """The `type` of its `torch.device`."""
     backend: ClassVar[str]
-    """The backend for `init_process_group`. It must carry CPU tensors too."""
+    """The backend for `init_process_group`. It must carry CPU tensors too. Empty if the device has
+    no collectives."""
     micro_batch_tokens: ClassVar[int]
     """What `train.micro_batch_tokens: auto` means here."""
     logits_per_slice: ClassVar[int]
@@ -212,9 +190,9 @@ class Accelerator(Component):
         """Copy a micro-batch's tensor to the device, if possible without waiting for it."""
         return tensor.to(device, non_blocking=True)
 
-    def packed_attention(self, device: torch.device) -> PackedAttention | None:
-        """Return the device's kernel. Without one, attention runs on one sequence at a time."""
-        return None
+    def kernels(self, device: torch.device) -> KernelTable:
+        """Return the kernels of `device`. A dry run passes the CPU, and gives them fake tensors."""
+        return KernelTable()
 
     def compile_gain(self) -> float:
         """The share of a step that torch.compile is expected to save; 0 if it cannot run here."""

@@ -1,8 +1,9 @@
 """Every use of torch's private API, and every workaround for torch 2.11 and 2.12."""
 
+import functools
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 from unittest import mock
 
@@ -20,8 +21,8 @@ from torch.distributed import _functional_collectives as functional
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.pipelining import PipelineStage, schedules
 from torch.distributed.tensor._sharding_prop import ShardingPropagator
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from meshloom.core.api import UserError
 
@@ -30,6 +31,12 @@ CAN_SPLIT_BACKWARD = torch.__version__ >= "2.13"
 
 DispatchMode = TorchDispatchMode
 leaves = tree_leaves
+map_tensors = functools.partial(tree_map_only, Tensor)
+without_dispatch_modes = _disable_current_modes
+multiply_each_ = torch._foreach_mul_
+norm_of_each = torch._foreach_norm
+fused_rms_norm = torch.ops.aten._fused_rms_norm.default
+fused_rms_norm_backward = torch.ops.aten._fused_rms_norm_backward.default
 # Beside the output, the first returns each row's log-sum-exp, which the second takes.
 host_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 host_attention_backward = (
@@ -89,7 +96,7 @@ def on_storage_resize(notify: Callable[[torch.UntypedStorage], None]) -> Iterato
         yield
 
 
-def is_fake(tensor: Tensor) -> bool:
+def is_fake(tensor: object) -> bool:
     """Whether a tensor belongs to a dry run, and so has no values."""
     return isinstance(tensor, FakeTensor)
 
@@ -115,6 +122,25 @@ def view_base(tensor: Tensor) -> Tensor | None:
 def version_of(tensor: Tensor) -> int:
     """How often it, or a view of it, was changed in place."""
     return tensor._version
+
+
+def wraps_tensors(tensor: Tensor) -> bool:
+    """Whether its values are in other tensors, as a DTensor's are."""
+    return hasattr(tensor, "__tensor_flatten__")
+
+
+def recompute_with_random_state_of(device_module: Any) -> None:
+    """Make `checkpoint` restore a device's generator, so that dropout repeats its masks.
+
+    It passes in silence over a device whose module lacks these two names.
+    """
+    vars(device_module).setdefault("_initialized", True)
+    vars(device_module).setdefault("device", nullcontext)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Metal's allocator raises a plain RuntimeError."""
+    return isinstance(error, torch.OutOfMemoryError) or "backend out of memory" in str(error)
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
