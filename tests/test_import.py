@@ -93,7 +93,10 @@ CASES = [
     (AXOLOTL + "micro_batch_size: 2\nbatch_size: 6\ndp_shard_size: 2", "train.batch_size=12"),
     (AXOLOTL + "bf16: false\nfp16: true", "train.precision=16-mixed"),
     (AXOLOTL + "bf16: true\nfsdp_config: {offload_params: true}", "parallel.cpu_offload=true"),
-    (AXOLOTL + "optimizer: adamw_bnb_8bit\nadam_beta2: 0.95", "optimizer.betas=[0.9,0.95]"),
+    (
+        AXOLOTL + "optimizer: adamw_bnb_8bit\nadam_beta2: 0.95",
+        "optimizer.type=adamw_8bit optimizer.betas=[0.9,0.95]",
+    ),
     (AXOLOTL + "optimizer: sgd\nlearning_rate: '2e-2'", "optimizer.type=sgd optimizer.lr=0.02"),
     (AXOLOTL + "revision_of_model: abc", "model.source=acme/tiny@abc model.tokenizer=acme/tiny"),
     (AXOLOTL + "wandb_project: p\nwandb_name: n\nuse_wandb: true", "callbacks.wandb.project=p"),

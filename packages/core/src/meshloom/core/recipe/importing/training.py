@@ -220,13 +220,14 @@ def _strategy(name: str) -> Callable[[Section], bool]:
 
 
 _ADAMW = {"optimizer.type": "adamw"}
+_EIGHT_BIT = {"optimizer.type": "adamw_8bit"}
 OPTIMIZERS = one_of(
     {
         "adamw_torch adamw_torch_fused adamw_hf adamw_apex_fused adamw_torch_npu_fused "
         "adamw_torch_xla paged_adamw_32bit": sets(_ADAMW),
-        "adamw_bnb_8bit adamw_8bit paged_adamw_8bit adamw_torch_8bit adamw_torch_4bit": sets(
-            {**_ADAMW, "optimizer.state": "bf16"},
-            "Adam's moments are kept in bf16, which is more exact and takes more memory",
+        "adamw_bnb_8bit adamw_8bit paged_adamw_8bit": sets(_EIGHT_BIT),
+        "adamw_torch_8bit adamw_torch_4bit": sets(
+            _EIGHT_BIT, "Adam's moments are kept in bitsandbytes' 8-bit form, not in torchao's"
         ),
         "muon": MUON,
         "sgd": sets({"optimizer.type": "sgd"}),
