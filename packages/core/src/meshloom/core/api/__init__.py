@@ -103,6 +103,7 @@ from meshloom.core.api.weights import (
     LazyTensor,
     ModelExport as ModelExport,
     StoredModel,
+    StoredTraining,
     StoredWeights,
     Weights,
 )
@@ -161,6 +162,7 @@ __all__ = [
     "Shortcuts",
     "Split",
     "StoredModel",
+    "StoredTraining",
     "StoredWeights",
     "Tokenizer",
     "Tower",

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from meshloom.core.api import RunError
+from meshloom.core.checkpoint.continuation import Continuation
 from meshloom.core.checkpoint.reader import MODEL, SCALAR, STATE, Checkpoint
 from meshloom.core.checkpoint.writer import LocalPiece
 from meshloom.core.distributed.placement import Placement
@@ -47,16 +48,21 @@ def _boxes(key: str, placement: Placement, tensor: torch.Tensor) -> Iterator[Loc
 
 
 def restore_optimizer(
-    model: LocalModel, optimizer: torch.optim.Optimizer, checkpoint: Checkpoint, state_block: int
+    model: LocalModel,
+    optimizer: torch.optim.Optimizer,
+    checkpoint: Checkpoint | Continuation,
+    state_block: int,
 ) -> None:
     """Give each parameter its part of the stored state, whichever layout wrote it."""
     shards: dict[str, list[LocalParam]] = {}
     for shard in model.trainable:
         shards.setdefault(shard.info.name, []).append(shard)
+    listed = checkpoint.manifest.tensors if isinstance(checkpoint, Checkpoint) else {}
+    codes = {key for key, tensor in listed.items() if tensor.dtype == "uint8"}
     for prefix in (STATE, SCALAR):
         for key, stored in checkpoint.tensors(prefix).items():
             name, _, kind = key.rpartition("/")
-            is_codes = checkpoint.manifest.tensors[prefix + key].dtype == "uint8"
+            is_codes = prefix + key in codes
             dtype = torch.uint8 if is_codes else optimizer.defaults.get("state_dtype")
             for shard in shards.get(name, []):
                 if prefix == SCALAR:
