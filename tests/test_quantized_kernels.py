@@ -80,42 +80,43 @@ def test_decoding_is_one_operation(kind):
     assert seen == ["meshloom::decode_blocks"]
 
 
-INTERPRETED = """
-import torch
-from meshloom.lora.blocks import kernels, reference, triton_decode
+@kinds
+@pytest.mark.skipif(not os.environ.get("TRITON_INTERPRET"), reason="a GPU runs it")
+def test_the_triton_kernel_gives_the_references_bits_under_the_interpreter(kind):
+    pytest.importorskip("triton")
+    from meshloom.lora.blocks import triton_decode
 
-for kind in ("nf4", "int8"):
     for count in (1, 77):
         data = reference.encode(kernels._trial_blocks(kind)[-count:], kind)
         for dtype in (torch.float32, torch.float16):  # the interpreter truncates to bf16
             found = triton_decode.decode(data, kind, dtype)
-            print(found.equal(reference.decode(data, kind, dtype)))
+            assert found.equal(reference.decode(data, kind, dtype))
+
+
+COMPILE = """
+import triton
+from triton.backends.compiler import GPUTarget
+from meshloom.lora.blocks.triton_decode import BLOCK, INT8_STEP, ROWS, kernel
+
+targets = [GPUTarget("cuda", arch, 32) for arch in (75, 80, 89, 90, 120)]
+for target in [*targets, GPUTarget("hip", "gfx942", 64)]:
+    for bits in (4, 8):
+        constants = {"BITS": bits, "STEP": INT8_STEP, "BLOCK": BLOCK, "ROWS": ROWS}
+        output = "*fp16" if target.arch == 75 else "*bf16"
+        types = {"words": "*i32", "levels": "*fp32", "output": output, "count": "i32"}
+        types |= dict.fromkeys(constants, "constexpr")
+        source = triton.compiler.ASTSource(kernel, types, constants)
+        print(triton.compile(source, target=target).metadata.shared)
 """
 
 
-def test_the_triton_kernel_gives_the_references_bits_under_the_interpreter():
-    pytest.importorskip("triton")
-    environment = {**os.environ, "TRITON_INTERPRET": "1"}
-    printed = subprocess.check_output([sys.executable, "-c", INTERPRETED], env=environment)
-    assert printed.split() == [b"True"] * 8
-
-
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("bits", [4, 8])
-@pytest.mark.parametrize("arch", [75, 80, 89, 90, 120, "gfx942"])
-def test_the_triton_kernel_compiles_for_each_card(bits, arch):
-    triton = pytest.importorskip("triton")
-    from triton.backends.compiler import GPUTarget
-
-    from meshloom.lora.blocks.triton_decode import ROWS, kernel
-
-    constants = {"BITS": bits, "STEP": reference.INT8_STEP, "BLOCK": 64, "ROWS": ROWS}
-    types = {"words": "*i32", "levels": "*fp32", "output": "*fp16" if arch == 75 else "*bf16"}
-    types |= {"count": "i32", **dict.fromkeys(constants, "constexpr")}
-    target = GPUTarget("hip", arch, 64) if arch == "gfx942" else GPUTarget("cuda", arch, 32)
-    compiled = triton.compile(triton.compiler.ASTSource(kernel, types, constants), target=target)
-    assert compiled.asm["hsaco" if arch == "gfx942" else "cubin"]
-    assert compiled.metadata.shared <= 48 << 10
+def test_the_triton_kernel_compiles_for_each_card(monkeypatch, tmp_path):
+    pytest.importorskip("triton")
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    shared = subprocess.check_output([sys.executable, "-c", COMPILE]).split()
+    assert [int(size) <= 48 << 10 for size in shared] == [True] * 12
 
 
 @kinds

@@ -38,8 +38,8 @@ class Settings:
 @functools.cache
 def _levels(device: torch.device) -> tuple[Tensor, Tensor]:
     """The 256 rising values that a code stands for: from -1 to 1, and from 0 to 1."""
-    signed, unsigned = (functional.create_dynamic_map(signed=s).to(device) for s in (True, False))
-    return signed, unsigned
+    create: Any = functional.create_dynamic_map
+    return create(signed=True).to(device), create(signed=False).to(device)
 
 
 def reference_update(
@@ -68,9 +68,10 @@ def library_update(
     weights: Tensor, gradient: Tensor, codes: list[Tensor], scales: list[Tensor], settings: Settings
 ) -> tuple[Tensor, ...]:
     """The same in one kernel."""
-    numbers = *settings.betas, 0.0, 0.0, settings.eps, settings.step, settings.lr
-    tables = *_levels(weights.device), *(scale.view(-1) for scale in scales)
-    functional.optimizer_update_8bit_blockwise("adam", gradient, weights, *codes, *numbers, *tables)
+    tensors = gradient, weights, codes[0], codes[1]
+    numbers = *settings.betas, 0.0, 0.0, settings.eps, settings.step, settings.lr  # 0: AdEMAMix's
+    tables = *_levels(weights.device), scales[0].view(-1), scales[1].view(-1)
+    functional.optimizer_update_8bit_blockwise("adam", *tensors, *numbers, *tables)
     return weights, *codes, *scales
 
 

@@ -1,5 +1,7 @@
 """Decoding in one Triton kernel. bitsandbytes' needs codes and scales copied apart first."""
 
+# mypy: disable-error-code="import-untyped, no-untyped-def, untyped-decorator"
+
 import torch
 import triton
 import triton.language as tl
