@@ -68,10 +68,10 @@ def library_update(
     weights: Tensor, gradient: Tensor, codes: list[Tensor], scales: list[Tensor], settings: Settings
 ) -> tuple[Tensor, ...]:
     """The same in one kernel."""
-    tensors = gradient, weights, codes[0], codes[1]
+    kernel: Any = functional.optimizer_update_8bit_blockwise
     numbers = *settings.betas, 0.0, 0.0, settings.eps, settings.step, settings.lr  # 0: AdEMAMix's
-    tables = *_levels(weights.device), scales[0].view(-1), scales[1].view(-1)
-    functional.optimizer_update_8bit_blockwise("adam", *tensors, *numbers, *tables)
+    tables = *_levels(weights.device), *(scale.view(-1) for scale in scales)
+    kernel("adam", gradient, weights, *codes, *numbers, *tables)
     return weights, *codes, *scales
 
 
