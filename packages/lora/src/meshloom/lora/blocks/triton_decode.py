@@ -1,7 +1,5 @@
 """Decoding in one Triton kernel. bitsandbytes' needs codes and scales copied apart first."""
 
-# mypy: disable-error-code="import-untyped, no-untyped-def, untyped-decorator"
-
 import torch
 import triton
 import triton.language as tl
@@ -14,15 +12,15 @@ ROWS = 32
 
 @triton.jit(do_not_specialize=["count"])
 def kernel(
-    words,
-    levels,
-    output,
-    count,
+    words: tl.tensor,
+    levels: tl.tensor,
+    output: tl.tensor,
+    count: int,
     BITS: tl.constexpr,
     STEP: tl.constexpr,
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
-):
+) -> None:
     """Each program decodes `ROWS` blocks. A block is int32 words of codes, then its scale."""
     per_word: tl.constexpr = 32 // BITS
     width: tl.constexpr = BLOCK // per_word
