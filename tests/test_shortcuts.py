@@ -118,14 +118,14 @@ def test_fusing_keeps_less_for_the_backward_pass(tmp_path):
 def test_a_result_that_was_changed_in_place_is_kept_and_not_remade():
     layer, hidden = torch.nn.Linear(4, 2), torch.randn(3, 4, requires_grad=True)
     normed = pointwise.rms_norm(REFERENCES, hidden, torch.ones(4), 1e-6, recomputable=True).mul_(3)
-    projections.project(normed, layer)[0].sum().backward()
+    projections.project(REFERENCES, normed, layer)[0].sum().backward()
     torch.testing.assert_close(layer.weight.grad, normed.detach().sum(0).expand(2, 4))
 
 
 def test_a_layer_with_a_hook_is_called_as_it_is():
     layer = torch.nn.Linear(4, 2)
     layer.register_forward_hook(lambda module, args, output: output * 0)
-    assert not projections.project(torch.ones(3, 4), layer)[0].any()
+    assert not projections.project(REFERENCES, torch.ones(3, 4), layer)[0].any()
 
 
 def test_trained_angles_are_refused():

@@ -36,6 +36,9 @@ class KernelTable:
     rotary: Sequence[Kernel] = ()
     """(states [n, heads, size], cos and sin [n, 1, size], transposed) to the rotated states. The
     transposed rotation is the backward pass."""
+    product: Sequence[Kernel] = ()
+    """(total [n, out] or None, rows [n, in], matrix [in, out] with any strides, scale) to
+    `scale * rows @ matrix`. If there is a total, it adds that to it in place and returns it."""
     loss: Sequence[Kernel] = ()
     """Cross-entropy: (logits [n, vocabulary], targets [n], factor) to (each row's loss in fp32,
     the logits' gradient times the factor in their own dtype). It may overwrite the logits."""

@@ -34,7 +34,7 @@ class WithKernels(api.AutogradFunction):
         return DeviceKernels(registry.ACCELERATORS.load(name)().kernels(draw.device), check=False)
 
 
-class GroupedProjections(api.AutogradFunction):
+class GroupedProjections(WithKernels):
     """A frozen layer with an update, a trained one with a bias, and a frozen one with both."""
 
     def build(self) -> type[torch.autograd.Function]:
@@ -47,11 +47,11 @@ class GroupedProjections(api.AutogradFunction):
         first = frozen(2, 3), None, draw.floats(1, 3), draw.floats(2, 1)
         second = draw.floats(2, 3), draw.floats(2), None, None
         third = frozen(1, 3), frozen(1), draw.floats(2, 3), draw.floats(1, 2)
-        yield draw.floats(draw.rows, 3), *first, *second, *third
-        yield draw.floats(draw.rows, 3), frozen(2, 3), None, None, None
+        yield draw.floats(draw.rows, 3), *first, *second, *third, self.kernels(draw)
+        yield draw.floats(draw.rows, 3), frozen(2, 3), None, None, None, self.kernels(draw)
 
     def call(self, *arguments: Any) -> Any:
-        return grouped(arguments[0], _factors(arguments))
+        return grouped(arguments[-1], arguments[0], _factors(arguments))
 
     def reference(self, *arguments: Any) -> Any:
         layers: list[Any] = _factors(arguments)
@@ -62,7 +62,7 @@ class GroupedProjections(api.AutogradFunction):
 
 
 def _factors(arguments: tuple[Any, ...]) -> list[api.Factors]:
-    starts = zip(range(1, len(arguments), 4), _SCALES, strict=False)
+    starts = zip(range(1, len(arguments) - 1, 4), _SCALES, strict=False)
     return [api.Factors(*arguments[at : at + 4])._replace(scale=scale) for at, scale in starts]
 
 

@@ -49,6 +49,7 @@ class Cpu(api.Accelerator):
             gate=[native.gate],
             gate_backward=[native.gate_backward],
             rotary=[native.rotary],
+            product=[native.product],
             attention=[partial(attention.attend, in_c=in_c) for in_c in (True, False)],
         )
 

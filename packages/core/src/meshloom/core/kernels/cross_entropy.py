@@ -149,7 +149,7 @@ class LinearCrossEntropy(torch.autograd.Function):
                 _logits(rows, matrix), targets[part], lift
             )
             if to_hidden is not None:
-                to_hidden[part] = gradient @ matrix
+                to_hidden[part] = head.kernels.product(None, gradient, matrix, 1)
             if to_weight is not None:
                 head.kernels.loss_weight_gradient(to_weight, gradient, rows)
             del gradient  # or it would still be there beside the next slice

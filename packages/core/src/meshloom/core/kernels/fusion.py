@@ -13,7 +13,7 @@ class _FusedOperations:
     """Implements `api.Kernels`."""
 
     def __init__(self, kernels: DeviceKernels) -> None:
-        self.project = projections.project
+        self.project = partial(projections.project, kernels)
         self.rotate = partial(pointwise.rotate, kernels)
         self.experts = partial(experts.mix, kernels)
 

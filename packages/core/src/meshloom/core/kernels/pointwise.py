@@ -34,7 +34,7 @@ def mlp_forward(
 ) -> Tensor:
     """The fused `forward` of a SwiGLU MLP, whose gate, up and down layers have these names."""
     gate, up, down = [module.get_submodule(name) for name in names]
-    return project(gated(kernels, *project(hidden, gate, up)), down)[0]
+    return project(kernels, gated(kernels, *project(kernels, hidden, gate, up)), down)[0]
 
 
 def _rows(tensor: Tensor) -> Tensor:

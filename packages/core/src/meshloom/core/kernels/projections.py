@@ -7,9 +7,11 @@ To save memory, the outputs of RMSNorm and SwiGLU are not stored. They are marke
 `mark_recomputable`, and the backward pass of the projection that reads them recomputes them.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +21,10 @@ from meshloom.core import api
 from meshloom.core.utils.tensors import compute_dtype, without_autocast
 from meshloom.core.utils.torch_private import has_hooks, version_of, view_base
 
+if TYPE_CHECKING:
+    from meshloom.core.kernels.table import DeviceKernels
+
+_FIRST_TENSOR = 4
 _FIELDS = 4
 _MARK = "meshloom_recompute"
 
@@ -52,13 +58,13 @@ def _mark_of(tensor: Tensor) -> RecomputeMark | None:
     return None
 
 
-def project(hidden: Tensor, *layers: nn.Module) -> tuple[Tensor, ...]:
+def project(kernels: DeviceKernels, hidden: Tensor, *layers: nn.Module) -> tuple[Tensor, ...]:
     """Implements `api.Kernels.project`."""
     found = [factors for factors in map(_factors, layers) if factors is not None]
     is_traced = torch.compiler.is_compiling()
     if len(found) < len(layers) or (is_traced and any(one.decode is not None for one in found)):
         return tuple(layer(hidden) for layer in layers)
-    return (_traced if is_traced else grouped)(hidden, found)
+    return _traced(hidden, found) if is_traced else grouped(kernels, hidden, found)
 
 
 def _traced(hidden: Tensor, found: Sequence[api.Factors]) -> tuple[Tensor, ...]:
@@ -72,13 +78,15 @@ def _traced(hidden: Tensor, found: Sequence[api.Factors]) -> tuple[Tensor, ...]:
     return tuple(outputs)
 
 
-def grouped(hidden: Tensor, found: Sequence[api.Factors]) -> tuple[Tensor, ...]:
+def grouped(
+    kernels: DeviceKernels, hidden: Tensor, found: Sequence[api.Factors]
+) -> tuple[Tensor, ...]:
     dtype = compute_dtype(hidden)
     given = (tensor for one in found for tensor in (one.weight, one.bias, one.a, one.b))
     tensors = [x.to(dtype) if x is not None and x.is_floating_point() else x for x in given]
     rows, settings = hidden.flatten(0, -2).to(dtype), tuple(one[_FIELDS:] for one in found)
     with without_autocast(hidden):
-        outputs = Projections.apply(rows, _mark_of(hidden), settings, *tensors)  # type: ignore[no-untyped-call]
+        outputs = Projections.apply(rows, kernels, _mark_of(hidden), settings, *tensors)  # type: ignore[no-untyped-call]
     return tuple(output.unflatten(0, hidden.shape[:-1]) for output in outputs)
 
 
@@ -103,11 +111,13 @@ def _matrix(layer: api.Factors, dtype: torch.dtype) -> Tensor:
     return layer.decode(layer.weight, dtype) if layer.decode else layer.weight
 
 
-def _product(left: Tensor, right: Tensor, scale: float, bias: Tensor | None = None) -> Tensor:
-    """`scale * left @ right + bias`, in one operation."""
-    if bias is not None:
-        return torch.addmm(bias, left, right, alpha=scale)
-    return left.new_empty(len(left), right.shape[1]).addmm_(left, right, beta=0, alpha=scale)
+def plain_product(total: Tensor | None, rows: Tensor, matrix: Tensor, scale: float) -> Tensor:
+    """The reference of `api.KernelTable.product`."""
+    if total is not None:
+        return total.addmm_(rows, matrix, alpha=scale)
+    if scale == 1:
+        return rows @ matrix
+    return rows.new_empty(len(rows), matrix.shape[1]).addmm_(rows, matrix, beta=0, alpha=scale)
 
 
 def _stacked(layers: Sequence[api.Factors]) -> tuple[Tensor | None, list[int]]:
@@ -117,35 +127,53 @@ def _stacked(layers: Sequence[api.Factors]) -> tuple[Tensor | None, list[int]]:
     return (torch.cat(found) if len(found) > 1 else next(iter(found), None)), ranks
 
 
+def _b_gradient(upstream: Tensor, low: Tensor, scale: float) -> Tensor:
+    """A CPU is faster with the thin matrix on the left, which would cost a GPU a copy."""
+    if upstream.is_cpu:
+        return plain_product(None, low.T, upstream, scale).T
+    return plain_product(None, upstream.T, low, scale)
+
+
 class Projections(torch.autograd.Function):
-    """Takes rows [tokens, in], their mark, each layer's settings, and its weight, bias, A and B."""
+    """Takes rows [tokens, in], and at the end each layer's weight, bias, A and B.
+
+    A thin product goes before the wide one, which then adds to its result at no cost.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, rows: Tensor, mark: RecomputeMark | None, settings: Sequence[Any], *tensors: Any
+        ctx: Any,
+        rows: Tensor,
+        kernels: DeviceKernels,
+        mark: RecomputeMark | None,
+        settings: Sequence[Any],
+        *tensors: Any,
     ) -> tuple[Tensor, ...]:
-        layers = _layers(tensors, settings)
+        layers, product = _layers(tensors, settings), kernels.product
         stacked, ranks = _stacked(layers)
-        low = rows.new_empty(len(rows), 0) if stacked is None else rows @ stacked.T
+        low = rows.new_empty(len(rows), 0) if stacked is None else product(None, rows, stacked.T, 1)
         outputs = []
         for layer, own in zip(layers, low.split(ranks, dim=1), strict=True):
-            if layer.b is None:
+            update = None if layer.b is None else product(None, own, layer.b.T, layer.scale)
+            if layer.bias is None:
+                outputs.append(product(update, rows, _matrix(layer, rows.dtype).T, 1))
+            elif update is None:
                 outputs.append(linear(rows, _matrix(layer, rows.dtype), layer.bias))
-                continue
-            # The thin product goes first: adding to its result costs the wide one no time.
-            update = _product(own, layer.b.T, layer.scale, layer.bias)
-            outputs.append(update.addmm_(rows, _matrix(layer, rows.dtype).T))
-        wanted = ctx.needs_input_grad[3:]
+            else:
+                outputs.append(
+                    product(update.add_(layer.bias), rows, _matrix(layer, rows.dtype).T, 1)
+                )
+        wanted = ctx.needs_input_grad[_FIRST_TENSOR:]
         kept = () if not any(wanted[::2]) else mark.sources if mark else (rows,)
         ctx.settings, ctx.recompute = settings, mark.function if mark else None
-        ctx.rows_shape = rows.shape
+        ctx.rows_shape, ctx.product = rows.shape, product
         ctx.save_for_backward(low, *tensors, *kept)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         api.refuse_double_backward()
-        low, *saved = ctx.saved_tensors
+        (low, *saved), product = ctx.saved_tensors, ctx.product
         layers, kept = _layers(saved, ctx.settings), saved[len(ctx.settings) * _FIELDS :]
         rows: Any = None
         if kept:
@@ -153,24 +181,24 @@ class Projections(torch.autograd.Function):
             rows = whole.reshape(ctx.rows_shape).to(low.dtype)
         stacked, ranks = _stacked(layers)
         pairs = list(zip(layers, upstream, strict=True))
-        parts = [_product(g, layer.b, layer.scale) for layer, g in pairs if layer.b is not None]
-        to_low = torch.cat(parts, dim=1) if parts else low
+        parts = [
+            product(None, g, layer.b, layer.scale) for layer, g in pairs if layer.b is not None
+        ]
+        to_low = torch.cat(parts, dim=1) if len(parts) > 1 else next(iter(parts), low)
         to_a = (to_low.T @ rows).split(ranks) if parts and kept else [None] * len(layers)
         gradients: list[Tensor | None] = []
         for index, ((layer, g), own) in enumerate(zip(pairs, low.split(ranks, 1), strict=True)):
-            weight, bias, a, b = ctx.needs_input_grad[3 + index * _FIELDS :][:_FIELDS]
+            weight, bias, a, b = ctx.needs_input_grad[_FIRST_TENSOR + index * _FIELDS :][:_FIELDS]
             gradients += [
                 g.T @ rows if weight else None,
                 g.sum(0) if bias else None,
                 to_a[index] if a else None,
-                _product(g.T, own, layer.scale) if b else None,
+                _b_gradient(g, own, layer.scale) if b else None,
             ]
         del rows
-        if not ctx.needs_input_grad[0]:
-            return None, None, None, *gradients
-        to_rows = None if stacked is None else to_low @ stacked
-        for layer, g in pairs:
-            matrix = _matrix(layer, g.dtype)
-            to_rows = g @ matrix if to_rows is None else to_rows.addmm_(g, matrix)
-            del matrix  # or it would still be there beside the next one
-        return to_rows, None, None, *gradients
+        to_rows = None
+        if ctx.needs_input_grad[0]:
+            to_rows = None if stacked is None else product(None, to_low, stacked, 1)
+            for layer, g in pairs:
+                to_rows = product(to_rows, g, _matrix(layer, g.dtype), 1)
+        return to_rows, None, None, None, *gradients

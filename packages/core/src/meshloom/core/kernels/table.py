@@ -5,7 +5,7 @@ import functools
 import torch
 
 from meshloom.core import api
-from meshloom.core.kernels import attention, cross_entropy, experts, pointwise, trials
+from meshloom.core.kernels import attention, cross_entropy, experts, pointwise, projections, trials
 from meshloom.core.kernels.verification import Trial, verified
 from meshloom.core.utils.tensors import squared_norms
 
@@ -29,6 +29,7 @@ class DeviceKernels:
         self.gate = entry("gate", pointwise.plain_gate)
         self.gate_backward = entry("gate_backward", pointwise.plain_gate_backward)
         self.rotary = entry("rotary", pointwise.plain_rotary)
+        self.product = entry("product", projections.plain_product, trials.product)
         self.loss = entry("loss", cross_entropy.plain_loss, trials.loss)
         self.loss_weight_gradient = entry(
             "loss_weight_gradient",

@@ -36,6 +36,15 @@ def norm_backward(*arguments: Any) -> Trials:
     yield upstream, rows, plain_norm(rows, weight, 1e-2)[1], weight, is_trained
 
 
+def product(total: Tensor | None, rows: Tensor, matrix: Tensor, scale: float) -> Trials:
+    """The matrix in both orders in memory."""
+    inputs, outputs = (min(size, 640 + size % 64) for size in matrix.shape)
+    own = random_like(rows, _ROWS, inputs, seed=1)
+    start = None if total is None else random_like(total, _ROWS, outputs, seed=2)
+    yield start, own, random_like(matrix, inputs, outputs), scale
+    yield start, own, random_like(matrix, outputs, inputs).T, scale
+
+
 def loss(logits: Tensor, targets: Tensor, factor: float) -> Trials:
     """The spread makes a few tokens likely, or the targets alone would decide the gradient."""
     last = logits.shape[1] - 1

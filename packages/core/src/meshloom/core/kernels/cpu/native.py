@@ -1,10 +1,10 @@
-"""The bindings to `attention.c` and `pointwise.c`."""
+"""The bindings to `attention.c`, `pointwise.c` and `product.c`."""
 
 import ctypes
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -167,4 +167,22 @@ def rotary(states: Tensor, cos: Tensor, sin: Tensor, transposed: bool) -> Tensor
         return None
     settings = map(ctypes.c_int64, (states.shape[1], transposed))
     _call("rotary", (states, cos, sin, result := states.new_empty(states.shape)), *settings)
+    return result
+
+
+def product(total: Tensor | None, rows: Tensor, matrix: Tensor, scale: float) -> Tensor | None:
+    (count, depth), columns = rows.shape, matrix.shape[1]
+    if not can_read(rows, matrix) or max(depth, columns) < _LEAST_WIDTH or compiler.load() is None:
+        return None
+    kernels: Any = compiler.load()
+    if not depth or depth != len(matrix) or rows.stride(1) != 1 or columns % kernels.panel():
+        return None
+    result = rows.new_empty(count, columns) if total is None else total
+    if result.shape != (count, columns) or not (can_read(result) and result.is_contiguous()):
+        return None
+    sizes = count, depth, columns, torch.get_num_threads(), rows.stride(0), *matrix.stride()
+    addresses = (ctypes.c_void_p(x.data_ptr()) for x in (rows, matrix, result))
+    kernels.product(
+        *map(ctypes.c_int64, (*sizes, total is not None)), *addresses, ctypes.c_double(scale)
+    )
     return result
