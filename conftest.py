@@ -2,6 +2,7 @@
 
 import functools
 import os
+import shutil
 import signal
 
 import pytest
@@ -37,6 +38,10 @@ def _why_the_hub_is_unreachable():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("hub") and (reason := _why_the_hub_is_unreachable()):
         pytest.skip(reason)
+    for marker in item.iter_markers("program"):
+        if not shutil.which(marker.args[0]):
+            is_required = os.environ.get("MESHLOOM_TEST_PROGRAMS") == "required"
+            (pytest.fail if is_required else pytest.skip)(f"needs {marker.args[0]} on the PATH")
     if marker := item.get_closest_marker("requires"):
         from meshloom.core.recipe import registry
 

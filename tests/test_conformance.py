@@ -179,7 +179,7 @@ def test_data_source(tmp_path, monkeypatch):
     assert len(passed("files", None, {"train": "rows.jsonl", "eval": 0.2})) == 7
 
 
-@pytest.mark.parametrize("name", ours(registry.FORMATS))
+@pytest.mark.parametrize("name", [name for name in ours(registry.FORMATS) if name != "gguf"])
 def test_checkpoint_format(tmp_path, name):
     run = shutil.copytree(ROOT / "tests/format1/run", tmp_path / "old")
     if name == "peft":

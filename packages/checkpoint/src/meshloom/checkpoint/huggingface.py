@@ -3,13 +3,13 @@
 import contextlib
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from meshloom.checkpoint import files, hub, writer
+from meshloom.checkpoint import files, hub, upload, writer
 from meshloom.core import api
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
@@ -42,6 +42,9 @@ class HuggingFace(api.CheckpointFormat):
 
     def write(self, model: api.ModelExport, folder: Path) -> None:
         writer.write_model(model, folder)
+
+    def uploader(self, repository: str, public: bool) -> Callable[[Path], str]:
+        return upload.Upload(repository, public).send
 
 
 @dataclass(frozen=True)

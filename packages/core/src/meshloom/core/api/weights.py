@@ -109,3 +109,8 @@ class CheckpointFormat(Component):
     def write(self, model: ModelExport, folder: Path) -> None:
         """Store a model in an empty folder, for the formats that can."""
         raise NotImplementedError(f"{type(self).__name__} only reads models")
+
+    def uploader(self, repository: str, public: bool) -> Callable[[Path], str]:
+        """Return a function that uploads a folder's files and returns their URL, for the formats
+        that have a hub. Raise `UserError` at once if the upload cannot succeed."""
+        raise NotImplementedError(f"{type(self).__name__} has no hub")

@@ -82,22 +82,41 @@ def _export(
     run: RunArgument,
     output: Annotated[
         str | None,
-        typer.Option("--output", "-o", help="By default RUN/export, or RUN/export-merged."),
+        typer.Option("--output", "-o", help="A new folder or GGUF file. By default in RUN."),
     ] = None,
     dtype: DtypeOption = "auto",
     shard_size: ShardSize = api.DEFAULT_SHARD_SIZE,
     merge: Annotated[bool, typer.Option("--merge", help="Merge an adapter into its base.")] = False,
     verify: Annotated[
-        bool, typer.Option("--verify", help="Load the result, and compare its logits.")
+        bool, typer.Option("--verify", help="Run the result, and compare it with the checkpoint.")
     ] = False,
+    format: Annotated[str, typer.Option(help="huggingface or gguf.")] = "huggingface",
+    quantize: Annotated[
+        str | None, typer.Option(help="For GGUF: f32, f16, bf16, q8_0, q4_k_m and others.")
+    ] = None,
+    adapter: Annotated[bool, typer.Option("--adapter", help="For GGUF: only the LoRA.")] = False,
+    push: Annotated[
+        str | None, typer.Option(metavar="REPO", help="Also upload to OWNER/NAME on the Hub.")
+    ] = None,
+    public: Annotated[bool, typer.Option("--public", help="Let anyone see REPO.")] = False,
 ) -> None:
-    """Export a run's newest checkpoint, and print the folder."""
-    folder = core.export(
-        run, output, dtype=dtype, shard_size=shard_size, merge=merge, verify=verify
+    """Export a run's newest checkpoint, and print the folder or the file."""
+    path = core.export(
+        run,
+        output,
+        dtype=dtype,
+        shard_size=shard_size,
+        merge=merge,
+        verify=verify,
+        format=format,
+        quantize=quantize,
+        adapter=adapter,
+        push=push,
+        public=public,
     )
-    print(printable(str(folder)))
+    print(printable(str(path)))
 
 
 EVAL = command("Print a run's evaluation loss.", _eval)
 GENERATE = command("Answer a prompt with a trained model.", _generate)
-EXPORT = command("Write a run's model as a Hugging Face folder or a PEFT adapter.", _export)
+EXPORT = command("Write a run's model for transformers, PEFT or llama.cpp.", _export)

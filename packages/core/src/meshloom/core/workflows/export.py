@@ -1,6 +1,11 @@
 """`meshloom export` as a function: a checkpoint in a form that other tools load."""
 
+import filecmp
 import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -16,11 +21,14 @@ from meshloom.core.model import sources
 from meshloom.core.model.published import Published, for_readers, published
 from meshloom.core.recipe import registry
 from meshloom.core.setup import inference
+from meshloom.core.setup.served_model import served_model
 from meshloom.core.setup.trained_model import TrainedModel
 from meshloom.core.utils.console import log
-from meshloom.core.utils.files import creating
+from meshloom.core.utils.files import creating, staging
 
 _TOLERANCE = 1e-4
+_FOLDER_FORMAT = "huggingface"
+_TYPE_NAMES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
 
 
 def export(
@@ -31,26 +39,72 @@ def export(
     shard_size: str = api.DEFAULT_SHARD_SIZE,
     merge: bool = False,
     verify: bool = False,
+    format: str = _FOLDER_FORMAT,
+    quantize: str | None = None,
+    adapter: bool = False,
+    push: str | None = None,
+    public: bool = False,
 ) -> Path:
     """Export a run folder's newest checkpoint, or the checkpoint `run`, in one process.
 
     The default `output` is the run's export/, or export-merged/ with `merge`. `dtype="auto"` is
     the source's dtype if that loses nothing, else float32. `verify` loads the result and
     compares its logits before it is published.
+
+    With `format="gguf"`, `output` is a file, by default in the run's export-gguf/. It holds the
+    whole model in the type `quantize`, or with `adapter` only the LoRA.
+
+    `push` names a repository of the Hub, to which the result is uploaded. The repository is
+    private unless `public` is set.
     """
-    limit = parse_size(shard_size)
+    limit, plugin = parse_size(shard_size), registry.FORMATS.load(format)()
+    serving = plugin if isinstance(plugin, api.ServingFormat) else None
+    quantize = quantize and quantize.lower()
+    for is_wrong, message in (
+        (not serving and format != _FOLDER_FORMAT, f"The format {format!r} is only read."),
+        (quantize and not serving, "--quantize needs --format gguf."),
+        (quantize and dtype != "auto", "--quantize and --dtype both set the type. Give one."),
+        (adapter and merge, "--adapter and --merge contradict each other. Give one."),
+        (public and push is None, "--public needs --push REPO."),
+    ):
+        if is_wrong:
+            raise api.UserError(message)
+    if serving:
+        serving.check_options(quantize, verify)
     trained, folder = TrainedModel.open(str(run)), RunFolder(Path(run).expanduser())
     if output is None and not folder.exists():
         raise api.UserError(f"{run} is a single checkpoint: say where it goes with --output.")
-    is_merged = merge and trained.setup.spec.adapter is not None
-    default = folder.path / "export-merged" if is_merged else folder.export
-    target = default if output is None else new_folder(output)
+    if adapter and not trained.setup.spec.adapter:
+        raise api.UserError(f"{run} trained no adapter. Leave out --adapter.")
+    hub = registry.FORMATS.load(_FOLDER_FORMAT)()
+    upload = None if push is None else hub.uploader(push, public)
+
+    if serving:
+        name = f"export-{format}-adapter/adapter" if adapter else f"export-{format}/model"
+        target = folder.path / f"{name}.{format}" if output is None else _new_file(output)
+        home, new = target.parent, partial(_adding_files, target)
+    else:
+        is_merged = merge and trained.setup.spec.adapter is not None
+        default = folder.path / "export-merged" if is_merged else folder.export
+        home = target = default if output is None else new_folder(output)
+        new = partial(creating, target)
     if output is None:
-        _check_nothing_newer_is_lost(folder, target, trained.checkpoint.state.progress.step)
-    with (own_files.replacing_own if output is None else creating)(target) as partial:
-        written = _write(trained, partial, target, dtype, limit, merge)
-        if verify:
-            _verify(trained, partial, written)
+        _check_nothing_newer_is_lost(folder, home, trained.checkpoint.state.progress.step)
+    # The upload comes before the result appears, so after a failure the same command works again.
+    with own_files.replacing_own(home) if output is None else new() as staged:
+        if serving:
+            kind = quantize or _TYPE_NAMES.get(dtype)
+            _write_served(trained, serving, staged / target.name, kind, adapter, verify)
+        else:
+            written = _write(trained, staged, target, dtype, limit, merge)
+            if verify:
+                _verify(trained, staged, written)
+        if upload:
+            if has_no_card := not (card := staged / "README.md").exists():
+                card.write_text(_model_card(trained, format), "utf-8")
+            log.info("Uploaded to %s", upload(staged))
+            if has_no_card:
+                card.unlink()
     return target
 
 
@@ -83,9 +137,9 @@ def export_run(folder: RunFolder, last_step: int, chosen_step: int | None) -> No
     if facts.get("exported_step") == step and folder.export.is_dir():
         return
     checkpoint = Checkpoint.open(storage, checkpoint_name(step))
-    with own_files.replacing_own(folder.export) as partial:
+    with own_files.replacing_own(folder.export) as staged:
         limit = parse_size(api.DEFAULT_SHARD_SIZE)
-        _write(TrainedModel(checkpoint, folder), partial, folder.export, "auto", limit, merge=False)
+        _write(TrainedModel(checkpoint, folder), staged, folder.export, "auto", limit, merge=False)
     folder.note(exported_step=step, lost_step=0)
     log.info("Exported to %s", folder.export)
 
@@ -103,6 +157,44 @@ def new_folder(output: str | Path) -> Path:
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise api.UserError(f"{output} exists and is not empty. Remove it, or choose another.")
     return path
+
+
+def _new_file(output: str | Path) -> Path:
+    path = Path(output).expanduser().absolute()
+    if os.path.lexists(path):
+        raise api.UserError(f"{output} exists. Give the name of a new file as --output.")
+    return path
+
+
+@contextmanager
+def _adding_files(target: Path) -> Iterator[Path]:
+    """Yield an empty folder. If the block succeeds, its files move next to `target`."""
+    with staging(target) as staged:
+        yield staged
+        for file in sorted(staged.iterdir(), key=lambda file: file.name == target.name):
+            place = target.with_name(file.name)
+            is_same = place.is_file() and filecmp.cmp(file, place, shallow=False)
+            if os.path.lexists(place) and not is_same:
+                own_files.keep_aside(place)
+            file.replace(place)
+
+
+def _write_served(
+    trained: TrainedModel,
+    format: api.ServingFormat,
+    path: Path,
+    kind: str | None,
+    adapter: bool,
+    verify: bool,
+) -> None:
+    """Write the file `path`. Without a `kind`, it gets the narrowest type that loses nothing."""
+    with served_model(trained, adapter, adapter and _ships_base(trained)) as model:
+        if kind is None:
+            dtype = torch.float32 if adapter else _lossless_dtype(model.config, model.tensors)
+            kind = _TYPE_NAMES[str(dtype).removeprefix("torch.")]
+        format.write_file(model, path, kind)
+        if verify:
+            format.verify(model, path, kind, inference.load_trained(trained, None).logits)
 
 
 def _write(
@@ -128,9 +220,7 @@ def _write(
     if dtype not in ("auto", "float32"):
         log.warning("An adapter is always float32. For a whole model in %s, add --merge.", dtype)
     base = str(spec.source)
-    is_whole = trained.checkpoint.state.base_identity is None
-    is_changed = is_whole or spec.rewritten or trained.setup.recipe.model.config
-    if is_changed or not _loads_as_trained(base, spec):
+    if _ships_base(trained):
         log.info("PEFT cannot load the adapter's base model from model.source: exporting it too.")
         own = {name: tensor for name, tensor in parameters.items() if name not in spec.added}
         (folder / "base").mkdir()
@@ -141,6 +231,13 @@ def _write(
     (folder / "generation_config.json").write_text(settings + "\n", "utf-8")
     adapter.save(parameters, folder, base)
     return None
+
+
+def _ships_base(trained: TrainedModel) -> bool:
+    """Whether other tools cannot get an adapter's base from `model.source`."""
+    spec, is_whole = trained.setup.spec, trained.checkpoint.state.base_identity is None
+    is_changed = is_whole or spec.rewritten or trained.setup.recipe.model.config
+    return bool(is_changed) or not _loads_as_trained(str(spec.source), spec)
 
 
 def _loads_as_trained(source: str, spec: api.ModelSpec) -> bool:
@@ -161,7 +258,7 @@ def write_model(
     content = api.ModelExport(
         model.tensors, model.config, model.generation_config, chosen, shard_bytes, model.exact
     )
-    registry.FORMATS.load("huggingface")().write(content, folder)
+    registry.FORMATS.load(_FOLDER_FORMAT)().write(content, folder)
     return chosen
 
 
