@@ -118,6 +118,7 @@ def float8(session: nox.Session) -> None:
 @nox.session
 def full(session: nox.Session) -> None:
     """Run every test that needs no accelerator."""
+    _install(session, "--no-deps", "-r", "ci/requirements-corpus-peers.txt")
     _pytest(session, "not requires", *_IN_PARALLEL)
 
 

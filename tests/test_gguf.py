@@ -65,9 +65,13 @@ MODELS = {
     },
     "gemma4_text with experts": {
         **GEMMA4,
-        "enable_moe_block": True, "num_experts": 4, "top_k_experts": 2,
-        "attention_k_eq_v": True, "num_global_key_value_heads": 1,
-        "moe_intermediate_size": 32, "hidden_size_per_layer_input": 0,
+        "enable_moe_block": True,
+        "num_experts": 4,
+        "top_k_experts": 2,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "moe_intermediate_size": 32,
+        "hidden_size_per_layer_input": 0,
         "final_logit_softcapping": 3.0,
     },
     "phi3": {"rope_parameters": LONGROPE, ORIGINAL: 512},
@@ -119,7 +123,6 @@ def error_in_llama_cpp(model, file, adapter=None):
             answer = server.ask("/completion", prompt=IDS[:length], **settings)
             for entry in answer["completion_probabilities"][0]["top_logprobs"]:
                 row[entry["id"]] = entry["logprob"]
-    print("ERR", support.relative_error(found, expected), float((found - expected).abs().max()))
     return support.relative_error(found, expected)
 
 
@@ -150,7 +153,6 @@ def test_llama_cpp_gives_transformers_log_probabilities(tmp_path, kind):
 def test_every_architecture_passes_verify(tmp_path, kind, caplog):
     export(run_of(tmp_path, kind), format="gguf", quantize="q8_0", verify=True)
     assert "Verified in llama.cpp" in caplog.text
-    print("ERR", caplog.messages[-1])
 
 
 @in_llama_cpp
@@ -162,8 +164,7 @@ def test_gpt_oss_with_its_unrounded_yarn_is_close_and_says_so(tmp_path, caplog):
     )
     file = export(run, format="gguf", verify=True)
     assert "rounds the ends of YaRN's ramp" in caplog.text
-    print("ERR", caplog.messages[-1])
-    assert error_in_llama_cpp(load(tmp_path / "model"), file) < 1e-2
+    assert error_in_llama_cpp(load(tmp_path / "model"), file) < 1e-3
 
 
 @in_llama_cpp
@@ -171,15 +172,23 @@ def test_gpt_oss_with_its_unrounded_yarn_is_close_and_says_so(tmp_path, caplog):
 def test_a_model_with_a_tower_gives_its_language_model(tmp_path, kind):
     tower = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "image_size": 32}
     tower |= {"num_attention_heads": 1, "depth": 1, "num_heads": 1, "out_hidden_size": 32}
-    text = config_of(f"{kind}_text").to_dict()
+    text = config_of(f"{kind}_text", final_logit_softcapping=None).to_dict()
     config = transformers.CONFIG_MAPPING[kind](text_config=text, vision_config=tower)
     source = save(tmp_path, config, auto := transformers.AutoModelForImageTextToText)
     run = support.train(oracles.from_source(tmp_path, source, *STILL))
     assert error_in_llama_cpp(auto.from_pretrained(source), export(run, format="gguf")) < 1e-3
 
 
-ADAPTED = dict.fromkeys(MODELS, "all-linear") | {
-    "gemma4_text": "[q_proj, k_proj, o_proj, up_proj, per_layer_projection]",
+FUSED = "lora.target_parameters=[gate_up_proj, down_proj]"
+ADAPTED = {kind: [] for kind in MODELS} | {
+    "mixtral": ["lora.target_modules=[q_proj, k_proj, w1, w2, w3, gate]"],
+    "qwen3_moe": ["lora.target_parameters=[down_proj, gate.weight]"],
+    "qwen3_5_moe_text": [FUSED],
+    "gemma4_text": ["lora.target_modules=[q_proj, k_proj, o_proj, up_proj, per_layer_projection]"],
+    "gemma4_text with experts": [FUSED],
+    "gpt_oss": [FUSED],
+    "smollm3": ["lora.rank_pattern={k_proj: 5}"],
+    "qwen3": ["lora.target_modules=[q_proj, lm_head]"],
 }
 
 
@@ -187,11 +196,10 @@ ADAPTED = dict.fromkeys(MODELS, "all-linear") | {
 @pytest.mark.parametrize("kind", sampled(ADAPTED, "mixtral", "qwen3_5_text", "gpt_oss"))
 def test_an_adapter_on_its_base_gives_pefts_log_probabilities(tmp_path, kind):
     base = export(run_of(tmp_path / "base", kind), tmp_path / "base.gguf", format="gguf")
-    lora = *support.LORA, f"lora.target_modules={ADAPTED[kind]}", "lora.use_rslora=true"
+    lora = *support.LORA, *ADAPTED[kind], "lora.use_rslora=true"
     run = run_of(tmp_path, kind, *lora)
     adapter = export(run, tmp_path / "out/lora.gguf", format="gguf", adapter=True)
     assert list(adapter.parent.iterdir()) == [adapter]
-    print("ERR", sorted({t.name.split(".")[2] for t in gguf.GGUFReader(adapter).tensors}))
     adapted = peft.PeftModel.from_pretrained(load(tmp_path / "model"), run / "export")
     assert error_in_llama_cpp(adapted, base, adapter) < 1e-3
     assert error_in_llama_cpp(adapted, base) > 5e-3
@@ -282,7 +290,8 @@ def trained_tokenizer(kind):
     state["model"] |= {k: json.loads(learner.to_str())["model"][k] for k in ("vocab", "merges")}
     backend = tokenizers.Tokenizer.from_str(json.dumps(state))
     backend.add_special_tokens(special)
-    backend.add_tokens(["harbour"])
+    if not kind.startswith("sentencepiece"):  # there, llama.cpp would put a space after it
+        backend.add_tokens(["harbour"])
     if falls_back:
         start = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
         backend.post_processor = start
@@ -358,8 +367,10 @@ def test_a_wrong_key_fails_verify(chat, tmp_path, monkeypatch, key, value, messa
 @in_llama_cpp
 @exhaustive
 def test_thinking_that_llama_cpp_would_turn_on_is_reported(tmp_path, caplog):
-    thinks = "{% if add_generation_prompt and enable_thinking %}<think>\n{% endif %}"
-    export(chat_run(tmp_path, "qwen2", template=CHATML + thinks), format="gguf", verify=True)
+    thought = "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+    template = CHATML.replace("{{ m.content }}", thought + "{{ m.content }}")
+    template += "{% if add_generation_prompt and enable_thinking %}<think>{% endif %}"
+    export(chat_run(tmp_path, "qwen2", template=template), format="gguf", verify=True)
     assert "--reasoning off" in caplog.text
 
 
@@ -461,7 +472,7 @@ def ollama(tmp_path):
 @pytest.mark.program("ollama")
 def test_ollama_renders_chats_as_training_did(tmp_path, ollama):
     template = CHATML.replace("Be ", '{{ \'{{ .X }} """ \\\\ \' }}\t▁é\nPARAMETER seed 1\n')
-    run = chat_run(tmp_path, "sentencepiece", template="{{ bos_token }}" + template)
+    run = chat_run(tmp_path, "sentencepiece", model="qwen2", template="{{ bos_token }}" + template)
     file = export(run, tmp_path / "my model.gguf", format="gguf")
     ollama("create", "tuned", "-f", file.with_name("Modelfile"))
     tokenizer = transformers.AutoTokenizer.from_pretrained(run / "export")

@@ -160,6 +160,8 @@ def test_a_bucket_folder(write, load, tmp_path, monkeypatch):
     names = [write(f"bucket/{name}.jsonl", rows(1, name)) for name in ("test", "train")]
     listed = {"s3://b/d": [f"s3://b/d/{Path(name).name}" for name in names], "s3://b/none": []}
     monkeypatch.setattr("meshloom.data.text.dataset.load.is_dataset", lambda url: False)
+    # A real client without keys would ask the machine's metadata service for some.
+    monkeypatch.setattr("meshloom.data.storage.remote.connect", lambda *_: pytest.fail("connected"))
     monkeypatch.setattr(files, "list_files", listed.get)
     monkeypatch.setattr(files, "fetch_file", lambda url: tmp_path / "bucket" / Path(url).name)
     assert [example.origin for example in load("s3://b/d").train] == ["s3://b/d/train.jsonl:1"]

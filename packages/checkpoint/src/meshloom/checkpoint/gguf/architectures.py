@@ -385,10 +385,7 @@ def without_wrapper(name: str) -> str:
 
 
 def architecture_of(config: api.Config, parameters: api.Weights) -> Architecture:
-    if (
-        config.get("model_type") == "gemma3"
-    ):  # with a tower, transformers leaves the logits uncapped
-        config = config["text_config"] | {"final_logit_softcapping": None}
+    config = config["text_config"] if config.get("model_type") == "gemma3" else config
     if (kind := config.get("model_type")) not in ARCHITECTURES:
         known = ", ".join(name.removesuffix("_text") for name in ARCHITECTURES)
         raise api.UserError(

@@ -15,7 +15,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, field_va
 from meshloom.core import api
 from meshloom.data.plugin.errors import as_user_errors
 from meshloom.data.storage.paths import expand_user, path_kind
-from meshloom.data.storage.suffixes import Format
+from meshloom.data.storage.suffixes import Format, TokenDtype
 from meshloom.data.text.options import TextOptions
 from meshloom.data.text.schema.columns import COLUMN_NAMES, is_header
 
@@ -89,6 +89,7 @@ class SourceEntry(api.Section):
     encoding: Encoding | None = None
     sheet: str | None = None
     image_root: Location | None = None
+    token_dtype: TokenDtype | None = None
 
 
 _Written = str | SourceEntry | list[str | SourceEntry]
@@ -174,6 +175,8 @@ class FileData(api.DataSource):
     """For a workbook with several that could hold the data."""
     image_root: Location | None = None
     """The folder at which images' relative paths start, in place of the data file's."""
+    token_dtype: TokenDtype | None = None
+    """The type of the ids in a flat .bin file, where the ids and the vocabulary leave it open."""
     workers: Annotated[api.Natural, Field(le=256)] | None = None
     """Processes that tokenize. Default: up to 4, which share all cores."""
 

@@ -143,8 +143,8 @@ class ShardPool:
         return self._source.open(shard, self._bytes(self._source.blob(shard)))
 
     def _bytes(self, blob: Blob) -> Bytes:
-        if self._cache is None and blob.span is None:
-            return map_file(Path(self._store.url, blob.name))
+        if self._cache is None and (blob.span is None or blob.is_mapped):
+            return map_file(Path(self._store.url, blob.name), blob.span)
         if self._cache and (path := self._cached(blob)):
             with suppress(FileNotFoundError):
                 return map_file(path) if self._roomy else path.read_bytes()

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from operator import index as as_index, methodcaller
-from typing import Any
+from typing import Any, Self, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,8 +14,10 @@ from meshloom.data.format.values import pickle_refusal
 from meshloom.data.order.shuffle import boundaries, run_of
 from meshloom.data.reading.detect import open_source
 from meshloom.data.reading.pool import ShardPool
+from meshloom.data.reading.source import ShardSource
 from meshloom.data.storage.cache import DownloadCache
-from meshloom.data.storage.store import LocalStore, Location, Options
+from meshloom.data.storage.store import LocalStore, Location, Options, Store
+from meshloom.data.storage.suffixes import TokenDtype
 
 _WINDOW_BYTES = 1 << 30
 _WINDOW_SHARDS = 256
@@ -24,7 +26,7 @@ _READ_ROWS = 1 << 14
 
 
 class ShardReader:
-    """Random access to the samples of a shard folder, a LitData data set or Parquet files.
+    """Random access to the samples of a shard folder, or of another library's data set.
 
     Args:
         input_dir: A path or a URL.
@@ -33,6 +35,7 @@ class ShardReader:
         storage_options: Settings for the object store, in obstore's or boto3's spelling.
         block_size: If given, each sample is a block of tokens, `[block_size]`.
         allow_pickle: Whether to load pickled values, which can run code.
+        token_dtype: The type of the ids in a flat .bin file. By default the ids show it.
     """
 
     def __init__(
@@ -44,15 +47,37 @@ class ShardReader:
         *,
         block_size: int | None = None,
         allow_pickle: bool = False,
+        token_dtype: TokenDtype | None = None,
     ) -> None:
         if block_size is not None and block_size < 1:
             raise OptionError(f"block_size={block_size} must be at least 1.")
-        store, source = open_source(input_dir, storage_options, block_size, allow_pickle)
+        if token_dtype not in (None, *get_args(TokenDtype)):
+            raise OptionError(f"token_dtype={token_dtype!r} is none of {get_args(TokenDtype)}.")
+        store, source = open_source(
+            input_dir, storage_options, block_size, allow_pickle, token_dtype
+        )
         if source.pickled and not allow_pickle:
             raise pickle_refusal(store.url)
+        self._attach(store, source, cache_dir, max_cache_size)
+
+    @classmethod
+    def _of(cls, store: Store, source: ShardSource) -> Self:
+        """Return the reader of a source that is open already."""
+        reader = cls.__new__(cls)
+        reader._attach(store, source, None, None)
+        return reader
+
+    def _attach(
+        self,
+        store: Store,
+        source: ShardSource,
+        cache_dir: Location | None,
+        max_cache_size: int | float | str | None,
+    ) -> None:
+        self._source = source
         self.url, self.shard_rows, self.aligned = store.url, source.rows, source.aligned
         self.kind = source.kind
-        """The format: "meshloom", "litdata" or "parquet"."""
+        """The format: "meshloom", "litdata", "parquet", "mds", "webdataset" or "tokens"."""
         self.fingerprint = source.fingerprint
         """Identifies the content, wherever it is stored."""
         self.metadata = source.metadata

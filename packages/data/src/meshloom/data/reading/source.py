@@ -1,13 +1,20 @@
 """The contract between `ShardReader` and a storage format."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from meshloom.data.errors import CorruptDataError
+import xxhash
+
+from meshloom.data.errors import CorruptDataError, NotFoundError
 from meshloom.data.format.rows import SampleColumns
 from meshloom.data.format.shardfile import Bytes
 from meshloom.data.order.permutation import Indices
+from meshloom.data.storage.store import FileInfo, Store
+
+_SAMPLED_FILES, _SAMPLED_BYTES = 8, 1 << 16
 
 
 class Blob(NamedTuple):
@@ -20,6 +27,8 @@ class Blob(NamedTuple):
     """The exact size, or else an upper bound."""
     span: tuple[int, int] | None = None
     """Where in the file they are, if not the whole of it."""
+    is_mapped: bool = False
+    """Whether a span of a local file is mapped, and so may come as a memoryview."""
 
 
 class OpenShard(ABC):
@@ -58,6 +67,11 @@ class ShardSource(ABC):
     aligned = False
     pickled = False
 
+    @property
+    def revision(self) -> str:
+        """Changes whenever a file is written again, even if `fingerprint` does not notice."""
+        return self.fingerprint
+
     def is_mapped(self, shard: int) -> bool:
         """Whether opening a shard is free, and warming it worthwhile."""
         return False
@@ -80,3 +94,14 @@ def check_size(data: Bytes, size: int) -> None:
     """Refuse a file that was cut short or added to."""
     if len(data) != size:
         raise CorruptDataError(f"it has {len(data)} bytes instead of {size}")
+
+
+def sampled_digest(store: Store, files: Sequence[FileInfo]) -> str:
+    """Digest the start, middle and end of a few files, for formats that have no checksums."""
+    content = xxhash.xxh3_128()
+    for file in files[:: len(files) // _SAMPLED_FILES + 1]:
+        with suppress(NotFoundError):  # That is reported when the shard is read.
+            size = store.stat(file.name).size
+            for start in sorted({0, size // 2, max(size - _SAMPLED_BYTES, 0)}) if size else ():
+                content.update(store.read(file.name, (start, min(start + _SAMPLED_BYTES, size))))
+    return content.hexdigest()

@@ -4,6 +4,7 @@ import errno
 import mmap
 import os
 from pathlib import Path
+from typing import cast
 
 from meshloom.data.format.shardfile import Bytes
 from meshloom.data.storage.store import file_error
@@ -12,24 +13,29 @@ SMALL = 1 << 20
 """Smaller files are read instead: a map costs a file descriptor for as long as it lives."""
 
 
-def map_file(path: Path) -> Bytes:
-    """Return a file's content, mapped if it is large."""
+def map_file(path: Path, span: tuple[int, int] | None = None) -> Bytes:
+    """Return a file's content, or that between two offsets, mapped if it is large."""
     try:
         try:
-            return _map(path)
+            return _map(path, span)
         except OSError as error:
             if error.errno != errno.EMFILE or not _allow_more_open_files():
                 raise
-            return _map(path)
+            return _map(path, span)
     except OSError as error:
         raise file_error(path, error) from None
 
 
-def _map(path: Path) -> Bytes:
+def _map(path: Path, span: tuple[int, int] | None) -> Bytes:
     with path.open("rb") as file:
-        if os.fstat(file.fileno()).st_size < SMALL:
-            return file.read()
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        size = os.fstat(file.fileno()).st_size
+        start, stop = (min(offset, size) for offset in span or (0, size))
+        if stop - start < SMALL:
+            file.seek(start)
+            return file.read(stop - start if span else -1)
+        first = start - start % mmap.ALLOCATIONGRANULARITY
+        mapped = mmap.mmap(file.fileno(), stop - first, access=mmap.ACCESS_READ, offset=first)
+        return cast(Bytes, memoryview(mapped)[start - first :]) if span else mapped
 
 
 def _allow_more_open_files() -> bool:

@@ -4,6 +4,7 @@ from pathlib import PurePosixPath
 from typing import Literal
 
 Format = Literal["json", "csv", "tsv", "parquet", "arrow", "xlsx", "text"]
+TokenDtype = Literal["uint8", "uint16", "uint32", "int32", "int64"]
 
 SUFFIXES: dict[Format, tuple[str, ...]] = {
     "json": (".jsonl", ".json", ".ndjson", ".jl"),

@@ -19,6 +19,7 @@ from meshloom.data.order.selection import Selection
 from meshloom.data.order.shuffle import ShuffleOrder
 from meshloom.data.reading.reader import ShardReader
 from meshloom.data.storage.store import Location, Options
+from meshloom.data.storage.suffixes import TokenDtype
 from meshloom.data.streaming.base import Stream
 from meshloom.data.streaming.cursor import Cursor
 from meshloom.data.streaming.epoch_reader import EpochReader
@@ -33,7 +34,7 @@ _REFUSED = ("serializers", "encryption", "window_direct_io")
 
 
 class StreamingDataset(Stream):
-    """An iterable data set over a shard folder, a LitData data set or Parquet files.
+    """An iterable data set over a shard folder, or over LitData, Parquet, MDS, tar or token files.
 
     The order depends only on the data, `seed`, `shuffle_window` and the epoch. The arguments for
     storage are those of `ShardReader`.
@@ -67,6 +68,7 @@ class StreamingDataset(Stream):
         force_override_state_dict: bool = False,
         shuffle_window: int | None = None,
         allow_pickle: bool = False,
+        token_dtype: TokenDtype | None = None,
         **litdata_options: Any,
     ) -> None:
         check_litdata_options(litdata_options, _IGNORED, _REFUSED)
@@ -80,6 +82,7 @@ class StreamingDataset(Stream):
             {**(session_options or {}), **(storage_options or {})},
             block_size=tokens.block_size if tokens else None,
             allow_pickle=allow_pickle,
+            token_dtype=token_dtype,
         )
         self.input_dir, self.shuffle, self.seed = self._reader.url, shuffle, seed
         self.max_pre_download = max_pre_download

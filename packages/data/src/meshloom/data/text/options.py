@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from meshloom.data.storage.suffixes import Format
+from meshloom.data.storage.suffixes import Format, TokenDtype
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +27,7 @@ class TextOptions:
     encoding: str | None = None
     sheet: str | None = None
     image_root: str | None = None
+    token_dtype: TokenDtype | None = None
     pairs: bool = False
     """No key: the objective sets it. Only whole pairs of different answers are then kept."""
 

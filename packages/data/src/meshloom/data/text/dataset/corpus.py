@@ -9,7 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from meshloom.data.errors import CorruptDataError, DataError
+from meshloom.data.order.shuffle import boundaries
 from meshloom.data.reading.reader import ShardReader
+from meshloom.data.reading.token_files import TokenFileSource
 from meshloom.data.text.rows import IGNORE
 from meshloom.data.text.schema.columns import UNUSED
 from meshloom.data.text.schema.images import unpack_images
@@ -114,6 +116,8 @@ class TokenizedCorpus(Corpus):
 class TokenBlockCorpus(Corpus):
     """Shards that hold one stream of token ids, read in place in blocks of `max_length`."""
 
+    _remedy = ""
+
     def __init__(
         self, reader: ShardReader, tokenizer: TextTokenizer, length: int, joined: bool
     ) -> None:
@@ -133,14 +137,54 @@ class TokenBlockCorpus(Corpus):
         return list(map(self._example, self.reader.read(numbers), numbers))
 
     def _example(self, block: Any, index: int) -> TextExample:
-        ids, origin = np.array(block.tolist(), np.int64), f"{self.reader.url}:{index + 1}"
+        return self._split(np.array(block.tolist(), np.int64), f"{self.reader.url}:{index + 1}")
+
+    def _split(
+        self, ids: NDArray[np.int64], origin: str, starts: NDArray[np.int64] | None = None
+    ) -> TextExample:
+        """Documents begin at `starts`, or else after each end token."""
         if ids.min() < 0 or ids.max() > self.largest_id:
             raise DataError(
                 f"{origin}: the block has token ids outside the tokenizer's 0 to "
-                f"{self.largest_id}. Set model.tokenizer to the one that made them."
+                f"{self.largest_id}. Set model.tokenizer to the one that made them{self._remedy}."
             )
-        ends = np.flatnonzero(ids[:-1] == self._end_id) + 1
-        return _joined(ids, np.diff([0, *ends, len(ids)]).tolist(), origin)
+        if starts is None or self._end_id < 0:
+            starts = np.flatnonzero(ids[:-1] == self._end_id) + 1
+        return _joined(ids, np.diff([0, *starts, len(ids)]).tolist(), origin)
+
+
+class TokenFileCorpus(TokenBlockCorpus):
+    """Megatron's or nanoGPT's .bin files, read in place. A file's last block may be shorter."""
+
+    def __init__(
+        self, reader: ShardReader, tokenizer: TextTokenizer, length: int, joined: bool
+    ) -> None:
+        super().__init__(reader, tokenizer, length, joined)
+        assert isinstance(reader._source, TokenFileSource)
+        self._files, self._starts = reader._source, boundaries(reader.shard_rows)
+        self.names = [f"{reader.url}/{file.info.name}" for file in self._files.files]
+        self.tokens, types = self._files.tokens, {f.dtype.name for f in self._files.files}
+        for name, file in zip(self.names, self._files.files, strict=True):
+            if file.is_guessed:
+                self._remedy = f", or data.token_dtype if they are not {file.dtype}"
+            if file.is_guessed and self.largest_id > np.iinfo(file.dtype).max:
+                raise DataError(
+                    f"{name} seems to hold {file.dtype} ids, too narrow for the tokenizer's "
+                    f"{self.largest_id + 1:,} tokens. Set model.tokenizer to the one that made "
+                    "them, or set data.token_dtype."
+                )
+        if not len(reader):
+            raise DataError(f"{self.names[0]} has fewer than two tokens. Name another file.")
+        others = f" and {len(self.names) - 1} more" * (len(self.names) > 1)
+        self.notes = [
+            f"{self.names[0]}{others}: {self.tokens:,} token ids ({', '.join(sorted(types))}) are "
+            f"read in place, in blocks of {length:,}."
+        ]
+        self.take([0])  # Another tokenizer's ids show at once.
+
+    def _example(self, block: Any, index: int) -> TextExample:
+        shard = int(np.searchsorted(self._starts, index, side="right")) - 1
+        return self._split(block, *self._files.describe(shard, index - int(self._starts[shard])))
 
 
 def _joined(ids: NDArray[np.int64], documents: list[int], origin: str) -> TextExample:

@@ -3,21 +3,30 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from meshloom.data.errors import DataError, OptionError
 from meshloom.data.format.manifest import INDEX, SHARD_NAME
+from meshloom.data.reading.corpora import SUFFIXES
 from meshloom.data.reading.detect import is_dataset
+from meshloom.data.reading.mds import is_mds_index
 from meshloom.data.reading.reader import ShardReader
 from meshloom.data.storage.data_files import data_files
 from meshloom.data.storage.paths import path_kind
 from meshloom.data.storage.store import Location, is_same_place
 from meshloom.data.storage.suffixes import format_of_name
-from meshloom.data.text.dataset.corpus import Corpus, TokenBlockCorpus, TokenizedCorpus
+from meshloom.data.text.dataset.corpus import (
+    Corpus,
+    TokenBlockCorpus,
+    TokenFileCorpus,
+    TokenizedCorpus,
+)
 from meshloom.data.text.dataset.order import ExampleOrder, Subset, split
 from meshloom.data.text.options import TextOptions, as_json
-from meshloom.data.text.readers.files import Split, find_data_files
+from meshloom.data.text.readers.corpora import corpus_reader, names_corpus
+from meshloom.data.text.readers.files import NoDataFilesError, Split, find_data_files
 from meshloom.data.text.tokenize.cache import cached_examples
 from meshloom.data.text.tokenize.examples import RowEncoder
 from meshloom.data.text.tokenize.report import RowReport
@@ -132,6 +141,8 @@ def prepare(
     inputs = _inputs(source, "train", notes)
     if isinstance(inputs[0], ShardReader) and METADATA_KEY in inputs[0].metadata:
         raise DataError(f"{source.location} is prepared already. Copy it with `data convert`.")
+    if isinstance(inputs[0], ShardReader) and inputs[0].kind == "tokens":
+        raise DataError(f"{source.location} holds token ids already. Train on it as it is.")
     if isinstance(inputs[0], ShardReader) and is_same_place(source.location, output):
         raise DataError(f"{output} holds the rows to prepare. Name another folder.")
     if not overwrite and is_dataset(output):
@@ -163,7 +174,19 @@ def _inputs(source: TextSource, split: Split, notes: list[str]) -> Sequence[Inpu
         reader = ShardReader(source.location)
         notes += _files_beside(reader)
         return [reader]
-    return find_data_files(source.location, split, notes)
+    as_corpus = partial(corpus_reader, source.location, source.options, split, notes)
+    if names_corpus(source.location) and (corpus := as_corpus()) is not None:
+        return [corpus]
+    try:
+        files = find_data_files(source.location, split, notes)
+    except NoDataFilesError:
+        if (corpus := as_corpus()) is None:
+            raise
+        return [corpus]
+    for file in files:
+        if file.path.name == INDEX and is_mds_index(file.path.read_bytes()):
+            raise DataError(f"{file.name} is the index of MDS shards. Name the folder that has it.")
+    return files
 
 
 def _files_beside(reader: ShardReader) -> list[str]:
@@ -208,7 +231,7 @@ def _is_shard_folder(location: str) -> bool:
         return path_kind(location) == "folder" and is_dataset(location)
     if (url := public_url(location)).startswith("hf://") or "*" in url or format_of_name(url):
         return False
-    return is_dataset(location)
+    return not url.endswith(SUFFIXES) and is_dataset(location)
 
 
 def _open(
@@ -221,6 +244,10 @@ def _open(
     first, options = inputs[0], source.options
     if isinstance(first, ShardReader) and METADATA_KEY in first.metadata:
         return _checked(TokenizedCorpus(first), tokenizer, options)
+    if isinstance(first, ShardReader) and first.kind == "tokens":
+        return TokenFileCorpus(
+            first, tokenizer, options.max_length, options.attend_across_documents
+        )
     if (
         isinstance(first, ShardReader)
         and not options.pairs

@@ -29,6 +29,10 @@ _SPLITS = {
 }
 
 
+class NoDataFilesError(DataError):
+    """A folder has no file in one of the formats of rows and text."""
+
+
 @dataclass(frozen=True)
 class DataFile:
     """A data file on the local disk, downloaded if its source is remote."""
@@ -59,11 +63,14 @@ def find_data_files(location: str, split: Split, notes: list[str]) -> list[DataF
     raise DataError(_why_missing(location, path, split))
 
 
-def files_of_split(folder: str, names: Sequence[str], split: Split, notes: list[str]) -> list[str]:
-    """Return which of a folder's files hold the data of `split`."""
-    visible, data = list(filter(is_visible, names)), data_files(names)
+def files_of_split(
+    folder: str, names: Sequence[str], split: Split, notes: list[str], data: list[str] | None = None
+) -> list[str]:
+    """Return which of a folder's files, or of those in `data`, hold the data of `split`."""
+    visible = [name for name in names if is_visible(name) and not (data and name.endswith(".idx"))]
+    data = data or data_files(names)
     if not data:
-        raise DataError(
+        raise NoDataFilesError(
             f"{folder} has no data files. Name the files themselves, or a glob such as "
             f"{folder.rstrip('/')}/*.jsonl."
         )

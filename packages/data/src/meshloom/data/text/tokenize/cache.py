@@ -93,7 +93,9 @@ def _mended_images(reader: ShardReader) -> list[Any]:
 
 def _key(inputs: Sequence[Input], encoder: RowEncoder) -> str:
     contents = [
-        [_content_digest(i), format_of_name(i.name)] if isinstance(i, DataFile) else i.fingerprint
+        [_content_digest(i), format_of_name(i.name)]
+        if isinstance(i, DataFile)
+        else i._source.revision
         for i in inputs
     ]
     tokenizer = encoder.tokenizer
