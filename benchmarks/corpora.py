@@ -6,7 +6,8 @@
 Each format's own library writes the files. A read opens the data set and takes one shuffled epoch
 in one process, from the page cache. Token ids end as int64 on both sides. meshloom's cache is
 emptied before each read, so it counts the samples of the tar files each time. A rate is the best
-of three.
+of three. `ShardReader` takes 512 indices at a time, as training does. `StreamingDataset` also keeps
+a state to resume from after each sample, which the peers do not.
 """
 
 import argparse
@@ -17,6 +18,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +26,9 @@ import numpy as np
 import torch
 import webdataset
 
-from meshloom.data import StreamingDataset, TokensLoader
+from meshloom.data import ShardReader, StreamingDataset, TokensLoader
 
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+sys.path[0] = str(Path(__file__).parent.parent / "tests")  # streaming.py here would hide Mosaic's
 import corpus_peers
 
 BLOCK, PIECE = 1024, 1000
@@ -41,7 +43,20 @@ def order(count: int) -> list[int]:
     return np.random.default_rng(0).permutation(count).tolist()
 
 
-def mds(folder: Path, text: str, count: int) -> tuple[Reader, Reader]:
+def ours(location: Any, block_size: int | None = None, finish: Any = iter) -> list[Reader]:
+    def by_index() -> Iterable[Any]:
+        reader = ShardReader(location, block_size=block_size)
+        indices = np.random.default_rng(0).permutation(len(reader))
+        return chain.from_iterable(map(reader.read, np.array_split(indices, len(reader) // 512)))
+
+    def streamed() -> Iterable[Any]:
+        blocks = TokensLoader(block_size) if block_size else None
+        return StreamingDataset(location, item_loader=blocks, shuffle=True)
+
+    return [lambda: finish(by_index()), lambda: finish(streamed())]
+
+
+def mds(folder: Path, text: str, count: int) -> list[Reader]:
     mosaic, columns = corpus_peers.mosaic(), {"id": "int", "text": "str"}
     with mosaic.MDSWriter(out=str(folder), columns=columns, size_limit="8mb") as writer:
         for number, piece in enumerate(pieces(text, count)):
@@ -50,21 +65,18 @@ def mds(folder: Path, text: str, count: int) -> tuple[Reader, Reader]:
     def theirs() -> Iterable[Any]:  # faster than its StreamingDataset
         return map(mosaic.LocalDataset(str(folder)).get_item, order(count))
 
-    return lambda: StreamingDataset(folder, shuffle=True), theirs
+    return [*ours(folder), theirs]
 
 
-def tars(folder: Path, text: str, count: int) -> tuple[Reader, Reader]:
+def tars(folder: Path, text: str, count: int) -> list[Reader]:
     with webdataset.ShardWriter(str(folder / "%03d.tar"), maxcount=2000, verbose=0) as writer:
         for number, piece in enumerate(pieces(text, count // 4)):
             writer.write({"__key__": str(number), "txt": piece, "cls": number % 10})
     files = sorted(map(str, folder.iterdir()))
-    return (
-        lambda: StreamingDataset(folder, shuffle=True),
-        lambda: webdataset.WebDataset(files, shardshuffle=100).shuffle(1000),
-    )
+    return [*ours(folder), lambda: webdataset.WebDataset(files, shardshuffle=100).shuffle(1000)]
 
 
-def megatron(folder: Path, text: str, count: int) -> tuple[Reader, Reader]:
+def megatron(folder: Path, text: str, count: int) -> list[Reader]:
     library, prefix = corpus_peers.megatron(), str(folder / "corpus")
     builder = library.IndexedDatasetBuilder(f"{prefix}.bin", np.uint16)
     for piece in pieces(text, count):
@@ -76,10 +88,10 @@ def megatron(folder: Path, text: str, count: int) -> tuple[Reader, Reader]:
         dataset = library.IndexedDataset(prefix)
         return (dataset[number].astype(np.int64) for number in order(count))
 
-    return lambda: (s.astype(np.int64) for s in StreamingDataset(prefix, shuffle=True)), theirs
+    return [*ours(prefix, finish=lambda rows: (row.astype(np.int64) for row in rows)), theirs]
 
 
-def nanogpt(folder: Path, text: str, count: int) -> tuple[Reader, Reader]:
+def nanogpt(folder: Path, text: str, count: int) -> list[Reader]:
     ids = np.resize(np.frombuffer(text.encode(), np.uint8), count * BLOCK)
     ids.astype(np.uint16).tofile(file := folder / "train.bin")
 
@@ -87,7 +99,7 @@ def nanogpt(folder: Path, text: str, count: int) -> tuple[Reader, Reader]:
         data = np.memmap(file, np.uint16, "r")
         return (data[n * BLOCK : (n + 1) * BLOCK].astype(np.int64) for n in order(count))
 
-    return lambda: StreamingDataset(file, item_loader=TokensLoader(BLOCK), shuffle=True), theirs
+    return [*ours(file, BLOCK), theirs]
 
 
 def timed(read: Reader) -> tuple[int, float]:
@@ -103,7 +115,8 @@ def main() -> None:
     parser.add_argument("--scale", type=float, default=1.0)
     arguments = parser.parse_args()
     text = arguments.text.read_text("utf-8")
-    print("| Format | meshloom, samples/s | Its own reader | Ratio |\n|---|---|---|---|")
+    print("| Format | Its own reader, samples/s | ShardReader | StreamingDataset |")
+    print("|---|---|---|---|")
     for prepare in (mds, tars, megatron, nanogpt):
         with tempfile.TemporaryDirectory() as scratch:
             os.environ["MESHLOOM_CACHE"] = str(Path(scratch, "cache"))
@@ -112,8 +125,9 @@ def main() -> None:
                 readers = prepare(folder, text, int(60_000 * arguments.scale))
                 rounds = [[timed(read) for read in readers] for _ in range(3)]
         (count,) = {count for results in rounds for count, _ in results}
-        ours, theirs = (count / min(s for _, s in side) for side in zip(*rounds, strict=True))
-        print(f"| {prepare.__name__} | {ours:,.0f} | {theirs:,.0f} | {ours / theirs:.2f} |")
+        *rates, theirs = (count / min(s for _, s in side) for side in zip(*rounds, strict=True))
+        ratios = " | ".join(f"{rate / theirs:.2f} times" for rate in rates)
+        print(f"| {prepare.__name__} | {theirs:,.0f} | {ratios} |")
 
 
 if __name__ == "__main__":

@@ -1,31 +1,19 @@
-"""Mosaic's and Megatron's readers and writers, without the rest of their packages.
-
-They come from ci/requirements-corpus-peers.txt. A package's `__init__` would import torchvision
-or CUDA code, so it is left out.
-"""
+"""Mosaic's and Megatron's readers and writers, from ci/requirements-corpus-peers.txt."""
 
 import importlib
 import importlib.util
 import sys
 
-NAMES = "streaming", "webdataset", "megatron"
-ARE_INSTALLED = all(map(importlib.util.find_spec, NAMES))
-
-
-def _within(name, *packages):
-    for package in packages:
-        if package not in sys.modules:
-            sys.modules[package] = importlib.util.module_from_spec(
-                importlib.util.find_spec(package)
-            )
-    return importlib.import_module(name)
+ARE_INSTALLED = all(map(importlib.util.find_spec, ("streaming", "webdataset", "megatron")))
 
 
 def mosaic():
-    """It has `MDSWriter`, `LocalDataset` and `StreamingDataset`."""
-    return _within("streaming.base", "streaming")
+    """It has `MDSWriter` and `LocalDataset`. The package's `__init__` would import torchvision."""
+    package = importlib.util.module_from_spec(importlib.util.find_spec("streaming"))
+    sys.modules.setdefault("streaming", package)
+    return importlib.import_module("streaming.base")
 
 
 def megatron():
     """It has `IndexedDatasetBuilder` and `IndexedDataset`."""
-    return _within("megatron.core.datasets.indexed_dataset", "megatron.core")
+    return importlib.import_module("megatron.core.datasets.indexed_dataset")

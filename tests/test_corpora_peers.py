@@ -135,9 +135,8 @@ def test_a_truncated_file_is_named(tmp_path, write):
 def test_a_run_resumes_on_another_number_of_ranks(tmp_path, write):
     write(tmp_path / "data")
     keys = f"data={{train: {tmp_path / 'data'}, max_length: 32}}", "data.shuffle=true", *support.SGD
-    keys += ("optimizer.schedule=constant",)
     unbroken = support.train(support.tiny_recipe(tmp_path / "a", *keys, "train.steps=4"))
     support.train(support.tiny_recipe(tmp_path / "b", *keys, "train.steps=2"), 2)
     resumed = support.train(support.tiny_recipe(tmp_path / "b", *keys, "train.steps=4"), 3)
     assert support.values_of(resumed) == pytest.approx(support.values_of(unbroken), rel=1e-5)
-    support.assert_close(support.stored(resumed), support.stored(unbroken), 1e-5)
+    support.assert_close(support.stored(resumed, 4), support.stored(unbroken, 4), 1e-5)

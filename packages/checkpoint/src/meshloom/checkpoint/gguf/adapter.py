@@ -77,10 +77,9 @@ def _fused(
         yield base.converted(name)[0].name, a, b
         return
     a, b = a.unflatten(0, (-1, rank)), b.unflatten(1, (rank, -1)).permute(2, 0, 1)
-    # What selects a tensor's outputs from the parameter selects them from the factor that has them.
-    inputs, outputs = (b.mT, a) if isinstance(base, GptOss) else (a, b)
+    # What selects a tensor's outputs from the parameter selects them from B, laid out alike.
     for tensor in base.converted(name):
-        yield tensor.name, inputs, tensor.convert(outputs)
+        yield tensor.name, a, tensor.convert(b.mT if isinstance(base, GptOss) else b)
 
 
 def _not_expressible(names: list[str]) -> api.UserError:

@@ -2,9 +2,11 @@
 
 import struct
 from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
+from operator import methodcaller
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,8 +15,7 @@ import numpy as np
 from meshloom.data.errors import CorruptDataError, DataError, NotFoundError, OptionError
 from meshloom.data.format.arrays import Array
 from meshloom.data.format.manifest import digest
-from meshloom.data.format.rows import Column, SampleColumns
-from meshloom.data.format.schema import Field
+from meshloom.data.format.rows import SampleColumns
 from meshloom.data.format.shardfile import Bytes
 from meshloom.data.order.permutation import Indices
 from meshloom.data.reading.source import Blob, OpenShard, ShardSource, check_size, sampled_digest
@@ -31,7 +32,7 @@ _INDEX_DTYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "
 _HEADER_DTYPES, _HEADER_BYTES = {20240520: "uint16", 20240801: "uint32"}, 1024
 _LARGEST_ID = 1 << 20
 _SAMPLE_BYTES = 1 << 16
-_BLOCK = Field("array", "int64", 1)
+_AS_INT64 = methodcaller("astype", np.int64)
 
 
 class MegatronIndex:
@@ -201,13 +202,13 @@ class TokenFileSource(ShardSource):
         width = file.dtype.itemsize
         ids = np.frombuffer(data, file.dtype, len(data) // width)
         if self._block_size:
-            return _Blocks(ids, self._block_size)
+            return _Ids(ids, np.arange(rows + 1) * self._block_size, _AS_INT64)
         assert file.index
-        bounds = np.cumsum([0, *file.index.lengths[first : first + rows].tolist()])
+        bounds = np.append(0, file.index.lengths[first : first + rows]).cumsum(dtype=np.int64)
         offsets = np.append(file.index.offsets[first : first + rows], stop)
         if (np.diff(bounds) < 0).any() or not np.array_equal(start + bounds * width, offsets):
             raise CorruptDataError(f"the lengths and the offsets in {file.index.name} disagree")
-        return _Sequences(ids, bounds)
+        return _Ids(ids, bounds, np.ndarray.copy)
 
     def describe(self, shard: int, row: int) -> tuple[str, Indices | None]:
         """Return a block's origin, and where its later documents start if an index says so."""
@@ -233,30 +234,15 @@ def _blocks(file: TokenFile, length: int, whole: bool) -> list[_Piece]:
     ]
 
 
-class _Blocks(OpenShard):
-    def __init__(self, ids: Array, length: int) -> None:
-        self._ids, self._length = ids, length
+class _Ids(OpenShard):
+    """Its rows stay views of the file until `decode` copies them, just before they are used."""
+
+    def __init__(self, ids: Array, bounds: Indices, decode: Callable[[Array], Array]) -> None:
+        self._ids, self._bounds, self._decode = ids, bounds, decode
 
     def take(self, rows: Indices) -> SampleColumns:
-        ids, length = self._ids, self._length
-        if len(ids) % length:
-            blocks = [ids[start : start + length] for start in (rows * length).tolist()]
-            return SampleColumns(_BLOCK, [Column([block.astype(np.int64) for block in blocks])])
-        return SampleColumns(
-            _BLOCK, [Column(ids.reshape(-1, length)[rows].astype(np.int64), _BLOCK)]
-        )
+        spans = map(slice, self._bounds[rows].tolist(), self._bounds[rows + 1].tolist())
+        return SampleColumns.of(list(map(self._ids.__getitem__, spans)), self._decode)
 
     def check(self) -> None:
-        """Any bytes are valid tokens."""
-
-
-class _Sequences(OpenShard):
-    def __init__(self, ids: Array, bounds: Indices) -> None:
-        self._ids, self._bounds = ids, bounds
-
-    def take(self, rows: Indices) -> SampleColumns:
-        spans = zip(self._bounds[rows].tolist(), self._bounds[rows + 1].tolist(), strict=True)
-        return SampleColumns.of([self._ids[start:stop].copy() for start, stop in spans])
-
-    def check(self) -> None:
-        """Opening has checked the index, and any bytes are valid tokens."""
+        """Opening has checked any index, and any bytes are valid tokens."""
