@@ -6,8 +6,8 @@
 Each format's own library writes the files. A read opens the data set and takes one shuffled epoch
 in one process, from the page cache. Token ids end as int64 on both sides. meshloom's cache is
 emptied before each read, so it counts the samples of the tar files each time. A rate is the best
-of three. `ShardReader` takes 512 indices at a time, as training does. `StreamingDataset` also keeps
-a state to resume from after each sample, which the peers do not.
+of three. `ShardReader` takes 512 indices at a time, as training does, and the loader makes batches
+of 64. One by one, `StreamingDataset` keeps a state to resume from after each sample.
 """
 
 import argparse
@@ -26,9 +26,10 @@ import numpy as np
 import torch
 import webdataset
 
-from meshloom.data import ShardReader, StreamingDataset, TokensLoader
+from meshloom.data import ShardReader, StreamingDataLoader, StreamingDataset, TokensLoader
 
-sys.path[0] = str(Path(__file__).parent.parent / "tests")  # streaming.py here would hide Mosaic's
+sys.path.pop(0)  # this folder's streaming.py would hide Mosaic's package
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 import corpus_peers
 
 BLOCK, PIECE = 1024, 1000
@@ -49,11 +50,14 @@ def ours(location: Any, block_size: int | None = None, finish: Any = iter) -> li
         indices = np.random.default_rng(0).permutation(len(reader))
         return chain.from_iterable(map(reader.read, np.array_split(indices, len(reader) // 512)))
 
-    def streamed() -> Iterable[Any]:
+    def streamed() -> StreamingDataset:
         blocks = TokensLoader(block_size) if block_size else None
         return StreamingDataset(location, item_loader=blocks, shuffle=True)
 
-    return [lambda: finish(by_index()), lambda: finish(streamed())]
+    def batched() -> Iterable[Any]:
+        return chain.from_iterable(StreamingDataLoader(streamed(), batch_size=64, collate_fn=list))
+
+    return [lambda read=read: finish(read()) for read in (by_index, batched, streamed)]
 
 
 def mds(folder: Path, text: str, count: int) -> list[Reader]:
@@ -115,8 +119,8 @@ def main() -> None:
     parser.add_argument("--scale", type=float, default=1.0)
     arguments = parser.parse_args()
     text = arguments.text.read_text("utf-8")
-    print("| Format | Its own reader, samples/s | ShardReader | StreamingDataset |")
-    print("|---|---|---|---|")
+    print("| Format | Its own reader, samples/s | ShardReader | Loader | One by one |")
+    print("|---|---|---|---|---|")
     for prepare in (mds, tars, megatron, nanogpt):
         with tempfile.TemporaryDirectory() as scratch:
             os.environ["MESHLOOM_CACHE"] = str(Path(scratch, "cache"))

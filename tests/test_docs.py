@@ -39,6 +39,7 @@ PARSED_ONLY = {
     r"^(pip|source|git|cd) ": "changes the environment",
     r"^(nox|python ci/)": "is this suite itself, or writes into the checkout",
     r"^python benchmarks/": "is a benchmark",
+    r"^meshloom export runs/mine .*--(format|push|dtype)": "is run by the tests of exports",
     r"^torchrun ": "needs several hosts",
     r"^meshloom plugins check my_model|family=my_model": "`nox -s plugin_author` runs it",
     r"^meshloom doctor$|^meshloom train recipe.yaml --nproc 8$": "is for Ascend devices",

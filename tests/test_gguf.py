@@ -78,6 +78,7 @@ MODELS = {
     "smollm3": {"num_hidden_layers": 4},
     "gpt_oss": {**OSS, "rope_parameters": YARN},
 }
+IN_THE_GATE = "qwen3_5_moe_text", "gemma4_text", "phi3", "smollm3", "llama"
 IDS = [(7 * n * n + n) % 251 for n in range(40)]
 
 CHATML = (
@@ -141,7 +142,7 @@ def llama(tmp_path_factory):
 
 
 @in_llama_cpp
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("kind", sampled(MODELS, *IN_THE_GATE))
 def test_llama_cpp_gives_transformers_log_probabilities(tmp_path, kind):
     file = export(run_of(tmp_path, kind), tmp_path / "tiny.gguf", format="gguf")
     assert error_in_llama_cpp(load(tmp_path / "model"), file) < 1e-3
@@ -193,7 +194,7 @@ ADAPTED = {kind: [] for kind in MODELS} | {
 
 
 @in_llama_cpp
-@pytest.mark.parametrize("kind", sampled(ADAPTED, "mixtral", "qwen3_5_text", "gpt_oss"))
+@pytest.mark.parametrize("kind", sampled(ADAPTED, "mixtral", "gpt_oss"))
 def test_an_adapter_on_its_base_gives_pefts_log_probabilities(tmp_path, kind):
     base = export(run_of(tmp_path / "base", kind), tmp_path / "base.gguf", format="gguf")
     lora = *support.LORA, *ADAPTED[kind], "lora.use_rslora=true"
@@ -202,7 +203,9 @@ def test_an_adapter_on_its_base_gives_pefts_log_probabilities(tmp_path, kind):
     assert list(adapter.parent.iterdir()) == [adapter]
     adapted = peft.PeftModel.from_pretrained(load(tmp_path / "model"), run / "export")
     assert error_in_llama_cpp(adapted, base, adapter) < 1e-3
-    assert error_in_llama_cpp(adapted, base) > 5e-3
+    with torch.no_grad(), adapted.disable_adapter():
+        plain = adapted(torch.tensor([IDS])).logits
+    assert support.relative_error(adapted(torch.tensor([IDS])).logits.detach(), plain) > 0.05
 
 
 @in_llama_cpp
@@ -225,7 +228,7 @@ def test_what_a_gguf_adapter_cannot_hold_is_refused(tmp_path, setting, named):
 
 
 @in_llama_cpp
-@pytest.mark.parametrize("kind", sampled(["f16", "bf16", "q8_0", "q4_k_m"], "bf16", "q4_k_m"))
+@pytest.mark.parametrize("kind", sampled(["f16", "bf16", "q8_0", "q4_k_m"], "q4_k_m"))
 def test_a_type_is_stored_and_verified(llama, tmp_path, kind, capsys):
     file = tmp_path / "tuned.gguf"
     words = "export", llama, "--format=gguf", f"--quantize={kind.upper()}", "--verify", "-o", file
@@ -322,7 +325,7 @@ RULES = "gpt-2", "smollm", "qwen35", "dbrx", "sentencepiece", "sentencepiece, le
 
 @in_llama_cpp
 @pytest.mark.parametrize("rows", sampled(["chats", "texts"], "chats"))
-@pytest.mark.parametrize("kind", sampled(RULES, "smollm", "sentencepiece", "gemma"))
+@pytest.mark.parametrize("kind", sampled(RULES, "smollm", "gemma"))
 def test_llama_cpp_gives_the_same_token_ids(tmp_path, kind, rows):
     texts = [{"text": row["prompt"]} for row in CHATS]
     model = "gemma4_text" if (kind, rows) == ("gemma", "chats") else "llama"
@@ -372,6 +375,11 @@ def test_thinking_that_llama_cpp_would_turn_on_is_reported(tmp_path, caplog):
     template += "{% if add_generation_prompt and enable_thinking %}<think>{% endif %}"
     export(chat_run(tmp_path, "qwen2", template=template), format="gguf", verify=True)
     assert "--reasoning off" in caplog.text
+
+
+def test_a_run_of_release_1_exports(tmp_path):
+    run = shutil.copytree(Path(__file__).parent / "format1/run", tmp_path / "old")
+    assert fields(export(run, format="gguf"))["general.architecture"] == "llama"
 
 
 def test_an_unknown_pre_tokenizer_is_refused_by_name(tmp_path):

@@ -51,7 +51,7 @@ class Upload:
             replaces_weights = any(map(_WEIGHTS.fullmatch, paths))
             earlier = self._hub.list_repo_files(self._name) if replaces_weights else []
             stale = [name for name in earlier if _WEIGHTS.fullmatch(name) and name not in paths]
-            changes = [
+            changes: list[CommitOperationAdd | CommitOperationDelete] = [
                 *(CommitOperationAdd(name, path) for name, path in sorted(paths.items())),
                 *map(CommitOperationDelete, stale),
             ]

@@ -35,7 +35,7 @@ def find(program: str, needed_by: str) -> str:
 
 
 def quantize(source: Path, target: Path, kind: str) -> None:
-    words = [find("llama-quantize", f"--quantize {kind}"), source, target, kind]
+    words = [find("llama-quantize", f"--quantize {kind}"), str(source), str(target), kind]
     done = subprocess.run(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     if done.returncode:
         raise api.RunError(f"llama-quantize failed: {_cause(done.stdout)}")

@@ -19,7 +19,7 @@ def rotary(
     rope: Mapping[str, Any], head: int, context: int, types: Collection[str]
 ) -> tuple[Metadata, list[GgufTensor]]:
     """Translate `rope_parameters` for heads of size `head`, if their type is among `types`."""
-    kind, factor = rope.get("rope_type", "default"), rope.get("factor")
+    kind, factor = rope.get("rope_type", "default"), float(rope.get("factor") or 0)
     if kind not in types:
         raise api.UserError(
             f"llama.cpp has no rotary scaling of the type {kind!r} for this architecture, so the "
@@ -32,7 +32,7 @@ def rotary(
     }
     factors = {}
     if kind in ("linear", "yarn", "longrope"):
-        factor = float(factor or context / rope[_ORIGINAL])
+        factor = factor or context / rope[_ORIGINAL]
         metadata[Keys.Rope.SCALING_TYPE] = kind
         metadata[Keys.Rope.SCALING_FACTOR] = None if kind == "longrope" else factor
         metadata[Keys.Rope.SCALING_ORIG_CTX_LEN] = rope.get(_ORIGINAL)
@@ -42,7 +42,7 @@ def rotary(
         case "proportional":  # the frequencies are those of a whole head, and the last are zero
             metadata[Keys.Rope.DIMENSION_COUNT] = head
             is_turned = torch.arange(head // 2) < turned // 2
-            factors["rope_freqs"] = torch.where(is_turned, float(factor or 1), _NEVER_TURNS)
+            factors["rope_freqs"] = torch.where(is_turned, factor or 1.0, _NEVER_TURNS)
         case "yarn":
             metadata |= _yarn(rope, factor)
         case "longrope":

@@ -70,7 +70,7 @@ def write_gguf(
         for key, value in metadata.items():
             if value is not None:
                 writer.add_key_value(key.replace("{arch}", arch), value, _VALUE_TYPES[type(value)])
-        types = [_stored_type(tensor, _Type[kind.upper()]) for tensor in tensors]
+        types = [_stored_type(tensor, getattr(_Type, kind.upper())) for tensor in tensors]
         for tensor, stored in zip(tensors, types, strict=True):
             shape = gguf.quant_shape_to_byte_shape(tensor.shape, stored)
             writer.add_tensor_info(tensor.name, shape, np.dtype("uint8"), math.prod(shape), stored)

@@ -66,7 +66,7 @@ from meshloom.core.api.services import (
     load_tokenizer,
     open_model as open_model,
 )
-from meshloom.core.api.serving import ServedModel as ServedModel, ServingFormat as ServingFormat
+from meshloom.core.api.serving import ServedModel, ServingFormat
 from meshloom.core.api.shortcuts import Factored as Factored, Factors as Factors, Kernels, Shortcuts
 from meshloom.core.api.training import (
     Accelerator,
@@ -154,6 +154,8 @@ __all__ = [
     "RunStart",
     "RunView",
     "Section",
+    "ServedModel",
+    "ServingFormat",
     "Shortcuts",
     "Split",
     "StoredModel",

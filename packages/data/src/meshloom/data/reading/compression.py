@@ -4,12 +4,13 @@ import bz2
 import gzip
 import io
 import zlib
+from collections.abc import Callable
 
 from meshloom.data.errors import CorruptDataError
 from meshloom.data.format.shardfile import Bytes
 
 CODECS = ("br", "bz2", "gz", "snappy", "zstd")
-_STREAMS = {"bz2": bz2.open, "gz": gzip.open}
+_STREAMS: dict[str, Callable[[io.BytesIO], io.BufferedIOBase]] = {"bz2": bz2.open, "gz": gzip.open}
 
 
 def decompressed(data: Bytes, codec: str, limit: int) -> bytes:
@@ -19,7 +20,7 @@ def decompressed(data: Bytes, codec: str, limit: int) -> bytes:
     try:
         if codec in _STREAMS:
             content = bytearray()
-            with _STREAMS[codec](io.BytesIO(data)) as stream:  # type: ignore[operator]
+            with _STREAMS[codec](io.BytesIO(data)) as stream:
                 while piece := stream.read(1 << 20):
                     content += piece
                     if len(content) > limit:

@@ -70,7 +70,10 @@ class MegatronIndex:
         # Not searchsorted, which would copy these arrays whole because they are not aligned.
         sequences = (bisect_left(self.offsets, at) for at in (start + 1, stop))
         first, last = (bisect_left(self.documents, sequence) for sequence in sequences)
-        return np.unique(self.offsets[self.documents[first:last]])
+        offsets = self.offsets[self.documents[first:last].clip(0, len(self.offsets) - 1)]
+        if ((offsets <= start) | (offsets >= stop)).any():
+            raise CorruptDataError(f"The documents in {self.name} are out of order. Copy it again.")
+        return np.unique(offsets)
 
 
 @dataclass(frozen=True)

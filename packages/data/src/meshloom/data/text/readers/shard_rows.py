@@ -54,7 +54,7 @@ def _columns(sample: dict[str, Any], reader: ShardReader) -> dict[str, Any]:
             )
         try:
             row |= _member(extension, content)
-        except (ValueError, EOFError, RecursionError) as error:
+        except (ValueError, EOFError, MemoryError, RecursionError) as error:
             raise RowError(f"{quote(member)} cannot be read ({error}); mend it") from None
     return row
 
