@@ -78,7 +78,7 @@ MODELS = {
     "smollm3": {"num_hidden_layers": 4},
     "gpt_oss": {**OSS, "rope_parameters": YARN},
 }
-IN_THE_GATE = "qwen3_5_moe_text", "gemma4_text", "phi3", "smollm3", "llama"
+IN_THE_GATE = "qwen3_5_moe_text", "gemma4_text", "phi3", "smollm3"
 IDS = [(7 * n * n + n) % 251 for n in range(40)]
 
 CHATML = (

@@ -68,7 +68,8 @@ def _member(extension: str, content: bytes) -> dict[str, Any]:
     if kind == "npy":
         return {column or "input_ids": np.lib.format.read_array(io.BytesIO(content))}
     if format_of_name(f"x.{kind}") == "text":
-        return {column or "text": content.decode("utf-8-sig").replace("\r\n", "\n")}
+        text = io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
+        return {column or "text": text}
     return {column or ("image" if kind in _IMAGES else kind): content}
 
 
