@@ -3,6 +3,7 @@
 import argparse
 import re
 import shutil
+import sys
 import tempfile
 import xml.etree.ElementTree as ET
 from pathlib import Path
@@ -16,9 +17,17 @@ PINS = ("-c", str(Path("ci/constraints.txt").resolve()))
 REPORTS = Path("reports")
 MEMBERS = [file.parent for file in sorted(Path().glob("p*/*/pyproject.toml"))]
 VARIED = ["torch", "transformers"]
+ON_THE_NEWEST_TORCH = (
+    "tests/test_against_transformers.py::test_adamw_with_decay_clipping_and_a_schedule_over_two_epochs",
+    "tests/test_against_transformers.py::test_compiled_blocks_are_reused_as_the_lengths_vary",
+    "tests/test_gpu_kernels.py::test_a_whole_step_has_the_gradients_of_plain_torch",
+    "tests/test_shortcuts.py::test_on_ranks",
+)
+"""A peer's result, torch.compile, its Triton, and every kind of parallelism."""
 # Only hardware can run these. They are left out of the CPU gate, and `accelerator` measures them.
 HARDWARE_MODULES = {
-    "cuda": "*/meshloom/core/builtin/cuda.py,*/meshloom/core/kernels/cuda/*",
+    "cuda": "*/meshloom/core/builtin/cuda.py,*/meshloom/core/kernels/cuda/flash.py",
+    "mps": "*/meshloom/core/builtin/mps.py",
     "npu": "*/meshloom/npu/ascend.py",
 }
 
@@ -118,15 +127,23 @@ def float8(session: nox.Session) -> None:
 @nox.session
 def full(session: nox.Session) -> None:
     """Run every test that needs no accelerator."""
+    _install_everything(session)
     _install(session, "--no-deps", "-r", "ci/requirements-corpus-peers.txt")
-    _pytest(session, "not requires", *_IN_PARALLEL)
+    # In a folder of its own: transformers and accelerate act otherwise once they can import it.
+    with tempfile.TemporaryDirectory() as folder:
+        wanted = "deepspeed", "einops", "hjson", "msgpack", "ninja", "py-cpuinfo"
+        session.run(
+            "pip", "install", *PINS, "--no-deps", f"--target={folder}", *wanted, silent=True
+        )
+        session.env["DEEPSPEED_FOLDER"] = folder
+        _pytest(session, "not requires", *_IN_PARALLEL)
 
 
 @nox.session
 def accelerator(session: nox.Session) -> None:
     """Run the tests for the devices that are present, and gate the modules that only they run."""
     results = REPORTS / "accelerator.xml"
-    kind = "npu" if shutil.which("npu-smi") else "cuda"
+    kind = "npu" if shutil.which("npu-smi") else "mps" if sys.platform == "darwin" else "cuda"
     if kind == "npu":
         _install(session, "torch-npu")  # the pin of torch chooses its release
     else:
@@ -134,7 +151,7 @@ def accelerator(session: nox.Session) -> None:
     _pytest(session, "requires", f"--junitxml={results}")
     cases = list(ET.parse(results).iter("testcase"))
     if all(case.find("skipped") is not None for case in cases):
-        session.error("Every test was skipped: this machine has no CUDA or NPU device.")
+        session.error("Every test was skipped: this machine has no CUDA, MPS or NPU device.")
     session.run("python", "ci/coverage_gate.py", f"--include={HARDWARE_MODULES[kind]}")
 
 
@@ -145,11 +162,29 @@ def benchmark(session: nox.Session) -> None:
     session.run("python", "benchmarks/speed/compare.py", *session.posargs)
 
 
+@nox.session(name="gpu-report")
+def gpu_report(session: nox.Session) -> None:
+    """Test, measure and profile one GPU: nox -s gpu-report -- DATA_FOLDER [PART ...], or --tiny."""
+    _install_everything(session)
+    if "--tiny" not in session.posargs:
+        _install(session, "liger-kernel", "torchao")
+    session.run("python", "benchmarks/speed/report.py", *session.posargs)
+
+
 def _oldest(library: str) -> str:
     """The highest of the floors that the members declare."""
     texts = "".join((folder / "pyproject.toml").read_text() for folder in MEMBERS)
     floors = re.findall(rf'"{library}>=([0-9.]+)"', texts)
     return f"{library}=={max(floors, key=lambda floor: [*map(int, floor.split('.'))])}"
+
+
+def _test_with(session: nox.Session, ahead: str, *options: str) -> None:
+    """Run tests of the gate with the libraries in `ahead` in place of the pinned ones."""
+    # The pinned Hub client registers a pytest plugin, which an older one lacks.
+    env = {"PYTHONPATH": ahead, "PYTEST_ADDOPTS": "-p no:huggingface_hub"}
+    shown = ", ".join(f"'{name}', {name}.__version__" for name in VARIED)
+    session.run("python", "-c", f"import {', '.join(VARIED)}; print({shown})", env=env)
+    session.run("pytest", "-m", "not exhaustive and not requires", *options, env=env)
 
 
 @nox.session
@@ -164,16 +199,21 @@ def versions(session: nox.Session, end: str) -> None:
     chosen, for_pytest = parser.parse_known_args(session.posargs)
     libraries = [chosen.only] if chosen.only else VARIED
     _install_everything(session)
-    # In a folder of their own and ahead of the pinned ones, which leaves the environment as it is.
+    # In a folder of their own, which leaves the environment as it is.
     with tempfile.TemporaryDirectory() as ahead:
         wanted = map(_oldest, libraries) if end == "oldest" else libraries
         session.run("pip", "install", "--no-compile", f"--target={ahead}", *wanted, silent=True)
-        # The pinned Hub client registers a pytest plugin, which an older one lacks.
-        env = {"PYTHONPATH": ahead, "PYTEST_ADDOPTS": "-p no:huggingface_hub"}
-        shown = ", ".join(f"'{name}', {name}.__version__" for name in VARIED)
-        session.run("python", "-c", f"import {', '.join(VARIED)}; print({shown})", env=env)
-        options = for_pytest or _IN_PARALLEL
-        session.run("pytest", "-m", "not exhaustive and not requires", *options, env=env)
+        _test_with(session, ahead, *(for_pytest or _IN_PARALLEL))
+
+
+@nox.session(name="newest-torch")
+def newest_torch(session: nox.Session) -> None:
+    """Run a sample on the torch that `pip install` gives users. -- FOLDER names one that has it."""
+    _install_everything(session)
+    with tempfile.TemporaryDirectory() as ahead:
+        if not session.posargs:
+            session.run("pip", "install", "--no-compile", f"--target={ahead}", "torch", silent=True)
+        _test_with(session, (*session.posargs, ahead)[0], *ON_THE_NEWEST_TORCH)
 
 
 def _build_all(session: nox.Session) -> None:

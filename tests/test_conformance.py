@@ -10,6 +10,7 @@ import torch
 
 import stand_in
 import support
+import zero_checkpoints
 from meshloom.conformance import check_plugin, checks_for, torch_private, undeclared_functions
 from meshloom.conformance.autograd import torch_db
 from meshloom.conformance.autograd.function_checker import examine
@@ -68,21 +69,29 @@ def test_every_function_of_the_project_is_in_the_database():
     assert undeclared_functions(*ROOT.glob("p*/*/src")) == []
 
 
-@pytest.mark.parametrize("name", ours(registry.AUTOGRAD))
+# The others are checked in test_gpu_kernels.py, and on the devices below.
+ON_THE_CPU = [
+    name
+    for name in ours(registry.AUTOGRAD)
+    if "cpu" in (registry.AUTOGRAD.load(name).device_types or ["cpu"])
+]
+
+
+@pytest.mark.parametrize("name", ON_THE_CPU)
 def test_function(name):
     assert registry.AUTOGRAD.load(name).supports >= {"autocast", "recompute", "compile"}
     only = {check.name for check in checks_for(name)} - {"in_model"}
     required = {"backward", "autocast", "recompute", "compile"}
     is_fused = registry.AUTOGRAD.load(name).__module__.endswith(".autograd_kernels")
     if is_fused and torch.__version__ < "2.12":
-        # It compiles them wrongly (see docs/limits.md), and a compiled block is never fused.
+        # It compiles them wrongly (see docs/limits.md), and a compiled block uses none.
         only, required = only - {"compile"}, required - {"compile"}
     assert passed(name, only=only) >= required
 
 
 @exhaustive
 @distributed
-@pytest.mark.parametrize("name", ours(registry.AUTOGRAD))
+@pytest.mark.parametrize("name", ON_THE_CPU)
 def test_function_under_inductor_and_in_a_model(name):
     assert "compile" in passed(name, only=["compile", "in_model"], compiler="inductor")
 
@@ -184,6 +193,10 @@ def test_checkpoint_format(tmp_path, name):
     run = shutil.copytree(ROOT / "tests/format1/run", tmp_path / "old")
     if name == "peft":
         run = support.train(support.tiny_recipe(tmp_path, *support.LORA, "train.steps=1"))
+    if name == "zero":
+        zero_checkpoints.start(tmp_path)
+        run = tmp_path / "zero"
+        zero_checkpoints.save(run / "export", *zero_checkpoints.trained(tmp_path)[2], stage=3)
     inside = {"meshloom": "checkpoints/step-2", "single_file": "export/model.safetensors"}
     source = {"source": str(run / inside.get(name, "export"))}
     assert len(passed(name, "checkpoint_formats", source)) >= 5

@@ -4,13 +4,18 @@ import functools
 import math
 import random
 
+import numpy as np
+import probes
 import pytest
 import torch
 
 import support
 from meshloom.conformance import check_plugin
 from meshloom.core import api
+from meshloom.core.distributed import launcher
+from meshloom.core.distributed.rank_info import RankInfo
 from meshloom.core.kernels import pointwise, projections
+from meshloom.core.kernels.table import REFERENCES
 from meshloom.core.workflows.dry_run import dry_run
 from support import LORA, SGD
 
@@ -112,7 +117,7 @@ def test_fusing_keeps_less_for_the_backward_pass(tmp_path):
 
 def test_a_result_that_was_changed_in_place_is_kept_and_not_remade():
     layer, hidden = torch.nn.Linear(4, 2), torch.randn(3, 4, requires_grad=True)
-    normed = pointwise.rms_norm(hidden, torch.ones(4), 1e-6, recomputable=True).mul_(3)
+    normed = pointwise.rms_norm(REFERENCES, hidden, torch.ones(4), 1e-6, recomputable=True).mul_(3)
     projections.project(normed, layer)[0].sum().backward()
     torch.testing.assert_close(layer.weight.grad, normed.detach().sum(0).expand(2, 4))
 
@@ -125,9 +130,24 @@ def test_a_layer_with_a_hook_is_called_as_it_is():
 
 def test_trained_angles_are_refused():
     with pytest.raises(api.RunError, match=r"train\.fuse=false"):
-        pointwise.rotate(torch.ones(2), torch.ones(2, requires_grad=True), torch.ones(2))
+        pointwise.rotate(
+            REFERENCES, torch.ones(2), torch.ones(2, requires_grad=True), torch.ones(2)
+        )
 
 
 def test_the_planner_knows_what_a_window_keeps_with_and_without_fusing():
     (outcome,) = check_plugin("mistral", "models", {}, only=["memory"])
     assert outcome.status == "passed", outcome.detail
+
+
+@pytest.mark.distributed
+def test_context_ranks_divide_the_sinks():
+    examples = [api.Example(np.arange(n), np.arange(n)) for n in (5, 3)]
+    states = torch.randn(3, 1, 4, 8, 2, generator=torch.Generator().manual_seed(0))
+    arguments = examples, states, torch.arange(4.0)
+    launcher.preload(support.PRELOAD)
+    by_rank = launcher.run_ranks(2, probes.attend_with_sinks, *arguments)
+    outputs, gradients = map(torch.tensor, zip(*by_rank, strict=True))
+    output, gradient = map(torch.tensor, probes.attend_with_sinks(RankInfo(), *arguments))
+    torch.testing.assert_close((torch.cat([*outputs], dim=1), gradients.sum(0)), (output, gradient))
+    assert gradient.all()

@@ -28,7 +28,9 @@ class Ascend(api.Accelerator):
     device_type: ClassVar[str] = "npu"
     backend: ClassVar[str] = "cpu:gloo,npu:hccl"
     micro_batch_tokens: ClassVar[int] = 8192
-    logits_per_slice: ClassVar[int] = 1 << 28
+    logits_per_slice: ClassVar[int] = (
+        1 << 26
+    )  # without a kernel for the loss, each is held in fp32 too
     interface_variables: ClassVar[tuple[str, ...]] = ("HCCL_SOCKET_IFNAME",)
     needs: ClassVar[str] = "CANN, with its set_env.sh sourced, and the torch-npu that suits torch"
 
@@ -46,6 +48,13 @@ class Ascend(api.Accelerator):
         os.environ.setdefault("HCCL_EXEC_TIMEOUT", "17340")
         _npu().set_device(local_rank)
         return torch.device("npu", local_rank)
+
+    def kernels(self, device: torch.device) -> api.KernelTable:
+        from meshloom.npu.kernels import kernel_table
+
+        # A dry run is on the CPU, and perhaps without torch_npu.
+        is_real = device.type == self.device_type
+        return kernel_table(importlib.import_module("torch_npu")) if is_real else api.KernelTable()
 
     def describe(self) -> str:
         return str(_npu().get_device_name())

@@ -44,6 +44,12 @@ from meshloom.core.api.data import (
     images_of as images_of,
 )
 from meshloom.core.api.errors import RunError, UserError, did_you_mean, listing
+from meshloom.core.api.kernels import (
+    Groups as Groups,
+    Kernel as Kernel,
+    KernelTable as KernelTable,
+    PackedSequences as PackedSequences,
+)
 from meshloom.core.api.model import (
     Anatomy,
     Config,
@@ -65,6 +71,7 @@ from meshloom.core.api.services import (
     load_recipe as load_recipe,
     load_tokenizer,
     open_model as open_model,
+    verified as verified,
 )
 from meshloom.core.api.serving import ServedModel, ServingFormat
 from meshloom.core.api.shortcuts import Factored as Factored, Factors as Factors, Kernels, Shortcuts
@@ -73,11 +80,9 @@ from meshloom.core.api.training import (
     Loss,
     Objective,
     Optimizer,
-    PackedAttention as PackedAttention,
     ParamShard,
     Predictions,
     Purpose as Purpose,
-    SequenceLengths as SequenceLengths,
 )
 from meshloom.core.api.transforms import (
     ActivationObserver as ActivationObserver,
@@ -99,6 +104,7 @@ from meshloom.core.api.weights import (
     LazyTensor,
     ModelExport as ModelExport,
     StoredModel,
+    StoredTraining,
     StoredWeights,
     Weights,
 )
@@ -159,6 +165,7 @@ __all__ = [
     "Shortcuts",
     "Split",
     "StoredModel",
+    "StoredTraining",
     "StoredWeights",
     "Tokenizer",
     "Tower",

@@ -39,8 +39,9 @@ class ModelSection(Section):
     """Overrides of config.json; with `family` and no source, the whole config."""
     dropout: bool = False
     """Whether the model's own dropout rates apply."""
-    init: Literal["pretrained", "random"] = "pretrained"
-    """`random` needs only config.json. Without a source the weights are always random."""
+    init: Literal["pretrained", "random", "continue"] = "pretrained"
+    """`random` needs only config.json. Without a source the weights are always random.
+    `continue` also takes Adam's state and the step from a ZeRO checkpoint."""
     tokenizer: Text | None = None
     """A Hub id, a folder or `bytes`. The default is the source's own, else `bytes`."""
     strict: bool = True
@@ -56,7 +57,7 @@ class ModelSection(Section):
 
     @property
     def pretrained(self) -> bool:
-        return self.source is not None and self.init == "pretrained"
+        return self.source is not None and self.init != "random"
 
     @property
     def overrides(self) -> dict[str, Any]:
@@ -106,10 +107,12 @@ class TrainSection(Section):
     """`auto` is bf16-mixed on devices with fast bf16, 16-mixed on a T4 or V100, else fp32."""
     recompute: Recompute | Auto = "auto"
     """`selective` recomputes each block's MLP. `auto` is the least that is expected to fit."""
+    offload_activations: bool = False
+    """Hold what the blocks keep for the backward pass in host memory. It changes no result."""
     compile: bool | Auto = "auto"
     """Compile each block with torch.compile. `auto`: if the run is long enough to gain."""
     fuse: bool = True
-    """Compute the parts that the family declares with fused operations, unless compiling."""
+    """Compute the parts that the family declares with fused operations and the device's kernels."""
     share_prefixes: bool = True
     """Compute tokens with which several examples start only once, wherever that is exact."""
     profile: bool | Count = False

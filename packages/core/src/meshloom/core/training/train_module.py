@@ -20,6 +20,7 @@ from meshloom.core.training.loss_scale import LossScale
 from meshloom.core.training.optimizer import build_optimizer
 from meshloom.core.training.reference import Reference
 from meshloom.core.utils.console import log
+from meshloom.core.utils.torch_private import is_out_of_memory
 
 StepOutcome = Literal["updated", "overflow", "non-finite"]
 """The weights changed only if it is `updated`. An `overflow` lowered the loss scale."""
@@ -97,9 +98,10 @@ class TrainModule:
         # pass. So the pass scales by `factor`, which keeps fp16 gradients in range, and then
         # factor * correction = 1 / weight.
         factor = (self.loss_scale.value if self.loss_scale else 1.0) / max(labels, 1)
-        stats = self.forward_backward(examples, factor).all_reduce()
+        losses = self.forward_backward(examples, factor)
+        stats = losses.all_reduce(self.model.squared_grad_norm())
         correction = 1 / (factor * stats.weight) if stats.weight else 0.0
-        grad_norm = self.model.grad_norm() * correction
+        grad_norm = math.sqrt(stats.squared_grad_norm) * correction
         outcome = self._check_finite(stats, grad_norm)
         if outcome == "updated":
             self.normalize_and_clip(grad_norm, correction)
@@ -143,10 +145,10 @@ class TrainModule:
         while True:
             try:
                 return self._run_micro_batches(examples, factor, training=training)
-            except torch.OutOfMemoryError:
+            except RuntimeError as error:
                 lengths = [len(example.input_ids) for example in examples]
                 tokens = min(self.batcher.max_tokens, sum(lengths))
-                if not self._may_shrink or tokens <= min(lengths):
+                if not (is_out_of_memory(error) and self._may_shrink) or tokens <= min(lengths):
                     raise
             # Out here, the error's traceback no longer holds the failed pass's tensors.
             self.model.zero_grad()
@@ -226,5 +228,5 @@ def build_batcher(
         packs=not model.spec.family.anatomy.generic,
         shares_prefixes=shares and (reference is None or reference.shares_prefixes),
         has_dropout=model.own_dropout or bool(model.spec.with_dropout),
-        fuse=recipe.train.fuse,
+        kernels=model.kernels,
     )

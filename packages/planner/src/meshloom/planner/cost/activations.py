@@ -31,8 +31,10 @@ class Activations:
         self.message = self.tokens / layout.tp * job.model.hidden * self.residual
         """The hidden state between blocks."""
         in_bands = job.width == 4 and (job.longest or job.seq_len) <= _LONGEST_IN_CPU_KERNEL
-        self.has_kernel = job.fuse and (in_bands if cluster.kind == "cpu" else job.width < 4)
+        self.has_kernel = job.fuse and (in_bands or cluster.kind != "cpu")
         """Whether one attention kernel takes all sequences, and their window."""
+        self.has_loss_kernel = job.fuse and cluster.kind != "cpu" and layout.tp == 1
+        """Whether the logits become their gradient in place, without a copy in fp32."""
         self.fused = self.recomputes_input = False
 
     def under(self, recompute: Recompute) -> Activations:
@@ -130,8 +132,8 @@ class Activations:
             return 16 * (taught if taught and not job.mixed_loss else logits), inputs
         if taught:  # In half as large slices: both models' logits, and their difference.
             return 12 * taught, inputs
-        if self.width == 4:
-            return 4 * logits, inputs
+        if self.width == 4 or self.has_loss_kernel:
+            return self.width * logits, inputs
         product = self.width * self.table * job.trains("head")
         if 4 * logits > product:
             return (4 + self.width) * logits, inputs
@@ -169,7 +171,7 @@ class Activations:
         extended = lora is not None and (lora.dropout or lora.dora or lora.offset)
         apart = (
             x.name == "gate"
-            or sizes.is_quantised(self.job, block, x)
+            or (self.job.compiled and sizes.is_quantised(self.job, block, x))
             or (extended and lora and adapts(lora, x))
             for x in linears
         )
@@ -219,7 +221,8 @@ class Activations:
 
     def _inner(self, block: BlockShape, routed: bool) -> float:
         # SwiGLU keeps gate, its activation and up; GELU's tanh form keeps four terms.
-        terms = 2 if self._fuses(block, "mlp") and not routed else 3 if block.gated else 4
+        is_fused = self.fused if routed else self._fuses(block, "mlp")
+        terms = 2 if is_fused else 3 if block.gated else 4
         downs = (x for x in block.mlp if x.split == "inputs" and x.routed == routed)
         numbers = sum(
             block.uses(x) * x.inputs * (terms + self._keeps_inner(block, x)) for x in downs
@@ -251,7 +254,9 @@ class Activations:
         users = sum(map(self._keeps_input, linears))
         copies = users if self.casts else min(users, 1)
         if self._groups(block, part, linears):
-            copies = min(users, 1) * (not self.recomputes_input)
+            # Attention divides a compiled block, and the norm before it ends a graph.
+            is_kept = not self.recomputes_input or (self.job.compiled and part == "attention")
+            copies = min(users, 1) * is_kept
         return self._tokens(block) * linears[0].inputs * self.width * copies
 
     def _extras(self, block: BlockShape, linears: tuple[LinearShape, ...]) -> float:
