@@ -128,6 +128,7 @@ def float8(session: nox.Session) -> None:
 def full(session: nox.Session) -> None:
     """Run every test that needs no accelerator."""
     _install_everything(session)
+    _install(session, "--no-deps", "-r", "ci/requirements-corpus-peers.txt")
     # In a folder of its own: transformers and accelerate act otherwise once they can import it.
     with tempfile.TemporaryDirectory() as folder:
         wanted = "deepspeed", "einops", "hjson", "msgpack", "ninja", "py-cpuinfo"

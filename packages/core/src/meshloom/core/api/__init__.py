@@ -73,6 +73,7 @@ from meshloom.core.api.services import (
     open_model as open_model,
     verified as verified,
 )
+from meshloom.core.api.serving import ServedModel, ServingFormat
 from meshloom.core.api.shortcuts import Factored as Factored, Factors as Factors, Kernels, Shortcuts
 from meshloom.core.api.training import (
     Accelerator,
@@ -159,6 +160,8 @@ __all__ = [
     "RunStart",
     "RunView",
     "Section",
+    "ServedModel",
+    "ServingFormat",
     "Shortcuts",
     "Split",
     "StoredModel",
