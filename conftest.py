@@ -15,6 +15,8 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 # Without a GPU, the Triton kernels run on CPU tensors. Triton reads this when it is imported.
 if not any(map(shutil.which, ("nvidia-smi", "rocm-smi"))):
     os.environ.setdefault("TRITON_INTERPRET", "1")
+# Without keys, an S3 client asks the cloud's metadata address, and obstore has no switch for that.
+os.environ |= {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test"}
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 # A suite started in a shell's background inherits an ignored Ctrl-C, which some tests send.

@@ -147,7 +147,8 @@ def _check_extras(words):
 def _check_sessions(words):
     source = (manual.ROOT / "noxfile.py").read_text()
     named = " ".join(words).partition(" -s ")[2].partition(" -")[0]
-    assert all(f"\ndef {name.partition('(')[0]}(session" in source for name in named.split())
+    functions = (name.partition("(")[0].replace("-", "_") for name in named.split())
+    assert all(f"\ndef {function}(session" in source for function in functions)
 
 
 @pytest.mark.parametrize("words", list(_each_command()))

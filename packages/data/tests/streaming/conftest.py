@@ -29,6 +29,8 @@ def _nothing_outside(monkeypatch, tmp_path_factory):
         monkeypatch.delenv(name)
     absent = str(tmp_path_factory.getbasetemp() / "absent")
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):  # obstore ignores the switch above
+        monkeypatch.setenv(name, "test")
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", absent)
     monkeypatch.setenv("AWS_CONFIG_FILE", absent)
 

@@ -101,6 +101,8 @@ def test_s3_credentials_from_the_environment_a_profile_or_none(s3, write, tmp_pa
     keys = tmp_path / "credentials"
     keys.write_text("[work]\naws_access_key_id = test\naws_secret_access_key = test\n")
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(keys))
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(name)
     profile = {"profile_name": "work"}
     assert StreamingDataset(url, storage_options=endpoint, session_options=profile)[0] == 1
     with pytest.raises(DataError, match="Cannot load AWS credentials"):
