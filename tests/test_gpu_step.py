@@ -56,3 +56,5 @@ def test_each_program_fits_the_card_and_is_compiled_once(arguments):
     rows = _run("compile_kernels.py", *arguments)
     assert len({row["program"] for row in rows}) == (4 if "sm75" in arguments else 9)
     assert [row for row in rows if row["shared"] > row["limit"] or row["recompilations"]] == []
+    # The loss reads each row's target alone.
+    assert [row for row in rows if row["narrow loads"] > 1 and row["case"] == "8B"] == []

@@ -102,6 +102,12 @@ def registers_and_spills(kernel):
     return tuple(map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()))
 
 
+def narrow_loads(kernel):
+    """How many instructions load one 16-bit value, where a run of them should take one."""
+    code = kernel.asm.get("ptx") or kernel.asm["amdgcn"]
+    return len(re.findall(r"ld\.global\.b16|_load_ushort", code))
+
+
 class Compiling:
     """Stands in for a program, and compiles what a launch would run."""
 
@@ -143,6 +149,7 @@ def compile_for(card, all_shapes):
                 "limit": limit,
                 "registers": registers,
                 "spills": spills,
+                "narrow loads": max(map(narrow_loads, kernels)),
                 "recompilations": len(kernels) - at_first[name],
             }
 

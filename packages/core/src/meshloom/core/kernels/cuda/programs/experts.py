@@ -10,9 +10,9 @@ def product(
     weights: tl.tensor,
     result: tl.tensor,
     ends: tl.tensor,
-    expert_stride: int,
-    input_stride: int,
-    output_stride: int,
+    EXPERT_STRIDE: tl.constexpr,
+    INPUT_STRIDE: tl.constexpr,
+    OUTPUT_STRIDE: tl.constexpr,
     EXPERTS: tl.constexpr,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -21,7 +21,11 @@ def product(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """The grid counts tiles of the result, columns fastest. No tile spans two groups."""
+    """The grid counts tiles of the result, columns fastest. No tile spans two groups.
+
+    The strides are constants: Triton does not notice that an `int` is 1, and would load the weights
+    one value at a time.
+    """
     across = tl.cdiv(OUTPUTS, COLUMNS)
     tile, every = tl.program_id(0) // across, tl.arange(0, BLOCK_EXPERTS)
     stops = tl.load(ends + tl.minimum(every, EXPERTS - 1))
@@ -35,14 +39,14 @@ def product(
     row, stop = first + tl.arange(0, ROWS).to(tl.int64), tl.load(ends + expert)
     column = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
     rows += row[:, None] * INPUTS
-    weights += expert.to(tl.int64) * expert_stride + column[None, :] * output_stride
+    weights += expert.to(tl.int64) * EXPERT_STRIDE + column[None, :] * OUTPUT_STRIDE
     is_row, is_column = row[:, None] < stop, column[None, :] < OUTPUTS
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for start in range(0, INPUTS, DEPTH):
         at = start + tl.arange(0, DEPTH)
         left = tl.load(rows + at[None, :], is_row & (at[None, :] < INPUTS), 0.0)
         right = tl.load(
-            weights + at[:, None] * input_stride, is_column & (at[:, None] < INPUTS), 0.0
+            weights + at[:, None] * INPUT_STRIDE, is_column & (at[:, None] < INPUTS), 0.0
         )
         total = tl.dot(left, right, total, input_precision="ieee")
     tl.store(result + row[:, None] * OUTPUTS + column[None, :], total, is_row & is_column)
