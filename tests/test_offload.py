@@ -165,6 +165,7 @@ def test_a_save_follows_the_update_and_passes_through_a_small_buffer(monkeypatch
     copy = SideStream(CPU).to_host(values)
     assert (copy.equal(values), copy.is_contiguous()) == (True, True)
     assert (sizes, device.events) == ([24], ["select"])
+    assert SideStream(CPU).to_host(values[2, 3]).equal(values[2, 3])  # a buffer may be a scalar
 
 
 @pytest.mark.parametrize(

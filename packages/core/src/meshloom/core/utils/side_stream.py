@@ -52,7 +52,7 @@ class SideStream:
         The rows pass through a small pinned buffer: pinned memory is never given back.
         """
         copy = torch.empty(values.shape, dtype=values.dtype)
-        if not self.overlaps or values.device != self.device:
+        if not self.overlaps or values.device != self.device or not values.dim():
             return copy.copy_(values)
         self._module.set_device(self.device)  # a new thread starts on device 0
         rows = max(_STAGING_BYTES // values[0].nbytes, 1)
