@@ -11,6 +11,7 @@ import pytest
 import torch
 from interpreted_gpu import InterpretedGpu
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import support
 from meshloom.conformance.autograd.function_checker import examine
@@ -21,6 +22,7 @@ from meshloom.core.kernels import attention, table
 from meshloom.core.kernels.cross_entropy import Head
 from meshloom.core.kernels.cuda import attention as tree_attention, launch
 from meshloom.core.kernels.cuda.autograd import AttentionOnGpu
+from meshloom.core.kernels.pointwise import plain_norm, plain_norm_backward
 from meshloom.core.kernels.table import DeviceKernels
 from support import LORA, SGD
 
@@ -227,6 +229,35 @@ def test_kernels_that_are_wrong_or_do_not_compile_give_way(run, launched, caplog
     lines = [line for line in caplog.messages if "failed its check" in line]
     assert len(lines) == len(set(lines)) == 6
     assert sum("Failed to find C compiler" in line for line in lines) == 4
+
+
+def test_a_later_failure_does_not_change_what_a_block_recomputes(caplog, monkeypatch):
+    """The kernel saves other tensors than the reference, and is wrong from a width of 3 on."""
+
+    def kernel(x):
+        return x.log().mul(2).exp() + (x.shape[-1] > 2)
+
+    def trial(x):
+        yield (torch.full_like(x, 2),)
+
+    monkeypatch.setattr(logging.getLogger("meshloom"), "propagate", True)
+    square = api.verified("squaring", kernel, torch.square, trial)
+    inputs = [torch.full((width,), 3.0, requires_grad=True) for width in (2, 3, 4)]
+    total = sum(checkpoint(square, x, use_reentrant=False).sum() for x in inputs)
+    assert total.item() == pytest.approx(9 * 9)
+    assert torch.cat(torch.autograd.grad(total, inputs)).tolist() == pytest.approx([6] * 9)
+    assert caplog.text.count("failed its check") == 1
+
+
+def test_the_fused_norm_takes_rows_that_are_narrower_than_the_weight():
+    """So it is for a norm of the heads, under autocast and without FSDP."""
+    gpu, generator = InterpretedGpu().kernels(CPU), torch.Generator().manual_seed(0)
+    rows, upstream = torch.randn(2, 5, 24, generator=generator)
+    rows, weight = rows.bfloat16(), torch.randn(24, generator=generator)
+    normed, inverse = gpu.norm[0](rows, weight, 1e-2)
+    torch.testing.assert_close((normed, inverse), plain_norm(rows.float(), weight, 1e-2))
+    given = upstream, rows, inverse, weight, True
+    torch.testing.assert_close(gpu.norm_backward[0](*given), plain_norm_backward(*given))
 
 
 def test_running_out_of_memory_in_a_check_is_no_verdict():

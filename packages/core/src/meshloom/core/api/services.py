@@ -71,7 +71,8 @@ def verified(
     """Return a function that computes `reference`, by a kernel wherever one has passed its check.
 
     A kernel is checked before its first call with each device, dtype, width and value of a number.
-    One that raises or disagrees is never used again, and one line says so. A dry run checks none.
+    One that raises or disagrees keeps only the calls for which it has already passed, and one line
+    says so. A dry run checks none.
 
     Args:
         name: The operation, for that line.

@@ -26,18 +26,20 @@ def verified(
     """Implements `api.verified`. Without a trial, nothing is checked."""
     candidates = [kernels] if callable(kernels) else list(kernels)
     passed: dict[tuple[api.Kernel, Hashable], bool | None] = {}
+    failed: set[api.Kernel] = set()
 
     def run(*arguments: Any) -> Any:
         variant = tuple(map(_variant, arguments))
         is_dry_run = any(map(torch_private.is_fake, arguments))
-        for kernel in tuple(candidates):
+        for kernel in candidates:
             if trial and not is_dry_run:
-                if (kernel, variant) not in passed:
+                # An earlier verdict stands: a block must recompute with the kernel that it ran.
+                if (kernel, variant) not in passed and kernel not in failed:
                     with _apart_from_the_step():
                         passed[kernel, variant] = passes(name, kernel, reference, trial(*arguments))
                     if passed[kernel, variant] is False:
-                        candidates.remove(kernel)
-                if not passed[kernel, variant]:
+                        failed.add(kernel)
+                if not passed.get((kernel, variant)):
                     continue
             if (result := kernel(*arguments)) is not None:
                 return result

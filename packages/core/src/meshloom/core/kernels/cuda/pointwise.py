@@ -4,6 +4,8 @@ The norm is torch's. Liger's gate and rotation overwrite tensors that core recom
 loss waits for the device, so those three are our own.
 """
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -19,20 +21,28 @@ def takes(*tensors: Tensor) -> bool:
     return all(tensor.dtype.itemsize <= 4 for tensor in tensors)
 
 
+def _in_one_dtype(*tensors: Tensor) -> list[Tensor]:
+    """Under autocast a norm of the heads has 16-bit rows and a weight in fp32."""
+    dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
+    return [tensor.to(dtype).contiguous() for tensor in tensors]
+
+
 def norm(rows: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor] | None:
-    if rows.dtype != weight.dtype or not len(rows):
+    if not len(rows):
         return None
-    normed, inverse = torch_private.fused_rms_norm(rows.contiguous(), weight.shape, weight, eps)
+    rows, weight = _in_one_dtype(rows, weight)
+    normed, inverse = torch_private.fused_rms_norm(rows, weight.shape, weight, eps)
     return normed, inverse.view(-1, 1)
 
 
 def norm_backward(
     upstream: Tensor, rows: Tensor, inverse: Tensor, weight: Tensor, is_trained: bool
 ) -> tuple[Tensor, Tensor | None] | None:
-    if not (upstream.dtype == rows.dtype == weight.dtype and len(rows)):
+    if not len(rows):
         return None
+    upstream, rows, weight = _in_one_dtype(upstream, rows, weight)
     to_rows, to_weight = torch_private.fused_rms_norm_backward(
-        upstream.contiguous(), rows.contiguous(), weight.shape, inverse, weight, [True, is_trained]
+        upstream, rows, weight.shape, inverse, weight, [True, is_trained]
     )
     return to_rows, to_weight if is_trained else None
 
