@@ -117,18 +117,21 @@ def test_the_micro_batch_size_is_measured_once_on_a_machine(tmp_path, monkeypatc
 
 
 @pytest.mark.exhaustive
-def test_a_block_is_not_compiled_again_as_lengths_vary(tmp_path):
+@pytest.mark.parametrize("recompute", ["none", "selective"])
+def test_a_block_is_not_compiled_again_for_other_lengths_or_layers(tmp_path, recompute):
     graphs = []
 
     def backend(graph, inputs):
         graphs.append(graph)
         return graph.forward
 
-    def count(steps):
-        recipe = support.tiny_recipe(tmp_path, "train.compile=true", f"train.steps={steps}")
+    def count(steps, layers):
+        keys = "train.compile=true", f"train.steps={steps}", f"train.recompute={recompute}"
+        depth = f"model.config.num_hidden_layers={layers}"
+        recipe = support.tiny_recipe(tmp_path / str(layers), *keys, depth)
         with torch.compiler.set_stance(force_backend=backend):
             support.train(recipe)
         return len(graphs)
 
     torch.compiler.reset()
-    assert 0 < count(1) == count(12)
+    assert 0 < count(1, 1) == count(12, 3)

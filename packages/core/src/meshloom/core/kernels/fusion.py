@@ -7,6 +7,7 @@ from torch import nn
 from meshloom.core import api
 from meshloom.core.kernels import experts, pointwise, projections
 from meshloom.core.kernels.table import DeviceKernels
+from meshloom.core.utils.torch_private import replace_forward
 
 
 class _FusedOperations:
@@ -28,7 +29,8 @@ def fuse(
     """
     for module in block.modules():
         if eps := spec.shortcuts.norms.get(type(module)):
-            module.forward = partial(pointwise.norm_forward, kernels, module, eps, recompute_norms)
+            norm = partial(pointwise.norm_forward, kernels, module, eps, recompute_norms)
+            replace_forward(module, norm)
         if names := spec.shortcuts.gated_mlps.get(type(module)):
-            module.forward = partial(pointwise.mlp_forward, kernels, module, names)
+            replace_forward(module, partial(pointwise.mlp_forward, kernels, module, names))
     spec.family.fuse(block, _FusedOperations(kernels))

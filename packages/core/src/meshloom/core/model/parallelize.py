@@ -21,6 +21,7 @@ from meshloom.core.model.activation_offload import offload_activations
 from meshloom.core.model.local import LocalModel, LocalParam, local_tensor
 from meshloom.core.model.parameters import ParamInfo, assign, on_stage, param_infos, stored_buffers
 from meshloom.core.model.stage import Stage
+from meshloom.core.utils.torch_private import replace_forward
 
 DTYPES = {"fp32": torch.float32, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
@@ -143,7 +144,7 @@ def _compile(block: nn.Module) -> None:
 
 
 def _recompute(module: nn.Module) -> None:
-    module.forward = partial(checkpoint, module.forward, use_reentrant=False)
+    replace_forward(module, partial(checkpoint, module.forward, use_reentrant=False))
 
 
 def materialise(

@@ -149,6 +149,18 @@ def has_hooks(module: torch.nn.Module) -> bool:
     return bool(forward or module._backward_hooks or module._backward_pre_hooks)
 
 
+def replace_forward(module: torch.nn.Module, call: Callable[..., Any]) -> None:
+    """Set `forward` to a plain function, which torch.compile knows by its code.
+
+    Before 2.14 it knows a `partial` by its identity, and so compiles each block anew.
+    """
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return call(*args, **kwargs)
+
+    module.forward = forward
+
+
 def all_to_all(
     rows: Tensor,
     mesh: DeviceMesh,
