@@ -151,6 +151,28 @@ def test_the_norm_and_the_rotation_and_their_gradients(lanes):
     torch.testing.assert_close(found, expected, rtol=3e-6, atol=3e-6)
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_the_product(lanes, seed, monkeypatch):
+    rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+    count, depth, columns = (
+        rng.choice([0, 1, 6, 29]),
+        rng.choice([3, 577, 1200]),
+        rng.choice([288, 800]),
+    )
+    rows = torch.randn(count, depth + 2, generator=generator)[:, 1:-1]
+    matrix = torch.randn(depth, columns, generator=generator)
+    matrix = matrix.T.contiguous().T if seed & 1 else matrix
+    start = torch.randn(count, columns, generator=generator) if seed & 2 else None
+
+    def on(threads):
+        monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+        return native.product(None if start is None else start.clone(), rows, matrix, 0.5)
+
+    expected = rows.double() @ matrix.double() / 2 + (0 if start is None else start)
+    torch.testing.assert_close(on(1).double(), expected, rtol=0, atol=2e-6 * depth**0.5 * 4)
+    assert on(1).equal(on(2))
+
+
 @pytest.fixture
 def unbuilt(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))

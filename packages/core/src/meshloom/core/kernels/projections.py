@@ -97,7 +97,7 @@ def _factors(layer: nn.Module) -> api.Factors | None:
         return api.Factors(layer.weight, layer.bias)
     # Asking the protocol itself takes as long as a small product.
     factors: Callable[[], api.Factors | None] | None = getattr(layer, "factors", None)
-    return factors() if factors else None
+    return None if factors is None else factors()  # torch 2.11 cannot trace a method's truth
 
 
 def _layers(tensors: Sequence[Any], settings: Sequence[Any]) -> list[api.Factors]:

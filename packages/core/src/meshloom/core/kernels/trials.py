@@ -93,9 +93,12 @@ def attention(
     # The window must hide keys here too, and the cap must bend the scores.
     mild = scale and 1.5 * query.shape[2] ** -0.5  # a sharp softmax magnifies rounding
     settings = mild, window and min(window, _LONGEST_WINDOW), softcap and 1.5
-    for rows, shared in ((own, [0, 0, 0]), ([own[0], twig, branch], [0, 80, 75])):
+    layouts = [(181, own, [0, 0, 0]), (181, [own[0], twig, branch], [0, 80, 75])]
+    if not query.is_cpu:  # a device's library may have another kernel for a batch
+        layouts.append((1024, np.split(np.arange(1024), 2), [0, 0]))
+    for tokens, rows, shared in layouts:
         states = [
-            random_like(x, 181, *x.shape[1:], seed=seed).requires_grad_()
+            random_like(x, tokens, *x.shape[1:], seed=seed).requires_grad_()
             for seed, x in enumerate((query, key, value))
         ]
         sunk = None if sinks is None else random_like(sinks, len(sinks)).requires_grad_()
