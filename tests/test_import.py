@@ -57,6 +57,7 @@ def _folder(tmp_path, monkeypatch):
     Path("data/dataset_info.json").write_text(json.dumps(INFO))
     Path("data/tides.json").write_text(json.dumps(ROWS))
     Path("data/mix.yaml").write_text("a: {path: data/tides.json, source: local, converter: alpaca}")
+    Path("data/drawn.yaml").write_text("a: {path: acme/c, size: 5}")
     Path("data/pairs.yaml").write_text("a: {path: acme/pairs, split: prefs, converter: pair}")
 
 
@@ -87,7 +88,36 @@ CASES = [
     (AXOLOTL, "train.seed=42 lr_schedule.type=cosine lr_schedule.min_lr_ratio=0 checkpoint.keep=4"),
     (AXOLOTL + "max_steps: 9000", "train.steps=9000 lr_schedule.warmup_steps=100"),
     (AXOLOTL + "max_steps: 19\nwarmup_ratio: 0.1", "lr_schedule.warmup_steps=2"),
-    (AXOLOTL + "max_steps: 95\nwarmup_steps: 0.1", "lr_schedule.warmup_steps=10"),
+    (AXOLOTL + "max_steps: 95\nwarmup_steps: 0.1", "lr_schedule.warmup_ratio=0.1"),
+    (AXOLOTL, "lr_schedule.warmup_ratio=0.03 lr_schedule.max_warmup_steps=100"),
+    (AXOLOTL, "checkpoint.saves_per_epoch=1"),
+    (AXOLOTL + "save_steps: 7", "checkpoint.saves_per_epoch=null checkpoint.every=7"),
+    (AXOLOTL + "warmup_ratio: 0.1", "lr_schedule.warmup_rounding=down"),
+    (FACTORY + "warmup_ratio: 0.1", "lr_schedule.warmup_rounding=up lr_schedule.warmup_steps=auto"),
+    (
+        FACTORY + "warmup_ratio: 0.1\ndeepspeed: {scheduler: {type: WarmupLR}}",
+        "lr_schedule.warmup_ratio=null lr_schedule.warmup_steps=1000",
+    ),
+    (AXOLOTL + "val_set_size: 0.1\nevals_per_epoch: 4\nnum_epochs: 3", "train.evals_per_epoch=4"),
+    (AXOLOTL + "saves_per_epoch: 2\nnum_epochs: 2\nmax_steps: 50", "checkpoint.every=13"),
+    (TRL + "save_strategy: epoch", "checkpoint.saves_per_epoch=1"),
+    (TRL + "save_steps: 0.25\nnum_train_epochs: 8", "checkpoint.saves_per_epoch=0.5"),
+    (FACTORY_V1 + "save_epochs: 0.5", "checkpoint.saves_per_epoch=2"),
+    (AXOLOTL + "sample_packing: true\nmicro_batch_size: 3", "train.batch_tokens=1536"),
+    (TRL + "packing: true\ndeepspeed: {train_batch_size: 4}", "train.batch_tokens=4096"),
+    (AXOLOTL + "lr_scheduler: linear\ncosine_min_lr_ratio: 0.2", "lr_schedule.min_lr_ratio=0"),
+    (
+        AXOLOTL + "datasets: [{path: a/b, split: 'train[:9]'}, {path: a/c}]",
+        "data.train.0.max_rows=9 data.train.1.max_rows=null data.max_rows=null",
+    ),
+    (FACTORY + "max_samples: 1\neval_dataset: tides", "data.max_rows=1 data.eval.0.max_rows=1"),
+    (FACTORY, "data.overlong=error"),
+    (TRL + "beta: 0.2", "data.overlong=error"),
+    (TRL + "dataset_test_split: 'test[:5]'", "data.eval=null"),
+    (
+        FACTORY_V1 + "train_dataset: data/drawn.yaml",
+        "data.train.0.sample_rows=5 data.train.0.sample_with_replacement=true",
+    ),
     (AXOLOTL + "warmup_steps: 7\nlr_scheduler: constant", "lr_schedule.warmup_steps=0"),
     (AXOLOTL + "warmup_steps: 7\ncosine_min_lr_ratio: 0.2", "lr_schedule.min_lr_ratio=0.2"),
     (AXOLOTL + "micro_batch_size: 2\nbatch_size: 6\ndp_shard_size: 2", "train.batch_size=12"),
@@ -115,7 +145,8 @@ CASES = [
     (
         AXOLOTL + "datasets: [{path: acme/c, split: 'train[:20%]', field_messages: talk,\n"
         "  message_property_mappings: {role: from}, roles: {user: [human]}}]\nnum_epochs: 2",
-        "data.train=hf://datasets/acme/c train.epochs=0.4 data.columns.messages=talk",
+        "data.train=hf://datasets/acme/c train.epochs=2 data.max_rows=20% "
+        "data.columns.messages=talk",
     ),
     (
         AXOLOTL + "test_datasets: [{path: acme/c, name: en, split: test, revision: v2}]",
@@ -150,13 +181,8 @@ CASES = [
         "data.train.0.columns.input=c data.train.1.columns.response=output",
     ),
     (
-        FACTORY + "dataset: few, tides",
-        "data.train.0.weight=1 data.train.1.weight=2 train.epochs=2.25",
-    ),
-    (
-        FACTORY
-        + "dataset: [tides, tides]\nmix_strategy: interleave_over\ninterleave_probs: 0.7,0.3",
-        "data.train.0.weight=0.7 data.train.1.weight=0.3",
+        FACTORY + "dataset: few, tides\nmax_samples: 9",
+        "data.train.0.sample_rows=1 data.train.0.max_rows=null data.train.1.max_rows=9",
     ),
     (
         FACTORY + "stage: dpo\npref_loss: simpo\ndataset: pairs",
@@ -227,15 +253,15 @@ REFUSED = [
     (AXOLOTL + "special_tokens: {additional_special_tokens: [a]}", "adds no tokens"),
     (AXOLOTL + "val_set_size: 200", "not a count"),
     (AXOLOTL + "resume_from_checkpoint: out/checkpoint-5", "Only a ZeRO checkpoint"),
-    (AXOLOTL + "datasets: [{path: a/b, split: 'train[5%:]'}]", "datasets.0.split: meshloom cannot"),
-    (AXOLOTL + "datasets: [{path: a/b, split: 'train[:9]'}]", "a/b may have more"),
+    (AXOLOTL + "datasets: [{path: a/b, split: 'train[5%:]'}]", "datasets.0.split: meshloom takes"),
+    (AXOLOTL + "datasets: [{path: a/b, split: 'train[:9]', data_files: [c, d]}]", "one glob"),
     (AXOLOTL + "datasets: [{path: a/b, split: train+test}]", "cannot join"),
     (AXOLOTL + "datasets: [{path: wiki}]", "no OWNER/NAME"),
     (AXOLOTL + "micro_batch_size: many", "micro_batch_size should be a valid integer"),
     (AXOLOTL + "datasets: [chats.jsonl]", "datasets"),
     (AXOLOTL + "sequence_len: -4", "It comes from sequence_len"),
     (AXOLOTL + "deepspeed: gone.json", "There is no file gone.json"),
-    (FACTORY + "max_samples: 1", "cannot stop at 1 rows, and data/tides.json has 2"),
+    (FACTORY + "mix_strategy: interleave_under", "when a source runs out"),
     (FACTORY + "dataset: other", "does not describe 'other'"),
     (FACTORY + "dataset: tagged", "does not read 'me' as 'user'"),
     (FACTORY + "dataset: elsewhere", "neither a file nor on the Hub"),
@@ -275,12 +301,31 @@ def test_differences_are_said_until_they_are_settled(capsys):
     Path("a.yaml").write_text(AXOLOTL + "micro_batch_size: 2\nwarmup_ratio: 0.1\n")
     status, output, error = support.command(capsys, "import", "a.yaml")
     assert (status, output) == (0, "recipe.yaml\n")
-    for said in ("import again with --nproc", "5% of the steps, not 10%"):
-        assert said in error
-        assert said in Path("recipe.yaml").read_text().replace("\n#  ", "")
+    assert "import again with --nproc" in error
+    assert "import again with --nproc" in Path("recipe.yaml").read_text().replace("\n#  ", "")
     settled = "--nproc=4", "lr_schedule.warmup_steps=3", "--output=b.yaml"
     assert "warning" not in support.command(capsys, "import", "a.yaml", *settled)[2]
     assert values("b.yaml")["train.batch_size"] == 8
+    assert values("b.yaml")["lr_schedule.warmup_ratio"] is None
+
+
+def test_the_users_keys_are_not_outranked_by_imported_ones():
+    own = "train.batch_size=3", "checkpoint.every=9", "lr_schedule.warmup_ratio=0.2"
+    imported(AXOLOTL + "sample_packing: true\nwarmup_steps: 7", *own)
+    found = values()
+    assert found["train.batch_tokens"] is found["checkpoint.saves_per_epoch"] is None
+    assert found["lr_schedule.warmup_steps"] == "auto"
+
+
+def test_a_cap_holds_for_data_that_the_user_names():
+    imported(FACTORY + "dataset_dir: gone\nmax_samples: 5", "data.train=mine.jsonl")
+    assert values()["data.max_rows"] == 5
+
+
+def test_interleaved_sources_import_with_a_length():
+    mixed = "dataset: [tides, tides]\nmix_strategy: interleave_over\ninterleave_probs: 0.7,0.3"
+    imported(FACTORY + mixed, "train.steps=9")
+    assert [values()[f"data.train.{at}.weight"] for at in (0, 1)] == [0.7, 0.3]
 
 
 def test_files_beside_the_config_and_auto_values():

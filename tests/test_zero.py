@@ -138,12 +138,29 @@ def test_allowed_changes_and_what_cannot_be_matched(tmp_path, start, steps, capl
     assert "order of examples is not known" in caplog.text
 
 
-def test_another_optimizer_gives_only_weights(tmp_path, steps):
-    def lion(zero):
-        for state in zero["base_optimizer_state"]["state"].values():
-            del state["exp_avg_sq"]
+def test_groups_with_different_decays_are_not_taken_for_one(tmp_path, steps):
+    def two_decays(zero):
+        for at, group in enumerate(zero["base_optimizer_state"]["param_groups"]):
+            group["weight_decay"] = at + 1
 
-    opened = open_model(str(save(tmp_path, *steps[2], 2, edit=lion))).weights()
+    opened = open_model(str(save(tmp_path, *steps[2], 2, edit=two_decays))).weights()
+    assert opened.training().settings["optimizer.weight_decay"] == [1, 2]
+
+
+def _lion(zero):
+    for state in zero["base_optimizer_state"]["state"].values():
+        del state["exp_avg_sq"]
+
+
+def _with_options(**options):
+    return lambda zero: zero["base_optimizer_state"]["param_groups"][0].update(options)
+
+
+@pytest.mark.parametrize(
+    "edit", [_lion, _with_options(bias_correction=False), _with_options(max_coeff=10.0)]
+)
+def test_another_optimizer_gives_only_weights(tmp_path, steps, edit):
+    opened = open_model(str(save(tmp_path, *steps[2], 2, edit=edit))).weights()
     with pytest.raises(api.UserError, match="no state of plain Adam"):
         opened.training()
 
@@ -171,6 +188,9 @@ _DAMAGE = {
     "lacks": lambda zero, _: next(zero.glob("*/*rank_0_*model_states.pt")).unlink(),
     "at different steps": lambda zero, later: shutil.copy(
         later / _RANK.format(1).replace("step2", "step3"), zero / _RANK.format(1)
+    ),
+    "in bf16 and of another": lambda z, _: shutil.copy(
+        z / _RANK.format(1), z / _RANK.format(1).replace("zero_pp", "bf16_zero_pp")
     ),
     "tensor, pipeline or expert": lambda z, _: (
         z / "global_step2/mp_rank_01_model_states.pt"

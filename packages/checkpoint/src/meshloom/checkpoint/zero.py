@@ -108,20 +108,22 @@ class _Step:
     def _training(self) -> api.StoredTraining:
         model, zero = self.files.content(self.model_file), self._zero(self.ranks[0])
         states = self._states(self.ranks[0])
-        if not states or any(state.keys() - {"step"} != {*_MOMENTS} for state in states):
+        config = model["ds_config"] if isinstance(model["ds_config"], dict) else {}
+        has_moments = states and all(state.keys() - {"step"} == {*_MOMENTS} for state in states)
+        if not (has_moments and _is_adam(config, zero[self.inner]["param_groups"])):
             raise api.UserError(
                 f"{self.folder} holds no state of plain Adam, so its run cannot be continued. "
                 "Without model.init=continue, a new run starts from its weights."
             )
         groups = zero[self.inner]["param_groups"]
         step = int(model["global_steps"])
-        config = model["ds_config"] if isinstance(model["ds_config"], dict) else {}
+        decayed = [group for group in groups if group["weight_decay"]]
         settings = {
             "train.batch_size": int(model["global_samples"]) // step,
             "optimizer.lr": _common(groups, "initial_lr"),
             "optimizer.betas": _common(groups, "betas"),
             "optimizer.eps": _common(groups, "eps"),
-            "optimizer.weight_decay": max(float(group["weight_decay"]) for group in groups),
+            "optimizer.weight_decay": _common(decayed or groups, "weight_decay"),
             "optimizer.max_grad_norm": config.get("gradient_clipping", zero.get("clip_grad")),
         }
         scale = float(zero["loss_scaler"].cur_scale) if zero.get("dynamic_loss_scale") else None
@@ -132,7 +134,7 @@ class _Step:
             next_lr=max(float(group["lr"]) for group in groups),
             settings={key: value for key, value in settings.items() if value is not None},
             loss_scale=scale,
-            differences=_differences(groups),
+            differences=_differences(groups, config),
         )
 
     def _by_parameter(
@@ -200,12 +202,23 @@ def _common(groups: list[dict[str, Any]], key: str) -> Any:
     return values[0] if all(value == values[0] for value in values) else values
 
 
-def _differences(groups: list[dict[str, Any]]) -> list[str]:
+def _is_adam(config: Mapping[str, Any], groups: list[dict[str, Any]]) -> bool:
+    """LAMB, and Adam without bias correction, keep the same moments and take other steps."""
+    name = str((config.get("optimizer") or {}).get("type", "adam")).lower()
+    return "lamb" not in name and all(
+        group.get("bias_correction", True) and "max_coeff" not in group for group in groups
+    )
+
+
+def _differences(groups: list[dict[str, Any]], config: Mapping[str, Any]) -> list[str]:
+    own = config.get("optimizer") or {}
+    is_adam = str(own.get("type")).lower() == "adam"
+    is_coupled = is_adam and not (own.get("params") or {}).get("adam_w_mode", True)
     decayed = [group for group in groups if group["weight_decay"]]
     found = {
         "That run also decayed biases and norms, and meshloom does not.": decayed == groups,
         "That run added the weight decay to the gradient, and AdamW does not.": any(
-            group.get("decoupled_weight_decay") is False for group in decayed
+            is_coupled or group.get("decoupled_weight_decay") is False for group in decayed
         ),
     }
     return [difference for difference, applies in found.items() if applies]

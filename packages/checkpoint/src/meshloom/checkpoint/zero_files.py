@@ -50,7 +50,9 @@ def optimizer_files(folder: Path) -> dict[int, Path]:
             f"{folder} has {split}, so its model is split by tensor, pipeline or expert "
             "parallelism. Only ZeRO's own sharding is read: save the model whole."
         )
-    matches = (match for name in names if (match := _OF_A_RANK.fullmatch(name)))
+    matches = [match for name in names if (match := _OF_A_RANK.fullmatch(name))]
+    if len({match[0].startswith("bf16_") for match in matches}) > 1:
+        raise ValueError("it has the files of a run in bf16 and of another")
     return {int(match[1]): folder / match[0] for match in matches}
 
 

@@ -34,10 +34,10 @@ class _Patience(api.Listener):
 
     def on_start(self, run: api.RunView) -> api.Request | None:
         needs_data = self._options.metric == "eval_loss" and not run.recipe["data"].get("eval")
-        if needs_data or not run.recipe["train"].get("eval_every"):
+        if needs_data or not any(map(run.recipe["train"].get, ("eval_every", "evals_per_epoch"))):
             raise api.UserError(
                 "callbacks.early_stopping needs evaluations during the run. Set "
-                f"{'data.eval and ' * needs_data}train.eval_every."
+                f"{'data.eval and ' * needs_data}train.eval_every or train.evals_per_epoch."
             )
         data, rows = run.recipe["data"].get("eval"), run.eval_fingerprint
         if self._rows != rows if self._rows else self._data != data:  # the best is of other rows

@@ -25,6 +25,7 @@ FREE_ON_RESUME = (
     "train.accelerator",
     "train.cluster",
     "train.eval_every",
+    "train.evals_per_epoch",
     "train.skip_non_finite",
     "train.fast_dev_run",
     "parallel",

@@ -85,7 +85,13 @@ class ScheduleSection(Section):
     ] = "cosine"
     """`wsd` is warm-up, stable, decay."""
     warmup_steps: Natural | Auto = "auto"
-    """`auto` is 5% of the run, and at most 2,000."""
+    """`auto` follows `warmup_ratio`. Without that it is 5% of the run, and at most 2,000."""
+    warmup_ratio: Annotated[NonNegative, Field(le=1)] | None = None
+    """Warm-up as a share of the run's steps."""
+    warmup_rounding: Literal["up", "down"] = "up"
+    """How that share becomes whole steps."""
+    max_warmup_steps: Natural | None = None
+    """The most steps that the share may come to."""
     decay_steps: Count | Auto = "auto"
     """The step at which the decay ends, warm-up included. `auto` is the last step."""
     min_lr_ratio: Annotated[NonNegative, Field(le=1)] = 0.1
@@ -101,6 +107,8 @@ class TrainSection(Section):
     """Optimizer steps. Takes the place of `epochs`."""
     batch_size: Count = 8
     """Examples per optimizer step, over all devices."""
+    batch_tokens: Count | None = None
+    """Sets `batch_size` to the examples that have this many tokens on average."""
     micro_batch_tokens: Count | Auto = "auto"
     """Tokens per forward pass. Changes speed and memory and, without dropout, only rounding."""
     precision: Precision | Auto = "auto"
@@ -125,6 +133,8 @@ class TrainSection(Section):
     """For the planner: a preset's name, or a file from `meshloom calibrate`."""
     eval_every: Count | None = None
     """Steps between evaluations, besides those at the start and the end."""
+    evals_per_epoch: Count | Positive | None = None
+    """Takes the place of `eval_every`: an epoch's steps over this, rounded up."""
     skip_non_finite: Natural = 0
     """How many steps in a row with a non-finite loss or gradient are skipped before failing."""
     loss_scale: Positive = 65536.0
@@ -212,6 +222,8 @@ def _has_no_secret(url: str) -> str:
 class CheckpointSection(Section):
     every: Natural | None = 100
     """Steps between checkpoints; null or 0 for none. The last step is always saved."""
+    saves_per_epoch: Count | Positive | None = None
+    """Takes the place of `every`: an epoch's steps over this, rounded up."""
     every_minutes: Positive | None = None
     """Also save when this long has passed since the last checkpoint."""
     keep: Count | None = 3

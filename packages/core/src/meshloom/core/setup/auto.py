@@ -1,6 +1,7 @@
 """Settle each `auto` of a recipe, once for the life of the run."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ from meshloom.core.checkpoint.manifest import RunState
 from meshloom.core.distributed.rank_info import choose_accelerator
 from meshloom.core.model.parameters import blocks_of
 from meshloom.core.recipe.schema import Recipe
-from meshloom.core.recipe.sections import Recompute
+from meshloom.core.recipe.sections import Recompute, ScheduleSection
 from meshloom.core.setup import planning
 from meshloom.core.setup.param_counts import summarise
 from meshloom.core.setup.run_setup import RunSetup
@@ -44,9 +45,16 @@ def find_hardware(recipe: Recipe, local_world_size: int) -> Hardware:
     return Hardware(name, accelerator, local_world_size)
 
 
-def schedule_for(steps: int) -> dict[str, int]:
+def schedule_for(schedule: ScheduleSection, steps: int) -> dict[str, int]:
     """What the schedule's `auto` keys mean for a run of so many steps."""
-    return {"lr_schedule.warmup_steps": min(steps // 20, 2000), "lr_schedule.decay_steps": steps}
+    if schedule.warmup_ratio is None:
+        warmup, most = steps // 20, 2000
+    else:
+        rounded = math.ceil if schedule.warmup_rounding == "up" else math.floor
+        warmup, most = rounded(steps * schedule.warmup_ratio), steps
+    if schedule.max_warmup_steps is not None:
+        most = schedule.max_warmup_steps
+    return {"lr_schedule.warmup_steps": min(warmup, most), "lr_schedule.decay_steps": steps}
 
 
 def resolve(
@@ -69,7 +77,7 @@ def resolve(
     values: dict[str, Any] = {
         "optimizer.lr": setup.recipe.optimizer.auto_lr[_purpose(setup)]
         * setup.recipe.objective.lr_factor,
-        **schedule_for(steps),
+        **schedule_for(setup.recipe.lr_schedule, steps),
     }
     if setup.recipe.train.precision == "auto":
         values["train.precision"] = hardware.accelerator.usual_precision()

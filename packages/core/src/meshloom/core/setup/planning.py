@@ -23,6 +23,7 @@ from meshloom.core.recipe.changes import default_output
 from meshloom.core.recipe.loading import NO_DATA
 from meshloom.core.recipe.schema import Recipe
 from meshloom.core.recipe.sections import ModelSection, ParallelSection, Recompute
+from meshloom.core.setup import batch_size
 from meshloom.core.utils.console import format_bytes, log
 
 if TYPE_CHECKING:
@@ -43,7 +44,9 @@ def describe(recipe: Recipe, *, read_data: bool, config: api.Config | None = Non
         return workload
     try:
         context = dataclasses.replace(sources.data_context(recipe), show_progress=False)
-        return _with_data(workload, recipe.data.build(context), context.images)
+        data = recipe.data.build(context)
+        sized = dataclasses.replace(workload, recipe=batch_size.for_data(recipe, data.train))
+        return _with_data(sized, data, context.images)
     except api.UserError as error:
         log.warning("Planning for examples of data.max_length tokens. %s", error)
         return workload
@@ -167,6 +170,7 @@ def _at_length(recipe: Recipe, config: api.Config, length: int) -> api.Workload:
     length *= 2 if recipe.objective.pairs else 1
     source = recipe.objective.teacher_source
     teacher = _teacher_config(source) if source else None
+    recipe = batch_size.at_length(recipe, length)
     return api.Workload(recipe, config, length, length, steps=recipe.train.steps, teacher=teacher)
 
 

@@ -18,7 +18,7 @@ from meshloom.core.checkpoint.storage import Storage
 from meshloom.core.distributed.context import DistContext
 from meshloom.core.recipe.changes import default_output
 from meshloom.core.recipe.schema import Recipe
-from meshloom.core.setup import model_loading, pins, planning, settling
+from meshloom.core.setup import batch_size, model_loading, pins, planning, settling
 from meshloom.core.setup.auto import Hardware, resolve
 from meshloom.core.setup.param_counts import summarise
 from meshloom.core.setup.run_setup import RunSetup
@@ -58,7 +58,8 @@ def build_trainer(
         stored = ranks.on_main(
             partial(corrected_labels.carried_over, setup.recipe, folder, data, stored)
         )
-    setup = settling.settled(setup, data.train, stored, ranks)
+    sized = batch_size.for_data(setup.recipe, data.train, stored.recipe if stored else None)
+    setup = settling.settled(dataclasses.replace(setup, recipe=sized), data.train, stored, ranks)
     progress = resume_checks.progress_of(setup.recipe, data, stored)
     if continued := None if stored else Continuation.of(setup.recipe, setup.spec, setup.stored):
         progress = continued.progress(progress, setup.recipe.train.batch_size, len(data.train))
@@ -66,12 +67,13 @@ def build_trainer(
     tuner = partial(_tuned, accelerator, ranks, data.train, last_step - progress.step)
     may_shrink = setup.recipe.train.micro_batch_tokens == "auto"
     automatic = schedule.automatic_keys(setup.recipe.lr_schedule, stored)
-    stretched = schedule.stretched(automatic, stored, last_step)
+    stretched = schedule.stretched(setup.recipe.lr_schedule, automatic, stored, last_step)
     setup = dataclasses.replace(setup, recipe=setup.recipe.with_values(stretched))
     setup = resolve(setup, hardware, last_step, data.longest, stored, tuner)
     recipe = setup.recipe
     if stored:
-        free = *stretched, *pins.pinned_keys(recipe, folder)
+        free = [*stretched, *pins.pinned_keys(recipe, folder)]
+        free += ["train.batch_size"] if recipe.train.batch_tokens else []  # it follows from that
         resume_checks.check_resume(recipe, setup.spec.config, data, stored, last_step, free)
     if continued:
         continued.check(recipe, last_step, partial(schedule.multiplier, recipe.lr_schedule))

@@ -1,11 +1,14 @@
 """Where a run ends, and each step's learning rate."""
 
 import math
+import sys
 
 from meshloom.core.checkpoint.manifest import RunState, TrainProgress
 from meshloom.core.recipe.sections import ScheduleSection, TrainSection
 from meshloom.core.setup.auto import schedule_for
 from meshloom.core.utils.console import log
+
+_WARMUP_SHARE = ("warmup_ratio", "warmup_rounding", "max_warmup_steps")
 
 
 def last_step(train: TrainSection, examples: int, progress: TrainProgress) -> int:
@@ -27,6 +30,13 @@ def last_step(train: TrainSection, examples: int, progress: TrainProgress) -> in
     return progress.step + steps(examples - progress.position) + between + steps(position)
 
 
+def interval(every: int | None, per_epoch: float | None, epoch_steps: int) -> int | None:
+    """The steps between two evaluations or saves."""
+    if per_epoch is None:
+        return every
+    return max(math.ceil(min(round(epoch_steps / per_epoch, 6), sys.maxsize)), 1)
+
+
 def automatic_keys(schedule: ScheduleSection, stored: RunState | None) -> list[str]:
     """The schedule's lengths that follow from the run's length, and not from the user.
 
@@ -44,15 +54,31 @@ def automatic_keys(schedule: ScheduleSection, stored: RunState | None) -> list[s
     ]
 
 
-def stretched(keys: list[str], stored: RunState | None, steps: int) -> dict[str, int]:
-    """New values for the automatic keys, if the run now goes past the end of its schedule."""
-    if not stored or "decay_steps" not in keys:
+def stretched(
+    schedule: ScheduleSection, keys: list[str], stored: RunState | None, steps: int
+) -> dict[str, int]:
+    """New values for the automatic keys, if the run outgrows its schedule or its share changes."""
+    values = schedule_for(schedule, steps)
+    warmup = values["lr_schedule.warmup_steps"]
+    is_fixed = "warmup_steps" not in keys and schedule.warmup_steps != warmup
+    if is_fixed and schedule.warmup_ratio is not None:
+        log.warning(
+            "Warm-up takes %s steps, as lr_schedule.warmup_steps says. For the %d of "
+            "lr_schedule.warmup_ratio, set it to auto.",
+            schedule.warmup_steps,
+            warmup,
+        )
+    if not stored:
         return {}
-    if steps <= stored.recipe["lr_schedule"]["decay_steps"]:
-        return {}
-    log.info("The learning-rate schedule is stretched to the run's new length of %d steps.", steps)
-    values = schedule_for(steps)
-    return {f"lr_schedule.{key}": values[f"lr_schedule.{key}"] for key in keys}
+    old = stored.recipe["lr_schedule"]
+    if "decay_steps" in keys and steps > old["decay_steps"]:
+        log.info(
+            "The learning-rate schedule is stretched to the run's new length of %d steps.", steps
+        )
+        return {f"lr_schedule.{key}": values[f"lr_schedule.{key}"] for key in keys}
+    before = ScheduleSection().model_dump() | old
+    has_changed = any(before[key] != getattr(schedule, key) for key in _WARMUP_SHARE)
+    return {"lr_schedule.warmup_steps": warmup} if has_changed and "warmup_steps" in keys else {}
 
 
 def multiplier(schedule: ScheduleSection, step: int) -> float:

@@ -71,6 +71,10 @@ class Trainer:
         self.saved_step, self._saved_at = self.progress.step, time.monotonic()
         self._first_step, self._metrics_file = self.progress.step + 1, folder.metrics
         self._prefetcher = Prefetcher(data.train, self.recipe.train.batch_size, last_step)
+        train, saving = self.recipe.train, self.recipe.checkpoint
+        epoch_steps = math.ceil(len(data.train) / train.batch_size)
+        self._eval_every = schedule.interval(train.eval_every, train.evals_per_epoch, epoch_steps)
+        self._save_every = schedule.interval(saving.every, saving.saves_per_epoch, epoch_steps)
         self._live_model = SharedModel(train_module, data, self.recipe, ranks, accelerator)
         self._flops = metrics.FlopCounter.of(setup)
         self._peak_flops = self._time_products()
@@ -98,7 +102,7 @@ class Trainer:
         return signal
 
     def _loop(self, signals: list[int]) -> int:
-        progress, eval_every, signal = self.progress, self.recipe.train.eval_every, 0.0
+        progress, eval_every, signal = self.progress, self._eval_every, 0.0
         # Callbacks run on one rank, and clocks and signals differ: all ranks act on one answer.
         request = self.callbacks.start(self._view())
         (stop,) = self.ranks.all_max(api.Request.STOP in request and progress.step > 0)
@@ -195,7 +199,7 @@ class Trainer:
         return tuning.peak_flops(self.accelerator, device, dtype, again) * self.ranks.world_size
 
     def _save_is_due(self) -> bool:
-        every, minutes = self.recipe.checkpoint.every, self.recipe.checkpoint.every_minutes
+        every, minutes = self._save_every, self.recipe.checkpoint.every_minutes
         by_time = minutes is not None and time.monotonic() - self._saved_at >= minutes * 60
         return by_time or bool(every and self.progress.step % every == 0)
 

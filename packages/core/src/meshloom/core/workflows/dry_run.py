@@ -14,7 +14,7 @@ from meshloom.core.distributed.meshes import Meshes
 from meshloom.core.distributed.rank_info import choose_accelerator
 from meshloom.core.model.parallelize import materialise, parallelize
 from meshloom.core.recipe.schema import Recipe
-from meshloom.core.setup import model_loading
+from meshloom.core.setup import batch_size, model_loading
 from meshloom.core.setup.auto import Hardware, resolve
 from meshloom.core.setup.param_counts import summarise
 from meshloom.core.setup.run_setup import RunSetup, set_up_run
@@ -78,8 +78,9 @@ def dry_run(recipe: Recipe, world_size: int = 1, rank: int = 0) -> DryRun:
     train = setup.recipe.train
     documents = (length, length) if recipe.objective.pairs else (length,)
     length = sum(documents)
+    count = batch_size.at_length(setup.recipe, length).train.batch_size
     zeros = np.zeros(length, dtype=np.int64)
-    examples = [api.Example(zeros, zeros, documents)] * train.batch_size
+    examples = [api.Example(zeros, zeros, documents)] * count
     layout = setup.layout
     assigned = assign_micro_batches(examples, layout, int(train.micro_batch_tokens), setup.dims)
     with torch_private.fake_process_group(rank, world_size):

@@ -7,6 +7,7 @@ import dataclasses
 import datetime
 import glob
 import os
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
@@ -24,7 +25,11 @@ if TYPE_CHECKING:
     from meshloom.data.text.tokenize.tokenizer import TextTokenizer
 
 _NOT_OPTIONS = {"path", "weight", "weight_from_step"}
-_OPTIONS = frozenset(field.name for field in dataclasses.fields(TextOptions)) - {"pairs"}
+_PER_SOURCE = ("sample_rows", "sample_with_replacement")
+_OPTIONS = frozenset(field.name for field in dataclasses.fields(TextOptions)) - {
+    "pairs",
+    *_PER_SOURCE,
+}
 _PART_ALIASES = {"completion": "response", "answer": "response", "question": "prompt"}
 
 
@@ -64,6 +69,17 @@ def _own_variables(options: dict[str, JsonValue]) -> dict[str, JsonValue]:
     return options
 
 
+def _count_or_share(value: Any) -> Any:
+    if isinstance(value, str) and re.fullmatch(r"[0-9]{1,3}(\.[0-9]{1,9})?%", value):
+        is_valid = 0 < float(value[:-1]) <= 100
+    else:
+        is_valid = type(value) is int and value > 0
+    if not is_valid:
+        raise ValueError("should be a number of rows such as 1000, or a share such as 20%")
+    return value
+
+
+RowCap = Annotated[int | str, BeforeValidator(_count_or_share)]
 Location = Annotated[
     str, Field(min_length=1, pattern=r"^[^\x00]*$"), BeforeValidator(_path_as_text)
 ]
@@ -90,6 +106,11 @@ class SourceEntry(api.Section):
     sheet: str | None = None
     image_root: Location | None = None
     token_dtype: TokenDtype | None = None
+    max_rows: RowCap | None = None
+    sample_rows: Annotated[api.Count, Field(le=10**9)] | None = None
+    """Use this many rows, drawn at random once. If there are fewer, some come again."""
+    sample_with_replacement: bool | None = None
+    """Whether a row may be drawn again before all have been."""
 
 
 _Written = str | SourceEntry | list[str | SourceEntry]
@@ -145,6 +166,8 @@ class FileData(api.DataSource):
     """Such as {prompt: question, response: answer}. Detected when absent. Null: not read."""
     chat_template: Location | None = None
     """A Jinja file, in place of the tokenizer's template."""
+    max_rows: RowCap | None = None
+    """Read only the first rows of each source in `train`: a number, or a share such as 20%."""
     shuffle: bool = True
     """False keeps the order of the files."""
     train_on: TrainOn = "all"
@@ -236,7 +259,7 @@ class FileData(api.DataSource):
         return load_data(
             self.sources(self.train, context),
             tokenizer,
-            eval=self.sources(self.eval, context)
+            eval=self.model_copy(update={"max_rows": None}).sources(self.eval, context)
             if isinstance(self.eval, str | list)
             else self.eval,
             seed=context.seed,

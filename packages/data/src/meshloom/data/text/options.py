@@ -28,6 +28,9 @@ class TextOptions:
     sheet: str | None = None
     image_root: str | None = None
     token_dtype: TokenDtype | None = None
+    max_rows: int | str | None = None
+    sample_rows: int | None = None
+    sample_with_replacement: bool = False
     pairs: bool = False
     """No key: the objective sets it. Only whole pairs of different answers are then kept."""
 

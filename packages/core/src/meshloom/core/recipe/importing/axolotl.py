@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from pydantic import NonNegativeFloat, PositiveInt
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from meshloom.core.recipe.importing import axolotl_data, deepspeed, training
 from meshloom.core.recipe.importing.draft import Key, Rule, Section, Table
@@ -39,6 +39,7 @@ DEFAULTS = training.COMMON_DEFAULTS | {
     "lr_scheduler": "cosine",
     "warmup_ratio": 0.03,
     "bf16": "auto",
+    "saves_per_epoch": 1,
     "save_total_limit": 4,
     "output_dir": "./model-out",
 }
@@ -63,10 +64,38 @@ def _batch(key: Key) -> None:
 def _warmup_ratio(key: Key) -> None:
     if key.section.get("warmup_steps") is not None:
         key.skip("warmup_steps comes first")
-    else:
+        return
+    share, steps = key.read(NonNegativeFloat), training.steps_of(key.root)
+    if steps or not share:
         most = 100 if key.is_default else math.inf
-        share = key.read(NonNegativeFloat)
-        training.warmup_share(key, share, lambda steps: _not_one(int(min(steps, most))))
+        key.set("lr_schedule.warmup_steps", _not_one(int(min(share * (steps or 0), most))))
+        return
+    sets({"lr_schedule.warmup_ratio": share, "lr_schedule.warmup_rounding": "down"})(key)
+    if key.is_default:
+        key.set("lr_schedule.max_warmup_steps", 100)
+
+
+def _per_epoch(path: str) -> Rule:
+    """Axolotl makes it a share of the run, even where `max_steps` sets the run's length."""
+
+    def rule(key: Key) -> None:
+        file = key.section
+        if not key.is_default:
+            count = key.read(PositiveFloat) * file.get("num_epochs", PositiveFloat)
+            training.share_of_run(key, path, 1 / count)
+        elif file.get("save_steps") or file.get("save_strategy") is not None:
+            key.skip("Another key says when to save")
+        else:
+            key.set("checkpoint.saves_per_epoch", 1)
+
+    return flag(rule)
+
+
+def _unless(other: str, name: str) -> Rule:
+    """The Trainer's rule for `name`, which Axolotl's own key `other` replaces."""
+    return when(
+        lambda file: not file.given.get(other), training.COMMON[name], f"{other} comes first"
+    )
 
 
 def _warmup_steps(key: Key) -> None:
@@ -282,14 +311,20 @@ _RUN: Table = {
     "lr_scheduler": training.SCHEDULES,
     "warmup_steps": training.warms_up("lr_scheduler", _warmup_steps),
     "warmup_ratio": training.warms_up("lr_scheduler", _warmup_ratio),
-    "cosine_min_lr_ratio": to("lr_schedule.min_lr_ratio", float),
+    "cosine_min_lr_ratio": when(
+        lambda file: file.get("lr_scheduler") == "cosine",
+        to("lr_schedule.min_lr_ratio", float),
+        "Only for the cosine schedule",
+    ),
     "cosine_constant_lr_ratio lr_quadratic_warmup jagged_restart_*": missing("such schedule"),
     "embedding_lr embedding_lr_scale lr_groups": missing("learning rates for single modules"),
     "bf16 fp16 bfloat16 float16": _precision,
     "evals_per_epoch": flag(
-        when(axolotl_data.evaluates, training.by_epoch("train.eval_every"), "Nothing is held out")
+        when(axolotl_data.evaluates, _per_epoch("train.eval_every"), "Nothing is held out")
     ),
-    "saves_per_epoch": flag(training.by_epoch("checkpoint.every")),
+    "saves_per_epoch": _per_epoch("checkpoint.every"),
+    "eval_steps": _unless("evals_per_epoch", "eval_steps"),
+    "save_steps": _unless("saves_per_epoch", "save_steps"),
     "early_stopping_patience": flag(to("callbacks.early_stopping.patience", int)),
     "loss_watchdog_threshold": sets(
         {"callbacks.loss_spikes": {}}, "A spike of the loss is reported, and does not end the run"

@@ -163,7 +163,11 @@ KEYS: Table = {
     "excess_length_strategy": one_of(
         {
             "drop": sets({"data.overlong": "drop"}),
-            "truncate": sets({"data.overlong": "truncate"}),
+            "truncate": lambda key: (
+                sets(training.UNCUT, "Pairs are not cut: one that is too long stops the run")
+                if key.root.get("rl")
+                else sets({"data.overlong": "truncate"})
+            )(key),
             "raise": sets({"data.overlong": "error"}),
         }
     ),

@@ -48,10 +48,8 @@ class Draft:
     outcomes: list[KeyOutcome] = field(default_factory=list)
     template: str | None = None
     """A chat template, to be written beside the recipe."""
-    share_of_epoch: float = 1
-    """The share of the data that an epoch of the other tool covers."""
-    drawn: dict[str, int] = field(default_factory=dict)
-    """How many rows an epoch takes of a source, where that is not all of them."""
+    packs: bool = False
+    """Whether the other tool's batch counts sequences that are packed to the full length."""
     last: list[Callable[[], None]] = field(default_factory=list)
     """Rules that wait until the others have run."""
     provisional: dict[KeyOutcome, tuple[str, Any]] = field(default_factory=dict)

@@ -15,6 +15,7 @@ from meshloom.core.recipe.importing import (
     llama_factory,
     llama_factory_v1,
     sources,
+    training,
     trl,
 )
 from meshloom.core.recipe.importing.draft import Draft, KeyOutcome, Section, Table
@@ -134,6 +135,7 @@ def _translate(tool: Tool, file: Section) -> None:
     try:
         replace(file, defaults=defaults(file)).translate(table)
         file.draft.finish()
+        training.settle(file.draft)
     except (OSError, OverflowError) as error:
         raise api.UserError(
             f"{file.file} has a value that cannot be used: {str(error)[:200]}"
@@ -175,8 +177,6 @@ def _values(draft: Draft) -> dict[str, Any]:
                     f"Two keys of the config set {'.'.join(parents[:2])}. Keep one."
                 )
         section[last] = copy.deepcopy(value)
-    if "epochs" in (train := values.get("train", {})):
-        train["epochs"] = round(train["epochs"] * draft.share_of_epoch, 9)
     if "data" in values:
         values["data"] = sources.as_data_section(values["data"])
     return values

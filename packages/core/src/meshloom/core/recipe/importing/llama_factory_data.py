@@ -105,10 +105,29 @@ def _column(part: str) -> Rule:
 
 
 def _max_samples(key: Key) -> None:
-    def check() -> None:
-        sources.row_cap(key, key.read(PositiveInt), sources.paths_of(key.draft, "train").values())
+    """It cuts each source, those for evaluation too, after its slice and its `num_samples`."""
+    cap, settings = key.read(PositiveInt), key.draft.settings
 
-    key.draft.last.append(check)
+    def cut() -> None:
+        found = sources.paths_of(key.draft, "train") | sources.paths_of(key.draft, "eval")
+        if key.draft.override("data.train") is not None or not found:
+            key.set("data.max_rows", cap)
+        for source in found:
+            is_drawn = f"{source}.sample_rows" in settings
+            path = f"{source}.{'sample_rows' if is_drawn else 'max_rows'}"
+            if isinstance(own := settings.get(path, cap), str):
+                key.refuse(f"meshloom cannot both take {own} of a source and stop at a count")
+            else:
+                key.set(path, min(own, cap))
+
+    key.draft.last.append(cut)
+
+
+def _cutoff(key: Key) -> None:
+    """LLaMA-Factory shortens the prompt too, so it trains rows that a cut at the end would lose."""
+    key.set("data.max_length", key.read(int))
+    if key.section.get("stage") != "pt":
+        sets(training.UNCUT)(key)
 
 
 def _mixture(key: Key) -> None:
@@ -150,7 +169,7 @@ _ENTRY: Table = {
     "split": sources.row_slice,
     "ms_hub_url om_hub_url": unneeded("Another hub"),
     "script_url": refused("meshloom runs no loading scripts", "data.train"),
-    "num_samples": sources.drawn_rows,
+    "num_samples": to("@.sample_rows", PositiveInt),
     "formatting": one_of({"alpaca sharegpt openai": _formatting}),
     "ranking": unneeded("The shape of the rows is detected"),
     "columns": section(
@@ -180,7 +199,7 @@ KEYS: Table = {
     "media_dir": to("data.image_root", str),
     "max_samples": _max_samples,
     "val_size": flag(training.held_out),
-    "cutoff_len": to("data.max_length", int),
+    "cutoff_len": _cutoff,
     "template": _template,
     "enable_thinking": to("data.template_options.enable_thinking", bool),
     "default_system": missing("default system message but the template's"),
@@ -191,8 +210,10 @@ KEYS: Table = {
     "mix_strategy": one_of(
         {
             "concat": unneeded("Each example comes once an epoch"),
-            "interleave_under interleave_over": sets(
-                {}, "An epoch has as many examples as all sources together"
+            "interleave_under interleave_over": refused(
+                "There an epoch ends when a source runs out, and here it has as many examples as "
+                "all sources",
+                "train.steps",
             ),
         }
     ),

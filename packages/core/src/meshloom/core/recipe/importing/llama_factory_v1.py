@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import PositiveInt
+from pydantic import PositiveFloat, PositiveInt
 
 from meshloom.core.recipe import parsing
 from meshloom.core.recipe.importing import deepspeed, sources, templates, training
@@ -62,11 +62,16 @@ def _path(key: Key) -> None:
 
 def _converter(key: Key) -> None:
     if key.value == "pair" and key.draft.override("objective.type") is None:
-        sets(training.DPO)(key)
+        training.DPO_THAT_CUTS(key)
     elif key.value == "alpaca":
         key.differ("A row's input follows its instruction after a blank line")
     else:
         key.skip("The shape of the rows is detected")
+
+
+def _drawn(key: Key) -> None:
+    key.set("@.sample_rows", key.read(PositiveInt))
+    key.set("@.sample_with_replacement", True)
 
 
 def _batch(key: Key) -> None:
@@ -91,7 +96,7 @@ _SOURCE: Table = {
     "source": missing("such source of data", "local", "hf_hub"),
     "split": sources.row_slice,
     "converter": one_of({"alpaca sharegpt pair": _converter}),
-    "size": sources.drawn_rows,
+    "size": _drawn,
     "weight": missing("way to repeat a data set but its share of the mixture", 1),
     "streaming": SPEED,
 }
@@ -171,7 +176,9 @@ KEYS: Table = {
     ),
     "cp_size": to("parallel.cp", int),
     "mp_replicate_size": to("parallel.dp_replicate", int),
-    "save_epochs": flag(training.by_epoch("checkpoint.every")),
+    "save_epochs": flag(
+        lambda key: key.set("checkpoint.saves_per_epoch", 1 / key.read(PositiveFloat))
+    ),
     "resume_from_checkpoint": flag(refused("Its checkpoints are not continued", "model.source")),
     "pref_beta": to("objective.beta", float),
     "pref_loss": one_of({"sigmoid simpo": to("objective.variant"), "orpo": training.ORPO}),

@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from pydantic import PositiveInt
-
 from meshloom.core.recipe.importing.draft import Draft, Key, Rule, Section
 
 _BUILDERS = ("json", "csv", "parquet", "arrow", "text")
@@ -90,58 +88,18 @@ def dataset_path(key: Key) -> None:
 
 
 def row_slice(key: Key) -> None:
-    """A split, which may name only some of its rows, as `train[:10%]` does."""
-    text, target = key.read(str), key.section.target
-    share = re.fullmatch(r"\w+\[0?:(\d{1,3})%\]", text)
-    count = re.fullmatch(r"\w+\[0?:(\d{1,15})\]", text)
-    is_alone = len(key.root.get("datasets") or [None]) == 1 and not key.root.get("test_datasets")
-    if "[" not in text or (share and share[1] == "100"):
+    """A split, which may name only its first rows, as `train[:10%]` does."""
+    text, role = key.read(str), key.section.target.split(".")[1]
+    first = re.fullmatch(r"\w+\[(?:0%?)?:([1-9][0-9]{0,14})(%?)\]", text)
+    files = key.section.get("data_files", list[str] | str)
+    if "[" not in text or (first and first[1] + first[2] == "100%"):
         key.skip("Part of the data's path")
-    elif count:
-        row_cap(
-            key,
-            int(count[1]),
-            [key.section.get("path") or key.root.get("dataset_name") or "the data"],
-        )
-    elif share and is_alone and target == "data.train.0":
-        key.draft.share_of_epoch = int(share[1]) / 100
-        key.differ(
-            f"The rows are drawn from all the data, and not from its first {share[1]}%. "
-            "The run has as many steps"
-        )
+    elif not first:
+        key.refuse("meshloom takes only the first rows of a data set", f"data.{role}")
+    elif isinstance(files, list) and len(files) > 1:
+        key.refuse("A slice over several files needs one glob for them", f"data.{role}")
     else:
-        key.refuse("meshloom cannot take a slice of a data set", f"data.{target.split('.')[1]}")
-
-
-def row_cap(key: Key, cap: int, paths: Iterable[Any]) -> None:
-    """A limit on the rows of each source, which is harmless if they have no more."""
-    own = key.draft.override("data.train")
-    for path in paths if own is None else [own]:
-        rows = local_rows(path)
-        if rows is None or len(rows) > cap:
-            has = "may have more" if rows is None else f"has {len(rows):,}"
-            key.refuse(f"meshloom cannot stop at {cap:,} rows, and {path} {has}")
-            return
-    key.skip("The data has no more rows than that")
-
-
-def drawn_rows(key: Key) -> None:
-    """A source of which so many rows are drawn at random. It becomes a share of the mixture."""
-    draft, role = key.draft, key.section.target.split(".")[1]
-    draft.drawn[key.section.target] = key.read(PositiveInt)
-
-    def weigh() -> None:
-        paths = paths_of(draft, "train")
-        rows = {source: len(local_rows(path) or ()) for source, path in paths.items()}
-        if role != "train" or not (rows and all(rows.values())):
-            key.refuse("meshloom draws rows only from local JSON for training", f"data.{role}")
-            return
-        counts = {source: draft.drawn.get(source, count) for source, count in rows.items()}
-        draft.settings |= {f"{source}.weight": count for source, count in counts.items()}
-        draft.share_of_epoch = sum(counts.values()) / sum(rows.values())
-        key.differ("The source has that share of the examples, and other rows in each epoch")
-
-    draft.last.append(weigh)
+        key.set("@.max_rows", f"{first[1]}%" if first[2] else int(first[1]))
 
 
 def paths_of(draft: Draft, role: str) -> dict[str, Any]:
@@ -189,6 +147,10 @@ def as_data_section(data: dict[str, Any]) -> dict[str, Any]:
         data["columns"] = entries[0]["columns"] | data.get("columns", {})
         for one in entries:
             del one["columns"]
+    caps = {one.get("max_rows") for one in lists.get("train", ())}
+    if len(caps) == 1 and None not in caps:  # so that it also holds for another data.train
+        for one in lists["train"]:
+            data["max_rows"] = one.pop("max_rows")
     for role, found in lists.items():
         short = [one["path"] if len(one) == 1 else one for one in found]
         data[role] = short[0] if len(short) == 1 and not isinstance(short[0], dict) else short

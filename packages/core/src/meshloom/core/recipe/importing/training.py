@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pydantic import NonNegativeFloat, PositiveInt
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
-from meshloom.core.recipe.importing.draft import Key, Rule, Section, Table
+from meshloom.core.recipe.importing.draft import Draft, Key, Rule, Section, Table
 from meshloom.core.recipe.importing.rules import (
     CACHE,
     ITS_OPTIONS,
@@ -36,21 +37,56 @@ GRPO = refused("meshloom has no GRPO")
 REWARD_MODEL = refused("meshloom trains no reward models")
 NEW_TOKENS = flag(refused("meshloom adds no tokens to a tokenizer", "model.tokenizer"))
 PROMPT_LABELS = missing("loss on prompts: only replies are trained")
-PACKED_BATCH = flag(
-    sets(
-        {},
-        "There a batch counts packed sequences, and here examples. For as many tokens a step, "
-        "multiply train.batch_size by the examples that fit into data.max_length",
-        until="train.batch_size",
-    )
-)
 FULL_RECOMPUTE = flag(sets({"train.recompute": "full"}))
 SHARDED = flag(sets({"parallel.zero_stage": 3}))
 FLOAT8 = flag(sets({"transforms": [{"type": "float8"}]}))
 DPO = {"objective.type": "dpo", "model.dropout": False}
-DPO_THAT_CUTS = sets(DPO, "A pair that is longer than data.max_length is dropped, and not cut")
+UNCUT = {"data.overlong": "error"}
+"""For rows that the other tool trains on and meshloom would drop or cut."""
+DPO_THAT_CUTS = sets(
+    DPO | UNCUT, "Pairs are not cut: one that is longer than data.max_length stops the run"
+)
 MUON = sets({"optimizer.type": "muon"}, "Muon's implementations differ: check the learning rate")
 _NEVER = 1_000_000
+_PER_EPOCH = {
+    "train.eval_every": "train.evals_per_epoch",
+    "checkpoint.every": "checkpoint.saves_per_epoch",
+}
+
+
+def _packed(key: Key) -> None:
+    key.draft.packs = True
+    key.draft.last.append(
+        lambda: key.set("train.batch_size", key.draft.settings["train.batch_size"])
+    )
+
+
+PACKED_BATCH = flag(_packed)
+
+
+def settle(draft: Draft) -> None:
+    """Last of all: count a packed batch in tokens, and keep one of two keys for the same thing."""
+    settings = draft.settings
+
+    def give_way(path: str, other: str) -> None:
+        settings.pop(path, None)
+        moved = {one: replace(one, detail=other) for one in draft.origins(path)}
+        draft.outcomes[:] = [moved.get(one, one) for one in draft.outcomes]
+
+    if draft.packs and draft.override("train.batch_size") is None:
+        settings["train.batch_tokens"] = settings["train.batch_size"] * settings["data.max_length"]
+        give_way("train.batch_size", "train.batch_tokens")
+    for every, per_epoch in _PER_EPOCH.items():
+        if draft.override(every) is not None:
+            give_way(per_epoch, every)
+        elif per_epoch in settings:
+            give_way(every, per_epoch)
+    steps, ratio = "lr_schedule.warmup_steps", "lr_schedule.warmup_ratio"
+    if draft.override(ratio) is not None:
+        give_way(steps, ratio)
+    elif steps in settings or draft.override(steps) is not None:
+        for name in ("warmup_ratio", "warmup_rounding", "max_warmup_steps"):
+            give_way(f"lr_schedule.{name}", steps)
 
 
 def steps_of(file: Section) -> int | None:
@@ -59,37 +95,32 @@ def steps_of(file: Section) -> int | None:
     return steps if isinstance(steps, int) and steps > 0 else None
 
 
-def warmup_share(key: Key, share: float, rounded: Callable[[float], int] = math.ceil) -> None:
-    """Warm-up as a share of the steps."""
-    if (steps := steps_of(key.root)) or not share:
-        key.set("lr_schedule.warmup_steps", rounded(share * (steps or 0)))
+def warmup_share(key: Key, share: float) -> None:
+    """Warm-up as a share of the steps, rounded up as transformers does."""
+    if share:
+        key.set("lr_schedule.warmup_ratio", share)
     else:
-        key.set("lr_schedule.warmup_steps", "auto")
-        key.differ(
-            f"Warm-up takes 5% of the steps, not {share * 100:g}%. To change that, give "
-            "lr_schedule.warmup_steps as a number of steps",
-            until="lr_schedule.warmup_steps",
+        key.set("lr_schedule.warmup_steps", 0)
+
+
+def share_of_run(key: Key, path: str, share: float) -> None:
+    """Evaluations or saves that come after each such share of the run."""
+    if steps := steps_of(key.root):
+        key.set(path, math.ceil(share * steps))
+    else:
+        epochs = key.root.get("num_epochs", PositiveFloat) or key.root.get(
+            "num_train_epochs", PositiveFloat
         )
-
-
-def by_epoch(path: str) -> Rule:
-    """Evaluations or saves that are counted by the epoch, or as a share of the run."""
-    here = {
-        "train.eval_every": "Evaluations come at the start and the end",
-        "checkpoint.every": "A checkpoint comes every 100 steps and at the end",
-    }
-    return sets({}, f"{here[path]}. For others, give {path} in steps", until=path)
+        count = round(1 / (share * epochs), 12)
+        key.set(_PER_EPOCH[path], int(count) if count.is_integer() else count)
 
 
 def interval(path: str) -> Rule:
     """Steps between evaluations or saves. Below 1, a share of the run."""
 
     def rule(key: Key) -> None:
-        value, steps = key.read(NonNegativeFloat), steps_of(key.root)
-        if value < 1 and not steps:
-            by_epoch(path)(key)
-        else:
-            key.set(path, int(value) if value >= 1 else math.ceil(value * (steps or 0)))
+        value = key.read(PositiveFloat)
+        key.set(path, int(value)) if value >= 1 else share_of_run(key, path, value)
 
     return flag(rule)
 
@@ -272,13 +303,13 @@ COMMON: Table = {
     "eval_steps": when(_strategy("eval_strategy"), interval("train.eval_every"), "Not in use"),
     "save_steps": when(_strategy("save_strategy"), interval("checkpoint.every"), "Not in use"),
     "eval_strategy evaluation_strategy": one_of(
-        {"no false steps": ITS_OPTIONS, "epoch": by_epoch("train.eval_every")}
+        {"no false steps": ITS_OPTIONS, "epoch": sets({"train.evals_per_epoch": 1})}
     ),
     "save_strategy": one_of(
         {
             "steps": ITS_OPTIONS,
             "no false best": sets({"checkpoint.every": None}),
-            "epoch": by_epoch("checkpoint.every"),
+            "epoch": sets({"checkpoint.saves_per_epoch": 1}),
         }
     ),
     "save_total_limit": lambda key: key.set("checkpoint.keep", key.read(int) or None),

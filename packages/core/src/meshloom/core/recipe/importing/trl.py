@@ -3,7 +3,7 @@
 from typing import Any
 
 from meshloom.core.recipe.importing import deepspeed, sources, training
-from meshloom.core.recipe.importing.draft import Key, Section, Table
+from meshloom.core.recipe.importing.draft import Key, Rule, Section, Table
 from meshloom.core.recipe.importing.rules import (
     ITS_OPTIONS,
     LAUNCH,
@@ -63,10 +63,22 @@ def defaults(file: Section) -> dict[str, Any]:
     return training.TRAINER_DEFAULTS | own
 
 
+def _is_named(file: Section) -> bool:
+    return not file.get("datasets")
+
+
+def _evaluates(file: Section) -> bool:
+    return file.get("eval_strategy") not in (None, "no", False)
+
+
+def _split(role: str) -> Rule:
+    return lambda key: sources.row_slice(key.of_source(role))
+
+
 def _dataset(key: Key) -> None:
     file, path = key.section, key.read(str)
     splits = {"train": file.get("dataset_train_split", str)}
-    if file.get("eval_strategy") not in (None, "no", False):
+    if _evaluates(file):
         splits["eval"] = file.get("dataset_test_split", str) or "test"
     for role, split in splits.items():
         own, subset = key.of_source(role), file.get("dataset_config", str)
@@ -81,7 +93,9 @@ def _peft(key: Key) -> None:
 
 def _packing(key: Key) -> None:
     key.set("data.pack", key.read(bool))
-    if key.value:
+    if key.value and key.section.get("max_length") == "none":
+        key.refuse("Packing needs a max_length")
+    elif key.value:
         training.PACKED_BATCH(key)
 
 
@@ -115,7 +129,7 @@ _DPO: Table = {
     "label_smoothing use_weighting sync_ref_model ld_alpha loss_weights": missing("such DPO loss"),
     "f_divergence_type": missing("such DPO loss", "reverse_kl"),
     "max_prompt_length max_completion_length": sets(
-        {}, "Nothing is cut: a pair that is longer than data.max_length is dropped"
+        {}, "Prompts and answers are trained whole, and not cut"
     ),
     "precompute_ref_*": SPEED,
 }
@@ -167,14 +181,16 @@ KEYS: Table = {
     "load_in_4bit": training.quantized("nf4", _lora),
     "load_in_8bit": training.quantized("int8", _lora),
     "bnb_4bit_quant_type": missing("such 4-bit type", "nf4"),
-    "dataset_name": when(lambda file: not file.get("datasets"), _dataset, "datasets comes first"),
+    "dataset_name": when(_is_named, _dataset, "datasets comes first"),
     "dataset_config": unneeded("Part of the data's path"),
-    "dataset_train_split": lambda key: sources.row_slice(key.of_source("train")),
-    "dataset_test_split": lambda key: sources.row_slice(key.of_source("eval")),
+    "dataset_train_split": when(_is_named, _split("train"), "datasets comes first"),
+    "dataset_test_split": when(
+        lambda file: _is_named(file) and _evaluates(file), _split("eval"), "Not in use"
+    ),
     "datasets": sources.each_source("train", lambda entry: entry.translate(_SOURCE)),
     "test_split_size": training.held_out,
     "max_length max_seq_length": one_of(
-        {"none": sets({}, "Rows are cut at data.max_length", until="data.max_length")},
+        {"none": sets(training.UNCUT, "A row that is longer than data.max_length stops the run")},
         otherwise=to("data.max_length", int),
     ),
     "truncation_mode": missing("way to keep the end of a long row", "keep_start"),

@@ -242,6 +242,13 @@ def _open(
     progress: bool,
 ) -> Corpus:
     first, options = inputs[0], source.options
+    if isinstance(first, ShardReader) and (options.max_rows or options.sample_rows):
+        is_tokenized = METADATA_KEY in first.metadata or first.kind == "tokens"
+        if is_tokenized or _as_blocks(first, source.location, options.max_length):
+            raise DataError(
+                f"{source.location} holds token ids, so max_rows and sample_rows have no rows to "
+                "choose from. Remove them, and shorten the run with train.steps."
+            )
     if isinstance(first, ShardReader) and METADATA_KEY in first.metadata:
         return _checked(TokenizedCorpus(first), tokenizer, options)
     if isinstance(first, ShardReader) and first.kind == "tokens":

@@ -33,6 +33,7 @@ from meshloom.data.text.tokenize.examples import (
 )
 from meshloom.data.text.tokenize.packing import DocumentPacker
 from meshloom.data.text.tokenize.report import RowReport
+from meshloom.data.text.tokenize.selection import RowSelection, count_rows
 from meshloom.data.text.tokenize.workers import encode_all
 from meshloom.data.writing.writer import ShardWriter
 
@@ -111,9 +112,23 @@ class _BatchReader:
         self._inputs, self._encoder, self._advance = inputs, encoder, advance
         self.report = RowReport()
         self.kind: Kind | None = None
+        self._selection = RowSelection(encoder.options, self._count, name_of(inputs[0]))
+
+    def _count(self) -> int:
+        options = self._encoder.options
+        return sum(
+            count_rows(
+                read_samples(file)
+                if isinstance(file, ShardReader)
+                else read_rows(FileStream(file.path, file.name, options))
+            )
+            for file in self._inputs
+        )
 
     def batches(self) -> Iterator[RowBatch]:
         for number, source in enumerate(self._inputs):
+            if self._selection.is_done:
+                return
             folder = folder_of(source, self._encoder.options)
             for rows in self._rows(number, source):
                 self.kind = self.kind or self._encoder.kind_of(rows)
@@ -121,12 +136,12 @@ class _BatchReader:
 
     def _rows(self, number: int, file: Input) -> Iterator[list[Row]]:
         if isinstance(file, ShardReader):
-            for rows in _batched(read_samples(file)):
+            for rows in _batched(self._selection.of(read_samples(file))):
                 yield rows
                 self._advance(len(rows))
             return
         source, done = FileStream(file.path, file.name, self._encoder.options), 0
-        for rows in _batched(read_rows(source)):
+        for rows in _batched(self._selection.of(read_rows(source))):
             yield rows
             self._advance(step := max(0, source.position - done))
             done += step
