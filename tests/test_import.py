@@ -112,6 +112,8 @@ CASES = [
     ),
     (FACTORY + "max_samples: 1\neval_dataset: tides", "data.max_rows=1 data.eval.0.max_rows=1"),
     (FACTORY, "data.overlong=error"),
+    (AXOLOTL + "tokens: [a]\nspecial_tokens: {eos_token: b}", "model.new_tokens=[a,b]"),
+    (FACTORY + "add_special_tokens: <a>, <b>", "model.new_tokens=[<a>,<b>]"),
     (TRL + "beta: 0.2", "data.overlong=error"),
     (TRL + "dataset_test_split: 'test[:5]'", "data.eval=null"),
     (
@@ -250,7 +252,7 @@ REFUSED = [
     (AXOLOTL + "adapter: lora\nlora_target_modules: '[^v]*'", "cannot be spelled out"),
     (AXOLOTL + "unfrozen_parameters: [lm_head]", "no freezing"),
     (AXOLOTL + "plugins: [mine.Plugin]", "nothing like mine.Plugin"),
-    (AXOLOTL + "special_tokens: {additional_special_tokens: [a]}", "adds no tokens"),
+    (AXOLOTL + "added_tokens_overrides: {7: a}", "no way to rename tokens"),
     (AXOLOTL + "val_set_size: 200", "not a count"),
     (AXOLOTL + "resume_from_checkpoint: out/checkpoint-5", "Only a ZeRO checkpoint"),
     (AXOLOTL + "datasets: [{path: a/b, split: 'train[5%:]'}]", "datasets.0.split: meshloom takes"),

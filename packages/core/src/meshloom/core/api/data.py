@@ -152,6 +152,8 @@ class DataContext:
     """None for a model that takes no images."""
     pairs: bool = False
     """Whether each example must be two whole, different documents: chosen, then rejected."""
+    new_tokens: tuple[str, ...] = ()
+    """Special tokens to add to the tokenizer, unless it has them."""
 
 
 @dataclass(frozen=True)

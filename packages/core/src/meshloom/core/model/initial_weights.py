@@ -32,9 +32,17 @@ class InitialWeights:
 
 
 def initial_weights_of(
-    spec: api.ModelSpec, stored: api.StoredModel | None, *, strict: bool, seed: int
+    spec: api.ModelSpec,
+    stored: api.StoredModel | None,
+    *,
+    strict: bool,
+    seed: int,
+    may_grow: bool = False,
 ) -> InitialWeights:
-    """Stored tensors where there are any, and seeded random ones for the rest."""
+    """Stored tensors where there are any, and seeded random ones for the rest.
+
+    With `may_grow`, it is no fault that the stored embedding and head have too few rows.
+    """
     weights = param_infos(spec)
     drawn = spec.family.own_start(spec.config, seed)
     values = {w.name: drawn.get(w.name) or _fresh(spec, w, seed) for w in weights}
@@ -44,6 +52,9 @@ def initial_weights_of(
     own = [weight for weight in weights if weight.name not in spec.added]
     match = key_mapping.match(own, opened.tensors, spec.family.keys)
     _untie(match, spec, stored)
+    for name, fault in match.row_faults.items() if may_grow else ():
+        if name.removesuffix(".weight") in _by_vocabulary(spec.family.anatomy):
+            match.misshaped.remove(fault)
     _report(match, spec, strict, is_wrapped=bool(spec.family.wrapper_prefixes(stored.config)))
     for name, tensor in match.fewer_rows.items():
         if name.removesuffix(".weight") in _by_vocabulary(spec.family.anatomy):

@@ -25,6 +25,8 @@ class Match:
     """Whether two weights that the model ties are stored with different values."""
     fewer_rows: dict[str, LazyTensor] = field(default_factory=dict)
     """Those of the mis-shaped that only lack rows, as after growing the vocabulary."""
+    row_faults: dict[str, str] = field(default_factory=dict)
+    """The entry in `misshaped` of each of those."""
 
     def faults(self) -> list[str]:
         kinds = {
@@ -68,6 +70,7 @@ def match(weights: Sequence[ParamInfo], stored: Weights, keys: KeyMap) -> Match:
             result.unexpected += [f"{twin} (differs from {key}, its tie)" for twin in differing]
         elif tensor and _lacks_only_rows(tensor.shape, weight.rule.shape):
             result.fewer_rows[weight.name] = tensor
+            result.row_faults[weight.name] = result.misshaped[-1]
         for twin in twins:
             del left[twin]
     spelled = {id(tensor): key for key, tensor in stored.items()}

@@ -99,7 +99,12 @@ class Recipe(api.Section):
         tokenizer = self.model.tokenizer or _tokenizer_of(self.model.source)
         seed, batch_size = self.train.seed, self.train.batch_size
         return api.DataContext(
-            tokenizer, seed, show_progress, batch_size, pairs=self.objective.pairs
+            tokenizer,
+            seed,
+            show_progress,
+            batch_size,
+            pairs=self.objective.pairs,
+            new_tokens=tuple(self.model.new_tokens),
         )
 
     def as_dict(self) -> dict[str, Any]:

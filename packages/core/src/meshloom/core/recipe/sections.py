@@ -44,6 +44,8 @@ class ModelSection(Section):
     `continue` also takes Adam's state and the step from a ZeRO checkpoint."""
     tokenizer: Text | None = None
     """A Hub id, a folder or `bytes`. The default is the source's own, else `bytes`."""
+    new_tokens: Annotated[list[Text], Field(max_length=100_000)] = Field(default_factory=list)
+    """Special tokens to add to the tokenizer. The embedding and the head grow if they must."""
     strict: bool = True
     """Whether missing, unexpected or mis-shaped weights are an error."""
     vision: VisionSection | None = None

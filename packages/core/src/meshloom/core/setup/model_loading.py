@@ -43,7 +43,9 @@ def source_weights(setup: RunSetup) -> InitialWeights:
     if model.source and model.pretrained:
         stored = setup.stored or sources.open_model(model.source)
     seed = setup.recipe.train.seed
-    return initial_weights_of(setup.spec, stored, strict=model.strict, seed=seed)
+    return initial_weights_of(
+        setup.spec, stored, strict=model.strict, seed=seed, may_grow=bool(model.new_tokens)
+    )
 
 
 def choose_weights(

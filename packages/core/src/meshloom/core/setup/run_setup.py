@@ -78,6 +78,10 @@ def set_up_run(recipe: Recipe, world_size: int, config: api.Config | None = None
         check_limits(own, model.config)
         tokenizer = None if own else recipe.data.tokenizer(recipe.data_context())
         config = family.configure(own, model.overrides, tokenizer)
+        if own and model.new_tokens and "vocab_size" not in model.config:
+            needed = recipe.data.tokenizer(recipe.data_context()).vocab_size
+            if needed > family.dimensions(config).vocabulary:
+                config = family.configure(own, {**model.overrides, "vocab_size": needed}, None)
     else:
         recipe = resumed_recipe(recipe, recipe.as_dict())
     source = sources.anchored(model.source)

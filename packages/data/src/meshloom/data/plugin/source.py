@@ -249,7 +249,7 @@ class FileData(api.DataSource):
         """Return the run's tokenizer with this section's chat template."""
         from meshloom.data.text.tokenize.tokenizer import load_tokenizer
 
-        tokenizer = load_tokenizer(context.tokenizer, self.chat_template)
+        tokenizer = load_tokenizer(context.tokenizer, self.chat_template, context.new_tokens)
         return dataclasses.replace(tokenizer, images=context.images)
 
     def load(self, tokenizer: TextTokenizer, context: api.DataContext) -> TextData:

@@ -181,6 +181,12 @@ def _config(key: Key) -> None:
     key.set("model.config", values) if values else SPEED(key)
 
 
+def _named_token(key: Key) -> None:
+    """Axolotl adds the token if the tokenizer lacks it, and a template may then write it."""
+    training.NEW_TOKENS(key)
+    key.differ("The tokenizer has this token, and keeps its own in that role")
+
+
 def _lora(file: Section) -> Any:
     return file.get("adapter")
 
@@ -282,11 +288,12 @@ _MODEL: Table = {
     "lisa_n_layers": missing("freezing of chosen weights"),
     "freeze_mm_modules": flag(_LANGUAGE_ONLY),
     "resize_token_embeddings_to_32x": SPEED,
-    "tokens added_tokens_overrides": training.NEW_TOKENS,
+    "tokens": training.PLAIN_TOKENS,
+    "added_tokens_overrides": missing("way to rename tokens"),
     "special_tokens": section(
         {
             "pad_token": unneeded("Nothing is padded"),
-            "bos_token eos_token unk_token": sets({}, "The tokenizer's own token is used"),
+            "bos_token eos_token unk_token": _named_token,
             "additional_special_tokens": training.NEW_TOKENS,
         }
     ),

@@ -35,7 +35,6 @@ KTO = refused("meshloom has no KTO")
 ORPO = refused("meshloom has no ORPO")
 GRPO = refused("meshloom has no GRPO")
 REWARD_MODEL = refused("meshloom trains no reward models")
-NEW_TOKENS = flag(refused("meshloom adds no tokens to a tokenizer", "model.tokenizer"))
 PROMPT_LABELS = missing("loss on prompts: only replies are trained")
 FULL_RECOMPUTE = flag(sets({"train.recompute": "full"}))
 SHARDED = flag(sets({"parallel.zero_stage": 3}))
@@ -61,7 +60,21 @@ def _packed(key: Key) -> None:
     )
 
 
+def _new_tokens(key: Key) -> None:
+    """Axolotl takes a list, and LLaMA-Factory text with commas."""
+    given = key.read(list[str] | str)
+    tokens = [one.strip() for one in given.split(",")] if isinstance(given, str) else given
+    key.set("model.new_tokens", [*key.draft.settings.get("model.new_tokens", ()), *tokens])
+
+
+def _plain_tokens(key: Key) -> None:
+    _new_tokens(key)
+    key.differ("The new tokens are special ones, which decoding may leave out of a text")
+
+
 PACKED_BATCH = flag(_packed)
+NEW_TOKENS = flag(_new_tokens)
+PLAIN_TOKENS = flag(_plain_tokens)
 
 
 def settle(draft: Draft) -> None:

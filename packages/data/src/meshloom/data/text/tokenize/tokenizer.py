@@ -1,8 +1,8 @@
 """Loads a tokenizer as transformers does, with the chat template that is in use."""
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib import resources
 from pathlib import Path
@@ -118,8 +118,13 @@ class TextTokenizer:
         return {**state, "source": None}
 
 
-def load_tokenizer(name: str, chat_template: str | Path | None = None) -> TextTokenizer:
-    """Load `name`: a Hub id, a folder or "bytes". `chat_template` is a Jinja file."""
+def load_tokenizer(
+    name: str, chat_template: str | Path | None = None, new_tokens: Sequence[str] = ()
+) -> TextTokenizer:
+    """Load `name`: a Hub id, a folder or "bytes". `chat_template` is a Jinja file.
+
+    `new_tokens` become special tokens, with the next ids if the vocabulary lacks them.
+    """
     given = None if chat_template is None else _read_template(expand_user(chat_template))
     loaded = None if name == BYTES else _auto_tokenizer(name)
     if loaded is None:
@@ -137,6 +142,11 @@ def load_tokenizer(name: str, chat_template: str | Path | None = None) -> TextTo
     special["eos_token"] = end
     backend.no_truncation()
     backend.no_padding()
+    known = {token.content for token in backend.get_added_tokens_decoder().values()}
+    if new := [text for text in dict.fromkeys(new_tokens) if text not in known]:
+        backend.add_special_tokens([tokenizers.AddedToken(text, normalized=False) for text in new])
+        if source:
+            source = replace(source, files=tokenizer_files.with_tokens_of(backend, source.files))
     chosen = given or own or _default_template(backend)
     templates = dict(chosen) if isinstance(chosen, dict) else {"default": chosen}
     if "default" not in templates:

@@ -51,6 +51,20 @@ def _snapshot(name: str, files: list[str]) -> Path | None:
     return folder
 
 
+def with_tokens_of(backend: tokenizers.Tokenizer, files: Mapping[str, bytes]) -> dict[str, bytes]:
+    """Return a source's `files` with the added tokens of `backend` wherever they are listed."""
+    state = backend.to_str()
+    added = json.loads(state)["added_tokens"]
+    changed: dict[str, Any] = {}
+    if "added_tokens.json" in files:
+        changed["added_tokens.json"] = {token["content"]: token["id"] for token in added}
+    if "added_tokens_decoder" in (config := json.loads(files.get(CONFIG, b"{}"))):
+        by_id = {str(one["id"]): {k: v for k, v in one.items() if k != "id"} for one in added}
+        changed[CONFIG] = config | {"added_tokens_decoder": by_id}
+    texts = {name: json.dumps(one, indent=2, ensure_ascii=False) for name, one in changed.items()}
+    return {**files, STATE: state.encode(), **{name: text.encode() for name, text in texts.items()}}
+
+
 def write_files(files: Mapping[str, bytes], templates: Mapping[str, str], folder: Path) -> None:
     """Write `files`, and `templates` as the Jinja files that outrank any template in them."""
     folder.mkdir(parents=True, exist_ok=True)
