@@ -67,13 +67,14 @@ def test_shares_and_counts_follow_the_run_through_resumes(tmp_path, caplog):
     assert "For the 3 of lr_schedule.warmup_ratio, set it to auto" in caplog.text
 
 
-def test_a_batch_in_tokens_is_settled_once(tmp_path):
+def test_a_batch_in_tokens_is_settled_once(tmp_path, caplog):
     write_rows(tmp_path / "train.jsonl", [{"input_ids": [7] * n} for n in [5] * 6 + [15] * 6])
     recipe = support.tiny_recipe(tmp_path, "train.batch_tokens=31")
     assert planning.describe(recipe, read_data=True).recipe.train.batch_size == 3
     support.train(recipe)
     run = _train(tmp_path, "train.batch_tokens=31", "train.steps=4")
     assert [count for _, count in metrics(run, "tokens")] == [15, 15, 45, 45]
+    assert "For the 7 of train.batch_size" in caplog.text
     with pytest.raises(api.UserError, match=r"allow_changes=\[train\.batch_tokens\]"):
         _train(tmp_path, "train.batch_tokens=60", "train.steps=5")
     stepped = f"data.train=[{{path: {tmp_path}/train.jsonl, weight_from_step: {{2: 3}}}}]"

@@ -93,7 +93,7 @@ class ScheduleSection(Section):
     warmup_rounding: Literal["up", "down"] = "up"
     """How that share becomes whole steps."""
     max_warmup_steps: Natural | None = None
-    """The most steps that the share may come to."""
+    """The most steps that `auto` may come to."""
     decay_steps: Count | Auto = "auto"
     """The step at which the decay ends, warm-up included. `auto` is the last step."""
     min_lr_ratio: Annotated[NonNegative, Field(le=1)] = 0.1

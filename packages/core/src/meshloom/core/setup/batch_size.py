@@ -7,6 +7,7 @@ from typing import Any
 from meshloom.core import api
 from meshloom.core.recipe.changes import flattened
 from meshloom.core.recipe.schema import Recipe
+from meshloom.core.recipe.sections import TrainSection
 from meshloom.core.utils.console import log
 
 _PLACES, _EXAMPLES_PER_PLACE = 64, 32
@@ -29,14 +30,27 @@ def for_data(recipe: Recipe, data: api.Examples, stored: Mapping[str, Any] | Non
             "train.batch_size in place of train.batch_tokens."
         )
     if stored and stored["train"].get("batch_tokens") == tokens:
-        return recipe.with_values({"train.batch_size": stored["train"]["batch_size"]})
+        sized = recipe.with_values({"train.batch_size": stored["train"]["batch_size"]})
+    else:
+        sized = at_length(recipe, _mean_length(data))
+    size, given = sized.train.batch_size, recipe.train.batch_size
+    if given in (size, TrainSection().batch_size):
+        log.info("For train.batch_tokens, a step has %d examples.", size)
+    else:
+        log.warning(
+            "A step has %d examples, as train.batch_tokens says. For the %d of train.batch_size, "
+            "set train.batch_tokens=null.",
+            size,
+            given,
+        )
+    return sized
+
+
+def _mean_length(data: api.Examples) -> float:
+    """Of examples from all over the first epoch, which may be sorted."""
     starts = range(0, len(data), max(len(data) // _PLACES, _EXAMPLES_PER_PLACE))
-    length = statistics.fmean(
+    return statistics.fmean(
         len(example.input_ids)
         for start in starts
         for example in data.read(0, start, min(start + _EXAMPLES_PER_PLACE, len(data)))
     )
-    recipe = at_length(recipe, length)
-    size = recipe.train.batch_size
-    log.info("For train.batch_tokens, a step has %d examples of about %.0f tokens.", size, length)
-    return recipe

@@ -45,6 +45,8 @@ def _origin(path: str, draft: Draft, tool: str) -> str:
     if draft.override(path) is not None:
         return "  # as you gave it"
     origins = draft.origins(path)
+    if path == "data.max_rows":  # every source had the same
+        origins += [one for one in draft.origins("data.train") if one.detail.endswith("max_rows")]
     if stated := dict.fromkeys(one.key for one in origins if not one.is_default):
         return f"  # {one_line(', '.join(stated))}"
     return f"  # {tool}'s default" if origins or path in draft.settings else ""
