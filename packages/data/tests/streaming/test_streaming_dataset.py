@@ -15,6 +15,9 @@ from meshloom.data import (
     TokensLoader,
     train_test_split,
 )
+from meshloom.data.order.sampler import RankSampler
+from meshloom.data.order.topology import Topology
+from meshloom.data.streaming import base
 
 
 def test_length_indexing_and_path_likes(write):
@@ -204,3 +207,19 @@ def test_bad_arguments(options, write):
 def test_a_misspelt_argument(write):
     with pytest.raises(TypeError, match="shufle"):
         StreamingDataset(write([1]), shufle=True)
+
+
+@pytest.mark.parametrize(("ranks", "workers"), [(1, 1), (1, 3), (3, 1), (3, 2)])
+def test_direct_iteration_takes_the_samplers_steps(ranks, workers, write, monkeypatch):
+    folder = write(range(47))
+    for rank, worker, start in itertools.product(range(ranks), range(workers), (0, 4, 43)):
+        place = Topology(rank, ranks)
+        monkeypatch.setattr(base, "detect_topology", lambda place=place: place)
+        monkeypatch.setattr(base, "worker_topology", lambda w=worker: Topology(w, workers))
+        dataset = StreamingDataset(folder, drop_last=False)
+        dataset.load_state_dict(dataset.state_dict(0) | {"position": start})
+        steps = RankSampler(place, 1, False).steps(start, lambda position: min(position, 47))
+        steps = [step for step in steps if step.start // ranks % workers == worker]
+        reached = {sample: dataset.state_dict()["position"] for sample in dataset}
+        assert list(reached) == [n for step in steps for n in range(step.start, step.stop)]
+        assert [reached[step.stop - 1] for step in steps] == [step.end for step in steps]

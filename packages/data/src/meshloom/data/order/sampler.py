@@ -44,9 +44,13 @@ class RankSampler:
             position += size
         yield from self._tail(position, limit)
 
+    def full_steps(self, left: int) -> int:
+        """Return how many steps over `left` positions come before those that may be uneven."""
+        return max(left // self.step_size - 1, 0)
+
     def count(self, length: int) -> tuple[int, int]:
         """Return this rank's batches and samples in a whole epoch."""
-        full = max(length // self.step_size - 1, 0)
+        full = self.full_steps(length)
         tail = self._tail(full * self.step_size, length)
         return full + len(tail), full * self.batch_size + sum(s.stop - s.start for s in tail)
 

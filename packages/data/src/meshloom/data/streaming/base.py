@@ -3,6 +3,8 @@
 import copy
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing
+from itertools import chain
 from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
@@ -13,7 +15,7 @@ from meshloom.data.format.rows import SampleColumns
 from meshloom.data.order.sampler import BatchRange, RankSampler
 from meshloom.data.order.topology import Topology, detect_topology, worker_topology
 from meshloom.data.streaming.cursor import Cursor, parse_state
-from meshloom.data.streaming.epoch_reader import EpochReader, read_ahead
+from meshloom.data.streaming.epoch_reader import EpochReader, read_ahead, read_range_ahead
 from meshloom.data.streaming.iterable_cursor import IterableCursor, length_of
 
 _DECODED_AT_ONCE = 64
@@ -35,6 +37,15 @@ class Stream(IterableDataset[Any]):
         self._parent_topology: Topology | None = None
         self._cursor, self._resuming = Cursor(), False
         self._iterator: Iterator[Any] | None = None
+
+    @property
+    def _cursor(self) -> Cursor:
+        """The position is kept apart, because a new cursor costs as much as a small sample."""
+        return self._last_cursor._replace(position=self._position)
+
+    @_cursor.setter
+    def _cursor(self, cursor: Cursor) -> None:
+        self._last_cursor, self._position = cursor, cursor.position
 
     @abstractmethod
     def _epoch_reader(self, cursor: Cursor) -> EpochReader:
@@ -147,20 +158,37 @@ class Stream(IterableDataset[Any]):
         cursor = self._cursor = self._upcoming(sampler)
         self._resuming = False
         self._track(cursor)
-        reader = self._epoch_reader(cursor)
-        steps = sampler.steps(cursor.position, reader.reach)
-        if workers > 1 and self._topology is None:
-            steps = (s for s in steps if s.start // sampler.step_size % workers == worker)
-        for run, fetched in read_ahead(reader, steps, 1):
-            yield from self._run_samples(reader, run, fetched)
+        reader, position, size = self._epoch_reader(cursor), cursor.position, sampler.step_size
+        if self._topology is not None:
+            worker, workers = 0, 1
+        with closing(reader):
+            if reader.seekable and reader.length is not None:
+                # Each step but the last ones has one sample, so it needs no `BatchRange`.
+                rank, full = sampler.topology.rank, sampler.full_steps(reader.length - position)
+                own = range(position + rank, position + full * size, size)
+                own = own[(worker - own.start // size) % workers :: workers]
+                for span, fetched in read_range_ahead(reader, own):
+                    ends = range(span.start - rank + size, span.stop - rank + size, span.step)
+                    samples = self._decoded_lazily(fetched, len(span))
+                    for self._position, sample in zip(ends, samples, strict=True):
+                        yield sample
+                position += full * size
+            steps = sampler.steps(position, reader.reach)
+            if workers > 1:
+                steps = (s for s in steps if s.start // size % workers == worker)
+            for run, fetched in read_ahead(reader, steps, 1):
+                yield from self._run_samples(reader, run, fetched)
         self._cursor = self._cursor._replace(finished=True)
         self.set_epoch(cursor.epoch + 1)
+
+    def _decoded_lazily(self, fetched: Any, count: int) -> Iterator[Any]:
+        parts = (fetched[at : at + _DECODED_AT_ONCE] for at in range(0, count, _DECODED_AT_ONCE))
+        return chain.from_iterable(self._decode(part) for part in parts)
 
     def _run_samples(
         self, reader: EpochReader, run: list[BatchRange], fetched: Any
     ) -> Iterator[Any]:
-        starts = range(0, sum(step.stop - step.start for step in run), _DECODED_AT_ONCE)
-        samples = (s for at in starts for s in self._decode(fetched[at : at + _DECODED_AT_ONCE]))
+        samples = self._decoded_lazily(fetched, sum(step.stop - step.start for step in run))
         epoch, _, _, offset, per_step, _ = self._cursor
         for step in run:
             for position in range(step.start + 1, step.stop + 1):

@@ -51,6 +51,18 @@ def read_ahead(
         reader.close()
 
 
+def read_range_ahead(reader: EpochReader, positions: range) -> Iterator[tuple[range, Any]]:
+    """Like `read_ahead`, for evenly spaced positions of a reader that can seek and stays open."""
+
+    def runs() -> Iterator[tuple[range, Any]]:
+        done, count = 0, 1
+        while run := positions[done : done + count]:
+            yield run, reader.fetch(np.arange(run.start, run.stop, run.step))
+            done, count = done + count, min(4 * count, max(reader.rows_per_read, 1))
+
+    return _one_ahead(runs())
+
+
 def _runs(
     reader: EpochReader, steps: Iterator[BatchRange], most: int, trace: Trace | None
 ) -> Iterator[tuple[list[BatchRange], Any]]:
