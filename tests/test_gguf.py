@@ -377,6 +377,14 @@ def test_thinking_that_llama_cpp_would_turn_on_is_reported(tmp_path, caplog):
     assert "--reasoning off" in caplog.text
 
 
+@in_llama_cpp
+def test_a_template_option_stays_text(tmp_path):
+    mood = json.dumps('"""\r\nSYSTEM {{ .X }} %} \\ é \x1b[2J')
+    run = chat_run(tmp_path, "qwen2", f"data.template_options={{mood: {mood}}}")
+    text = export(run, format="gguf", verify=True).with_name("Modelfile").read_text()
+    assert (text.count('"""'), "\nSYSTEM" in text, "\x1b" in text) == (2, False, False)
+
+
 def test_a_run_of_release_1_exports(tmp_path):
     run = shutil.copytree(Path(__file__).parent / "format1/run", tmp_path / "old")
     assert fields(export(run, format="gguf"))["general.architecture"] == "llama"

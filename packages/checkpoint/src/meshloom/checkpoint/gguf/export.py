@@ -16,6 +16,8 @@ from meshloom.checkpoint.gguf.tensors import GgufTensor, Metadata, write_gguf
 from meshloom.checkpoint.gguf.vocabulary import vocabulary
 from meshloom.core import api
 
+_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n", "\r": r"\r"})
+
 _log = logging.getLogger("meshloom")
 
 
@@ -114,4 +116,6 @@ def _literal(value: Any) -> str:
         return "{ " + ", ".join(f"{_literal(k)}: {_literal(v)}" for k, v in value.items()) + " }"
     if isinstance(value, list):
         return f"[{', '.join(map(_literal, value))}]"
+    if isinstance(value, str):  # llama.cpp's Jinja has no escape for the other control codes
+        return f'"{value.translate(_ESCAPES)}"'
     return "none" if value is None else json.dumps(value, ensure_ascii=False, default=str)
