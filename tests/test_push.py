@@ -12,6 +12,8 @@ import pytest
 import transformers
 
 import support
+from meshloom.checkpoint.upload import Upload
+from meshloom.core import api
 
 TOKEN = "hf_swordfish0123456789"
 NAME = "me/tuned"
@@ -180,3 +182,18 @@ def test_a_login_is_needed(push, monkeypatch):
     status, error = push()
     assert status == 2
     assert "hf auth login" in error
+
+
+def test_offline_mode_is_named(push, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    status, error = push()
+    assert status == 2
+    assert "Unset HF_HUB_OFFLINE" in error
+
+
+def test_an_adapter_does_not_replace_its_own_base(hub, tmp_path):
+    hub.private, hub.files = True, {"model.safetensors": b"base"}
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": NAME}))
+    with pytest.raises(api.UserError, match="is the adapter's base"):
+        Upload(NAME, False).send(tmp_path)
+    assert hub.files == {"model.safetensors": b"base"}

@@ -43,7 +43,7 @@ class Upload:
         """Make one commit of the files in `folder`, and return the repository's URL."""
         paths = {p.relative_to(folder).as_posix(): p for p in folder.rglob("*") if p.is_file()}
         if _ADAPTER in paths:
-            _warn_of_a_local_base(paths[_ADAPTER])
+            self._check_base(files.read_json(paths[_ADAPTER])["base_model_name_or_path"])
         with self._explained():
             url = self._hub.create_repo(self._name, private=not self._public, exist_ok=True)
             self._check_visibility()  # someone may have made it during the export
@@ -57,6 +57,18 @@ class Upload:
             ]
             self._hub.create_commit(self._name, changes, commit_message="Upload with meshloom")
         return str(url)
+
+    def _check_base(self, base: str) -> None:
+        if base.lower() == self._name.lower():
+            raise api.UserError(
+                f"{self._name} is the adapter's base, and the upload would remove its weights. "
+                "Choose another repository, or add --merge."
+            )
+        if Path(base).is_absolute():
+            logging.getLogger("meshloom").warning(
+                "The adapter names a folder of this machine as its base. With --merge, the upload "
+                "loads anywhere."
+            )
 
     def _check_visibility(self) -> None:
         is_private = self._hub.model_info(self._name).private
@@ -77,6 +89,8 @@ class Upload:
             yield
         except api.UserError:
             raise
+        except errors.OfflineModeIsEnabled:
+            raise api.UserError("--push needs the network. Unset HF_HUB_OFFLINE.") from None
         except Exception as error:  # the client lets its HTTP library's errors through
             responses = (getattr(cause, "response", None) for cause in (error, error.__cause__))
             status = next((r.status_code for r in responses if r is not None), None)
@@ -90,11 +104,3 @@ class Upload:
                 f"The upload to {self._name} failed ({cause}). Run the same command again: it "
                 "sends only what has not arrived."
             ) from None
-
-
-def _warn_of_a_local_base(config: Path) -> None:
-    if Path(files.read_json(config)["base_model_name_or_path"]).is_absolute():
-        logging.getLogger("meshloom").warning(
-            "The adapter names a folder of this machine as its base. With --merge, the upload "
-            "loads anywhere."
-        )

@@ -275,7 +275,7 @@ def _lossless_dtype(config: api.Config, tensors: api.Weights) -> torch.dtype:
 def _model_card(trained: TrainedModel, library: str) -> str:
     recipe, progress = trained.setup.recipe, trained.checkpoint.state.progress
     source = recipe.model.source if recipe.model.pretrained else None
-    is_public = source is not None and not Path(source).is_absolute()
+    is_public = source is not None and not (Path(source).is_absolute() or "://" in source)
     base = [f"base_model: {json.dumps(source)}"] if is_public else []
     head = [f"library_name: {library}", "pipeline_tag: text-generation", *base, "tags: [meshloom]"]
     settings = {
