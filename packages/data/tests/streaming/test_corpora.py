@@ -23,6 +23,7 @@ from PIL import Image
 from meshloom.data import (
     DataError,
     ShardReader,
+    ShardWriter,
     StreamingDataLoader,
     StreamingDataset,
     TokensLoader,
@@ -253,6 +254,16 @@ def test_an_mds_index_that_cannot_be_followed(old, new, message, tmp_path):
         list(ShardReader(tmp_path / "mds"))
 
 
+@pytest.mark.parametrize(
+    ("encoding", "cell"),
+    [("json", b"[" * 100_000), ("pil", struct.pack("<3I", 60_000, 60_000, 3) + b"RGBabc")],
+    ids=["deep", "huge"],
+)
+def test_an_mds_value_that_would_exhaust_memory(encoding, cell, tmp_path):
+    with pytest.raises(DataError, match=r"cannot be decoded \((maximum recursion|too few bytes)"):
+        list(ShardReader(write_mds(tmp_path / "mds", [[cell]], {"value": encoding})))
+
+
 def test_mds_rows_are_trained_on_and_an_edit_is_noticed(tmp_path):
     rows = [[b"a" * 200_000 + b"b" + b"a" * 600_000]]
     folder = write_mds(tmp_path / "sets/train", rows, {"text": "str"})
@@ -285,7 +296,7 @@ def test_a_range_of_tars_on_a_web_server_and_their_stated_sizes(tmp_path, web):
     url = f"{web.url}/tars/part-{{01..02}}.tar"
     assert list(ShardReader(url)) == samples[8:]
     (tmp_path / "tars/sizes.json").write_text('{"part-00.tar": 9}')
-    with pytest.raises(DataError, match=r"part-00.tar is damaged: it holds 8 samples instead of 9"):
+    with pytest.raises(DataError, match=r"00.tar is damaged: it holds 8 .* of 9, as sizes.json"):
         list(ShardReader(tmp_path / "tars"))
     with pytest.raises(DataError, match=r"part-03\.tar"):
         ShardReader(tmp_path / "tars/part-{01..03}.tar")
@@ -300,6 +311,28 @@ def test_a_tar_that_is_not_one_archive_of_samples(tmp_path, flip):
     for path, message in zip((twice, one, joined, flipped), messages, strict=True):
         with pytest.raises(DataError, match=message):
             load(path)
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        ("0.jpg 1.txt 0.txt 1.jpg", "sample '0' do not follow each other.*--sort=name"),
+        ("set/train.txt set/test.txt", "'set/test.txt'.*Unpack it"),
+        ("0.md 0.txt", r"a\.tar:1: '0.txt' is a second 'text'"),
+    ],
+)
+def test_a_tar_that_would_be_misread(names, message, tmp_path):
+    with pytest.raises(DataError, match=message):
+        load(write_tar(tmp_path / "a.tar", [(name, b"x") for name in names.split()]))
+
+
+def test_only_the_samples_of_a_folder_of_tars_are_trained_on(tmp_path):
+    members = [("README.md", b"no"), ("./0.txt", b"a"), ("./0.json", b'{"text": "0.txt"}')]
+    write_tar(tmp_path / "tars/a.tar", [*members, ("1.txt", b"b"), ("./0.txt", b"c")])
+    expected = [97, END, 98, END, 99, END]
+    assert ids_of(load(tmp_path / "tars").train) == expected
+    (tmp_path / "tars/sizes.json").write_text('{"a.tar": 4}')
+    assert ids_of(load(tmp_path / "tars").train) == expected
 
 
 def test_tar_samples_give_the_examples_of_the_same_rows(tmp_path):
@@ -368,9 +401,26 @@ def test_flat_ids_whose_width_is_open_name_the_setting(tmp_path):
         prepare(TextSource(str(narrow)), large, tmp_path / "out")
 
 
-def test_rows_in_a_bin_file_are_still_rows(tmp_path):
-    (tmp_path / "rows.bin").write_text('{"text": "ab"}\n')
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_rows_in_a_bin_file_are_still_rows(encoding, tmp_path):
+    (tmp_path / "rows.bin").write_text('{"text": "ab"}\n', encoding)
     assert ids_of(load(tmp_path / "rows.bin").train) == [97, 98, END]
+
+
+def test_numpys_header_is_not_read_as_ids(tmp_path):
+    with (tmp_path / "train.bin").open("wb") as file:
+        np.save(file, np.uint32(STREAM))
+    with pytest.raises(DataError, match="does not look like token ids"):
+        ShardReader(tmp_path / "train.bin", block_size=4)
+
+
+def test_a_shard_folder_in_a_bucket_may_be_named_like_a_token_file(s3, monkeypatch):
+    url = "s3://bucket/corpora/rows.bin"
+    with ShardWriter(url, storage_options=s3.options) as writer:
+        writer.write("ab")
+    assert list(ShardReader(url, storage_options=s3.options)) == ["ab"]
+    monkeypatch.setattr("meshloom.data.storage.remote.connect", lambda u, _: connect(u, s3.options))
+    assert ids_of(load(url).train) == [97, 98, END]
 
 
 def test_a_token_file_is_mapped_and_nothing_is_cached(tmp_path, monkeypatch):

@@ -19,14 +19,14 @@ def decompressed(data: Bytes, codec: str, limit: int) -> bytes:
 
     try:
         if codec in _STREAMS:
-            content = bytearray()
+            content = io.BytesIO()  # It hands its bytes over without a copy.
             with _STREAMS[codec](io.BytesIO(data)) as stream:
                 while piece := stream.read(1 << 20):
-                    content += piece
-                    if len(content) > limit:
+                    content.write(piece)
+                    if content.tell() > limit:
                         raise CorruptDataError(f"it expands to more than {limit:,} bytes")
-            return bytes(content)
+            return content.getvalue()
         name = "brotli" if codec == "br" else codec
         return bytes(pa.decompress(data, limit, name, asbytes=True))
-    except (OSError, EOFError, MemoryError, zlib.error, pa.ArrowException) as error:
+    except (OSError, EOFError, MemoryError, OverflowError, zlib.error, pa.ArrowException) as error:
         raise CorruptDataError(f"it cannot be decompressed ({error})") from None

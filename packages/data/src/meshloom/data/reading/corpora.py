@@ -10,13 +10,18 @@ from meshloom.data.reading.tars import TarSource
 from meshloom.data.reading.token_files import TokenFileSource, open_token_file
 from meshloom.data.storage.files import find_files
 from meshloom.data.storage.store import FileInfo, Location, Options, Store, normalize
+from meshloom.data.storage.suffixes import TARS
 
-TARS = (".tar", ".tar.gz", ".tgz")
 SUFFIXES = (*TARS, ".bin", ".idx")
 _RANGE = re.compile(r"(.*/)([^/]*)\{(\d{1,9})\.\.(\d{1,9})\}([^/]*)")
 _MAX_RANGE = 1_000_000
 # LitData's chunks, transformers' weights and what a trainer saves beside them.
 _OTHER_BIN = re.compile(r"(chunk-\d+-\d+|pytorch_model|adapter_model|training_args)\b.*")
+
+
+def is_file_name(url: str) -> bool:
+    """Whether `url` ends as these files do. In a bucket, a shard folder may have such a name."""
+    return url.endswith(SUFFIXES) and ("://" not in url or url.startswith("http"))
 
 
 def candidate_files(location: Location, options: Options) -> tuple[Store, list[FileInfo]] | None:

@@ -39,8 +39,8 @@ def open_source(
 ) -> tuple[Store, ShardSource]:
     """Read the list of a data set's shards."""
     store = open_store(location, options)
-    endings = (".parquet", "*", *corpora.SUFFIXES)
-    names_files = store.url.lower().endswith(endings) and not Path(store.url).is_dir()
+    names_files = store.url.lower().endswith((".parquet", "*")) or corpora.is_file_name(store.url)
+    names_files = names_files and not Path(store.url).is_dir()
     data = None if names_files else store.read_if_present(INDEX)
     if data is None:
         return _without_index(store.address, options, block_size, token_dtype)

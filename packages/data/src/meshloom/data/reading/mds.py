@@ -34,6 +34,7 @@ _DTYPES = {
     for bits in (8, 16, 32, 64)
     if (kind, bits) != ("float", 8)
 }
+_UNDECODABLE = ValueError, LookupError, ArithmeticError, OSError, RecursionError, struct.error
 
 
 def is_mds_index(data: bytes) -> bool:
@@ -162,7 +163,7 @@ class _SampleDecoder:
         for (name, decode), cell in zip(self._columns, cells, strict=True):
             try:
                 sample[name] = decode(cell)
-            except (ValueError, LookupError, ArithmeticError, OSError, struct.error) as error:
+            except _UNDECODABLE as error:
                 raise CorruptDataError(
                     f"A value of the MDS column {name!r} cannot be decoded ({error}). Restore "
                     "the shards from a copy or write the data again."
@@ -200,6 +201,8 @@ def _array(dtype: str, shape: tuple[int, ...] | None, cell: bytes) -> Array:
 
 def _pixels(cell: bytes) -> Any:
     width, height, length = struct.unpack_from("<3I", cell)
+    if width * height > 8 * len(cell):  # Pillow would allocate the image first.
+        raise ValueError(f"too few bytes for {width} by {height} pixels")
     return pillow().frombytes(cell[12 : 12 + length].decode(), (width, height), cell[12 + length :])
 
 

@@ -76,6 +76,8 @@ class ShardReader:
     ) -> None:
         self._source = source
         self.url, self.shard_rows, self.aligned = store.url, source.rows, source.aligned
+        self._name = store.url
+        """For a row's origin: the files that were named, where `url` is only their folder."""
         self.kind = source.kind
         """The format: "meshloom", "litdata", "parquet", "mds", "webdataset" or "tokens"."""
         self.fingerprint = source.fingerprint

@@ -21,9 +21,9 @@ from meshloom.data.reading.source import Blob, OpenShard, ShardSource, check_siz
 from meshloom.data.storage.cache import download_folder
 from meshloom.data.storage.memory_map import map_file
 from meshloom.data.storage.store import FileInfo, LocalStore, Store
+from meshloom.data.storage.suffixes import TAR_SIZES
 
 KEY = "__key__"
-_SIZES = "sizes.json"
 _BLOCK = 512
 _END = bytes(_BLOCK)
 _MAX_EXPANDED = 8 << 30
@@ -48,7 +48,7 @@ class TarSource(ShardSource):
         if block_size:
             raise OptionError(f"block_size needs token shards, and {store.url} holds tar files.")
         self._store, self.metadata = store, {}
-        sizes = _stated_sizes(store)
+        sizes = self._stated = _stated_sizes(store)
         with ThreadPoolExecutor(1 if isinstance(store, LocalStore) else 4) as pool:
             counts = list(pool.map(lambda file: sizes.get(file.name) or self._count(file), files))
         self._files = [file for file, count in zip(files, counts, strict=True) if count]
@@ -69,8 +69,10 @@ class TarSource(ShardSource):
         check_size(data, self._files[shard].size)
         opened = _Tar(data)
         if len(opened.samples) != self.rows[shard]:
-            found = len(opened.samples)
-            raise CorruptDataError(f"it holds {found} samples instead of {self.rows[shard]}")
+            stated = f", as {TAR_SIZES} has it" * (self._files[shard].name in self._stated)
+            raise CorruptDataError(
+                f"it holds {len(opened.samples)} samples instead of {self.rows[shard]}{stated}"
+            )
         return opened
 
     def _count(self, file: FileInfo) -> int:
@@ -96,17 +98,27 @@ class TarSource(ShardSource):
         is_local = isinstance(store, LocalStore)
         data = map_file(Path(store.url, file.name)) if is_local else store.read(file.name)
         try:
-            return len(_Tar(data).samples)
+            samples = _Tar(data).samples
         except CorruptDataError as error:
+            unpack = "" if file.name.endswith(".tar") else ", or decompress it if it is whole"
             raise CorruptDataError(
-                f"{store.url}/{file.name} is not a whole tar archive: {error}. Copy it again."
+                f"{store.url}/{file.name} cannot be read as a tar archive: {error}. Copy it "
+                f"again{unpack}."
             ) from None
+        first = dict(reversed(samples))
+        for key, spans in samples:  # With the same extensions, it is another sample of that name.
+            if spans.keys().isdisjoint(first[key]):
+                raise DataError(
+                    f"In {store.url}/{file.name}, the files of the sample {key!r} do not follow "
+                    "each other. Pack it again with `tar --sort=name`."
+                )
+        return len(samples)
 
 
 def _stated_sizes(store: Store) -> dict[str, int]:
     """OpenCLIP's convention: a JSON object from each file's name to its samples."""
     with suppress(DataError, ValueError, AttributeError):
-        stated = json.loads(store.read(_SIZES)).items()
+        stated = json.loads(store.read(TAR_SIZES)).items()
         return {name: count for name, count in stated if type(count) is int and 0 < count < 2**32}
     return {}
 

@@ -30,6 +30,10 @@ _INDEX_HEAD = struct.Struct("<9sQBQQ")
 _INDEX_DTYPES = {1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 8: "uint16"}
 # llm.c and modded-nanogpt begin a file with 256 integers: a mark, a version and the tokens.
 _HEADER_DTYPES, _HEADER_BYTES = {20240520: "uint16", 20240801: "uint32"}, 1024
+_OTHER_CONTENT = (
+    *(b"PAR1", b"ARROW1", b"PK\3\4", b"\x1f\x8b\x08", b"(\xb5/\xfd", b"\x93NUMPY"),
+    *(f"\ufeff{c}".encode(f"utf-{n}{end}") for c in "{[" for n in (16, 32) for end in ("le", "be")),
+)
 _LARGEST_ID = 1 << 20
 _SAMPLE_BYTES = 1 << 16
 _AS_INT64 = methodcaller("astype", np.int64)
@@ -134,7 +138,7 @@ def _guess_dtype(head: bytes) -> str | None:
     Two ids of a narrower type would read as one that is larger than any vocabulary.
     """
     is_text = min(head.translate(None, b"\t\n\r"), default=32) >= 32
-    if is_text or head.startswith((b"PAR1", b"ARROW1", b"PK\3\4", b"\x1f\x8b\x08", b"(\xb5/\xfd")):
+    if is_text or head.startswith(_OTHER_CONTENT):
         return None
     for dtype in map(np.dtype, ("uint64", "uint32")):
         ids = np.frombuffer(head, dtype, len(head) // dtype.itemsize)

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pathlib import PurePosixPath
 
 from meshloom.data.format.manifest import INDEX, SHARD_NAME
-from meshloom.data.storage.suffixes import format_of_name
+from meshloom.data.storage.suffixes import TAR_SIZES, TARS, format_of_name
 
 _NOT_DATA = re.compile(
     r"(^|/)(\.|~\$|(readme|license)\.(md|markdown|txt|rst)$|(dataset_infos?|dataset_dict|state)\.json$)",
@@ -26,6 +26,7 @@ def shard_indexes(names: Collection[str]) -> set[str]:
 
 def data_files(names: Collection[str]) -> list[str]:
     """Return, in order, those of a folder's files that the folder stands for as a source."""
+    sizes = {str(PurePosixPath(name).with_name(TAR_SIZES)) for name in names if name.endswith(TARS)}
     # Spark and others keep unfinished work under names that start with an underscore.
-    finished = (name for name in set(names) - shard_indexes(names) if "/_" not in f"/{name}")
+    finished = (n for n in set(names) - shard_indexes(names) - sizes if "/_" not in f"/{n}")
     return sorted(name for name in finished if is_visible(name) and format_of_name(name))

@@ -6,6 +6,10 @@ from typing import Literal
 Format = Literal["json", "csv", "tsv", "parquet", "arrow", "xlsx", "text"]
 TokenDtype = Literal["uint8", "uint16", "uint32", "int32", "int64"]
 
+TARS = (".tar", ".tar.gz", ".tgz")
+TAR_SIZES = "sizes.json"
+"""Beside tar files, the number of samples in each."""
+
 SUFFIXES: dict[Format, tuple[str, ...]] = {
     "json": (".jsonl", ".json", ".ndjson", ".jl"),
     "csv": (".csv",),

@@ -9,7 +9,7 @@ from typing import Any
 
 from meshloom.data.errors import DataError, OptionError
 from meshloom.data.format.manifest import INDEX, SHARD_NAME
-from meshloom.data.reading.corpora import SUFFIXES
+from meshloom.data.reading.corpora import is_file_name
 from meshloom.data.reading.detect import is_dataset
 from meshloom.data.reading.mds import is_mds_index
 from meshloom.data.reading.reader import ShardReader
@@ -231,7 +231,7 @@ def _is_shard_folder(location: str) -> bool:
         return path_kind(location) == "folder" and is_dataset(location)
     if (url := public_url(location)).startswith("hf://") or "*" in url or format_of_name(url):
         return False
-    return not url.endswith(SUFFIXES) and is_dataset(location)
+    return not is_file_name(url) and is_dataset(location)
 
 
 def _open(

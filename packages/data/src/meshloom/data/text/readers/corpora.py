@@ -5,6 +5,7 @@ from meshloom.data.reading import corpora
 from meshloom.data.reading.reader import ShardReader
 from meshloom.data.reading.token_files import is_token_file
 from meshloom.data.storage.paths import path_kind
+from meshloom.data.storage.suffixes import TARS
 from meshloom.data.text.options import TextOptions
 from meshloom.data.text.readers.files import Split, files_of_split
 from meshloom.data.urls import public_url
@@ -30,8 +31,10 @@ def corpus_reader(
     if not names_corpus(location):
         chosen = set(files_of_split(url, names, split, notes, [file.name for file in files]))
         files = [file for file in files if file.name in chosen]
-    if files[0].name.endswith(corpora.TARS):
-        return ShardReader._of(store, corpora.open_corpus(store, files, None, None, None))
+    if files[0].name.endswith(TARS):
+        reader = ShardReader._of(store, corpora.open_corpus(store, files, None, None, None))
+        reader._name = url
+        return reader
     if not (options.token_dtype or is_token_file(store, files[0])):
         return None
     if options.pairs:

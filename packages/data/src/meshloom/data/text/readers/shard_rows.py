@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,17 +11,21 @@ import numpy as np
 from meshloom.data.errors import DataError
 from meshloom.data.reading.reader import ShardReader
 from meshloom.data.reading.tars import KEY
+from meshloom.data.storage.data_files import is_visible
 from meshloom.data.storage.suffixes import format_of_name
 from meshloom.data.text.rows import Row, RowError, quote
 
 _ROW_SIZE = 1024
 _FOREIGN = ("mds", "webdataset")
 _IMAGES = ("jpg", "jpeg", "png", "webp")
+_HELD_OUT = re.compile(r"(.*/)?(val|valid|validation|dev|eval|test)", re.IGNORECASE)
 
 
 def read_samples(reader: ShardReader) -> Iterator[Row]:
     """Yield each sample. A bare string is raw text, and a bare sequence of numbers is token ids."""
     for number, sample in enumerate(reader, 1):
+        if reader.kind == "webdataset" and _is_readme(sample):
+            continue
         try:
             value = _plain(_columns(sample, reader) if reader.kind in _FOREIGN else sample)
         except RowError as error:
@@ -35,6 +40,11 @@ def read_samples(reader: ShardReader) -> Iterator[Row]:
         yield Row(number, value, max(size, _ROW_SIZE))
 
 
+def _is_readme(sample: dict[str, Any]) -> bool:
+    stem = sample[KEY].rpartition("/")[2]
+    return not any(is_visible(f"{stem}.{extension}") for extension in sample.keys() - {KEY})
+
+
 def _columns(sample: dict[str, Any], reader: ShardReader) -> dict[str, Any]:
     """Return an MDS or WebDataset sample under the column names that rows usually have."""
     if reader.kind == "mds":  # LLM Foundry's ids, which its older releases stored as bytes
@@ -42,21 +52,26 @@ def _columns(sample: dict[str, Any], reader: ShardReader) -> dict[str, Any]:
             return sample
         is_raw = isinstance(ids, bytes) and not len(ids) % 8
         return {"input_ids": np.frombuffer(ids, "<i8") if is_raw else ids}
-    row: dict[str, Any] = {}
+    keys: dict[str, Any] = {}
+    files: dict[str, Any] = {}
     key = sample.pop(KEY)
     for extension, content in sample.items():
         kind, member = format_of_name(f"x.{extension}"), f"{key}.{extension}"
         is_row = extension.endswith("json") and len(reader) > 1
-        if kind not in (None, "text") and not is_row:
+        if (kind not in (None, "text") and not is_row) or (kind and _HELD_OUT.fullmatch(key)):
             raise DataError(
-                f"{reader.url} has a tar archive of data files such as {quote(member)}, and not of "
-                "WebDataset's samples. Unpack it and name the folder."
+                f"{reader._name} holds data files such as {quote(member)}, and not WebDataset's "
+                "samples. Unpack it and name the folder."
             )
         try:
-            row |= _member(extension, content)
+            columns = _member(extension, content)
         except (ValueError, EOFError, MemoryError, RecursionError) as error:
             raise RowError(f"{quote(member)} cannot be read ({error}); mend it") from None
-    return row
+        row = keys if extension == "json" else files
+        if taken := row.keys() & columns:
+            raise RowError(f"{quote(member)} is a second {quote(min(taken))}; rename or remove it")
+        row |= columns
+    return keys | files
 
 
 def _member(extension: str, content: bytes) -> dict[str, Any]:

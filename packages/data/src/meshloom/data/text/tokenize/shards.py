@@ -47,7 +47,7 @@ Input = DataFile | ShardReader
 
 def name_of(source: Input) -> str:
     """Return what messages call an input."""
-    return source.name if isinstance(source, DataFile) else source.url
+    return source.name if isinstance(source, DataFile) else source._name
 
 
 def folder_of(source: Input, options: TextOptions) -> Path | None:
