@@ -157,7 +157,7 @@ def test_the_product(lanes, seed, monkeypatch):
     count, depth, columns = (
         rng.choice([0, 1, 6, 29]),
         rng.choice([3, 577, 1200]),
-        rng.choice([288, 800]),
+        rng.choice([416, 800]),
     )
     rows = torch.randn(count, depth + 2, generator=generator)[:, 1:-1]
     matrix = torch.randn(depth, columns, generator=generator)

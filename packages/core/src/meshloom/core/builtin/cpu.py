@@ -41,15 +41,19 @@ class Cpu(api.Accelerator):
         return torch.device("cpu")
 
     def kernels(self, device: torch.device) -> api.KernelTable:
+        import torch
+
         from meshloom.core.kernels.cpu import attention, native
 
+        # MKL is tuned for Intel's processors, and divides a product better among many threads.
+        beats_mkl = _cpu_info("vendor_id") == "AuthenticAMD" and torch.get_num_threads() <= 4
         return api.KernelTable(
             norm=[native.norm],
             norm_backward=[native.norm_backward],
             gate=[native.gate],
             gate_backward=[native.gate_backward],
             rotary=[native.rotary],
-            product=[native.product],
+            product=[native.product] * beats_mkl,
             attention=[partial(attention.attend, in_c=in_c) for in_c in (True, False)],
         )
 

@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from meshloom.core.kernels.table import DeviceKernels
 
 _FP16_LIFT = 256
-_CPU_COLUMNS = 2048
 
 
 @dataclass(frozen=True)
@@ -145,9 +144,8 @@ class LinearCrossEntropy(torch.autograd.Function):
         lift = _FP16_LIFT if dtype == torch.float16 else 1
         for rows in hidden.to(dtype).tensor_split(slices):
             part = slice(start, start := start + len(rows))
-            loss[part], gradient = head.loss_and_gradient(
-                _logits(rows, matrix), targets[part], lift
-            )
+            gradient = head.kernels.product(None, rows, matrix.T, 1)  # the logits, so far
+            loss[part], gradient = head.loss_and_gradient(gradient, targets[part], lift)
             if to_hidden is not None:
                 to_hidden[part] = head.kernels.product(None, gradient, matrix, 1)
             if to_weight is not None:
@@ -163,16 +161,6 @@ class LinearCrossEntropy(torch.autograd.Function):
         factor = upstream.unsqueeze(-1) / ctx.lift
         scaled = [None if saved is None else saved * factor for saved in ctx.saved_tensors]
         return *scaled, None, None, None, None, None
-
-
-def _logits(rows: Tensor, matrix: Tensor) -> Tensor:
-    """Compute the logits in pieces of the vocabulary, so that a CPU keeps each in its cache."""
-    if not rows.is_cpu or len(matrix) <= _CPU_COLUMNS:
-        return rows @ matrix.T
-    logits = rows.new_empty(len(rows), len(matrix))
-    for piece, part in zip(matrix.split(_CPU_COLUMNS), logits.split(_CPU_COLUMNS, 1), strict=True):
-        torch.mm(rows, piece.T, out=part)
-    return logits
 
 
 def plain_loss(logits: Tensor, targets: Tensor, factor: float) -> tuple[Tensor, Tensor]:

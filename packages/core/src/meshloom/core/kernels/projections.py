@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 _FIRST_TENSOR = 4
 _FIELDS = 4
+_CPU_COLUMNS = 2048
 _MARK = "meshloom_recompute"
 
 
@@ -115,9 +116,16 @@ def plain_product(total: Tensor | None, rows: Tensor, matrix: Tensor, scale: flo
     """The reference of `api.KernelTable.product`."""
     if total is not None:
         return total.addmm_(rows, matrix, alpha=scale)
-    if scale == 1:
+    # A CPU keeps a piece of a head in its cache, and not the whole.
+    width = _CPU_COLUMNS if rows.is_cpu and matrix.shape[1] > 8 * _CPU_COLUMNS else None
+    if scale == 1 and not width:
         return rows @ matrix
-    return rows.new_empty(len(rows), matrix.shape[1]).addmm_(rows, matrix, beta=0, alpha=scale)
+    result = rows.new_empty(len(rows), matrix.shape[1])
+    for piece, part in zip(
+        *(x.split(width or x.shape[1], 1) for x in (matrix, result)), strict=True
+    ):
+        part.addmm_(rows, piece, beta=0, alpha=scale)
+    return result
 
 
 def _stacked(layers: Sequence[api.Factors]) -> tuple[Tensor | None, list[int]]:

@@ -13,8 +13,10 @@ from meshloom.core.kernels.cpu import compiler
 
 _WIDEST_VECTOR = 16
 HEAD_SIZE_MULTIPLE = 2 * _WIDEST_VECTOR
-_LEAST_WIDTH = 256
+_LEAST_WIDTH = 128
 """A narrower model has nothing to gain, and need not wait for the compiler."""
+_LEAST_PRODUCT_SIDE = 384
+_PLAIN = Tensor, torch.nn.Parameter
 _TASKS_PER_THREAD = 4
 
 _TENSORS = "query key value upstream output totals to_query to_key to_value scratch spans"
@@ -40,7 +42,7 @@ class _AttentionCall(ctypes.Structure):
 
 def can_read(*tensors: Tensor) -> bool:
     """Whether these are plain floats in the host's memory."""
-    return all(type(x) is Tensor and x.is_cpu and x.dtype == torch.float32 for x in tensors)
+    return all(type(x) in _PLAIN and x.is_cpu and x.dtype == torch.float32 for x in tensors)
 
 
 def takes_attention(query: Tensor, key: Tensor, value: Tensor) -> bool:
@@ -172,7 +174,11 @@ def rotary(states: Tensor, cos: Tensor, sin: Tensor, transposed: bool) -> Tensor
 
 def product(total: Tensor | None, rows: Tensor, matrix: Tensor, scale: float) -> Tensor | None:
     (count, depth), columns = rows.shape, matrix.shape[1]
-    if not can_read(rows, matrix) or max(depth, columns) < _LEAST_WIDTH or compiler.load() is None:
+    if (
+        not can_read(rows, matrix)
+        or max(depth, columns) < _LEAST_PRODUCT_SIDE
+        or compiler.load() is None
+    ):
         return None
     kernels: Any = compiler.load()
     if not depth or depth != len(matrix) or rows.stride(1) != 1 or columns % kernels.panel():

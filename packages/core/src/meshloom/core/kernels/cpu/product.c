@@ -1,10 +1,8 @@
-/* A matrix product for processors on which torch's library is slow.
+/* A matrix product, for processors on which torch's library is slower.
 
    A task copies a block of the right matrix into panels of two vectors, which stay in the second
-   cache, and passes a few rows of the left at a time over them. Each element of the result is summed
+   cache, and passes six rows of the left at a time over them. Each element of the result is summed
    by one thread in one order, so it does not depend on the number of threads. */
-
-#include <omp.h>
 
 #include "vectors.h"
 
@@ -24,7 +22,8 @@ static void pack(count depth, count columns, Strided right, float factor, float 
         AT(to + LANES) = AT(from + step * right.down + LANES) * factor;
       } else {
 #pragma GCC unroll 32
-        for (count at = 0; at < PANEL; at++) to[at] = from[step * right.down + at * right.across] * factor;
+        for (count at = 0; at < PANEL; at++)
+          to[at] = from[step * right.down + at * right.across] * factor;
       }
     }
   }
@@ -74,8 +73,8 @@ void product(count rows, count depth, count columns, count threads, count left_d
     count first = rows * (task % bands) / bands, stop = rows * (task % bands + 1) / bands;
     for (count turn = 0; turn < turns; turn++) {
       count start = depth * turn / turns, deep = depth * (turn + 1) / turns - start;
-      Strided block = {right + start * right_down + column * right_across, right_down, right_across};
-      pack(deep, wide, block, factor, panels);
+      const float *block = right + start * right_down + column * right_across;
+      pack(deep, wide, (Strided){block, right_down, right_across}, factor, panels);
       for (count row = first, now; row < stop; row += now) {
         const float *from = left + row * left_down + start;
         float *to = result + row * columns + column;
