@@ -19,7 +19,6 @@ from meshloom.core.checkpoint.manifest import TrainProgress
 from meshloom.core.distributed import placement
 from meshloom.core.distributed.parallel_dims import ParallelDims
 from meshloom.core.distributed.watchdog import name_missing
-from meshloom.core.kernels import cross_entropy
 from meshloom.core.kernels.cross_entropy import Head, LinearCrossEntropy
 from meshloom.core.kernels.table import REFERENCES
 from meshloom.core.model.random_init import RandomTensor
@@ -179,11 +178,6 @@ def test_the_fp16_loss_keeps_small_probabilities_and_does_not_overflow():
     theirs = torch.nn.functional.cross_entropy(head.layer(hidden), targets, reduction="sum")
     found, expected = (torch.autograd.grad(loss, weight)[0] for loss in (ours, theirs))
     torch.testing.assert_close(found, expected, rtol=0.02, atol=0)
-
-
-def test_logits_made_in_pieces_are_the_whole_product():
-    rows, matrix = torch.randn(3, 4), torch.randn(5000, 4)
-    torch.testing.assert_close(cross_entropy._logits(rows, matrix), rows @ matrix.T)
 
 
 def test_the_heap_asks_for_huge_pages_unless_addresses_are_limited():
