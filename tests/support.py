@@ -71,6 +71,7 @@ PRELOAD = (
     "meshloom.core.workflows.workbench",
     "meshloom.hf.families.gpt2",
     "meshloom.hf.families.qwen3",
+    "meshloom.hf.generic.family",
     "meshloom.data.plugin.source",
     "meshloom.planner.plan",
     "meshloom.planner.plugin",

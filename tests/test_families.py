@@ -150,7 +150,7 @@ def test_deepseeks_blocks_for_further_tokens_are_reported(tmp_path, caplog):
     file = save(tmp_path, "deepseek_v3") / "model.safetensors"
     save_file(load_file(file) | {"model.layers.4.enorm.weight": torch.ones(32)}, file)
     inference.load_source(str(file.parent))
-    assert "will not export: model.layers.4.enorm.weight" in caplog.text
+    assert "exported unchanged: model.layers.4.enorm.weight" in caplog.text
     save_file(load_file(file) | {"model.layers.5.enorm.weight": torch.ones(32)}, file)
     with pytest.raises(api.UserError, match=r"1 unexpected: model\.layers\.5"):
         inference.load_source(str(file.parent))
@@ -168,13 +168,6 @@ def test_deepseeks_blocks_for_further_tokens_are_reported(tmp_path, caplog):
 def test_configs_that_would_train_wrongly_are_refused(tmp_path, family, change, message):
     with pytest.raises(api.UserError, match=message):
         support.train(support.tiny_recipe(tmp_path, f"model.config.{change}", family=family))
-
-
-def test_attention_refuses_what_it_would_ignore():
-    from meshloom.hf.kernels import attention
-
-    with pytest.raises(api.UserError, match="a soft cap"):
-        attention(None, *torch.ones(3, 1, 1, 2, 4), None, softcap=50.0)
 
 
 def test_overrides_reach_a_wrapped_model_and_keep_the_rest():

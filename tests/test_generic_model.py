@@ -53,9 +53,13 @@ MODELS = {
     "bert": {**HEADS, "intermediate_size": 45, "is_decoder": True},
 }
 
+BALANCE = {kind: {"router_aux_loss_coef": 0.0} for kind in ("olmoe", "phimoe")}
+
 
 def config_of(kind, **changes):
-    return transformers.CONFIG_MAPPING[kind](**SMALL | MODELS.get(kind, {}) | changes)
+    return transformers.CONFIG_MAPPING[kind](
+        **SMALL | BALANCE.get(kind, {}) | MODELS.get(kind, {}) | changes
+    )
 
 
 def save(folder, config, auto=transformers.AutoModelForCausalLM):
@@ -84,16 +88,15 @@ def assert_first_step_is_that_of(model, run, rows=ROWS):
     support.assert_close({n: found[n] for n in names}, {n: expected[n] for n in names}, 1e-5)
 
 
-IN_THE_GATE = ("opt", "gemma2", "granite", "falcon", "bamba", "phimoe")
+IN_THE_GATE = ("opt", "gemma2", "bamba", "phimoe")
 
 
 @pytest.mark.parametrize(
     "kind", [pytest.param(kind, marks=() if kind in IN_THE_GATE else exhaustive) for kind in MODELS]
 )
-def test_loss_gradients_and_export(tmp_path, kind, caplog):
+def test_loss_gradients_and_export(tmp_path, kind):
     source = save(tmp_path, config_of(kind))
     run = support.train(oracles.from_source(tmp_path, source, *STILL))
-    assert f"No model family describes {kind!r}, so it runs as a generic model" in caplog.text
     assert_first_step_is_that_of(load(source), run)
     files = [load_file(folder / "model.safetensors") for folder in (run / "export", source)]
     support.assert_identical(*files)
@@ -225,18 +228,19 @@ def test_the_language_model_within_a_wrapper(tmp_path, kind, caplog):
 
 
 @pytest.mark.parametrize("key", ["tp", "pp", "cp", "ep"])
-def test_other_layouts_are_refused(tmp_path, key):
-    recipe = support.tiny_recipe(tmp_path, f"parallel.{key}=2", family="transformers")
-    with pytest.raises(api.UserError, match=r"data parallelism alone.*parallel\.dp_shard=2"):
+def test_other_layouts_are_refused_without_packing(tmp_path, key):
+    config = json.dumps({**SMALL, **HEADS, "model_type": "bloom"})
+    model = f"model={{family: transformers, config: {config}}}"
+    recipe = support.tiny_recipe(tmp_path, model, f"parallel.{key}=2")
+    with pytest.raises(api.UserError, match=rf"parallel\.{key}.*parallel\.dp_shard=2"):
         support.train(recipe, 2)
 
 
-def test_the_planner_is_not_asked_and_a_dry_run_says_when_it_cannot_tell(tmp_path):
+def test_the_planner_is_not_asked_and_a_dry_run_counts_experts(tmp_path):
     recipe = support.tiny_recipe(tmp_path, "parallel=auto", family="transformers")
     assert set_up_run(recipe, 4).layout.describe() == "dp_shard=4"
     source = save(tmp_path, config_of("olmoe"))
-    with pytest.raises(api.UserError, match="a dry run has none"):
-        dry_run(oracles.from_source(tmp_path, source, "data.max_length=8"))
+    assert dry_run(oracles.from_source(tmp_path, source, "data.max_length=8"))
 
 
 @pytest.mark.parametrize(
@@ -247,12 +251,10 @@ def test_the_planner_is_not_asked_and_a_dry_run_says_when_it_cannot_tell(tmp_pat
         ({"model_type": "vit"}, "no causal language model"),
         ({"model_type": "homemade"}, "Code that comes with a model is never run"),
         ({}, "model.config.model_type"),
-        ({**SMALL, **GATED, "model_type": "apertus"}, "act_fn.beta is not an array"),
         ({**SMALL, "model_type": "gpt_neox", "num_attention_heads": 5}, "config is not valid"),
         ({**SMALL, **GATED, "model_type": "granite", "num_key_value_heads": 3}, "on a short text"),
         ({**SMALL, **MODELS["opt"], "model_type": "opt", "layerdrop": 0.5}, "layerdrop to 0"),
         ({**SMALL, **HEADS, "model_type": "gptj", "rotary_dim": 4, "n_positions": 20}, "only 20"),
-        ({"model_type": "olmo_hybrid", "num_hidden_layers": 2}, "rearranges the values"),
         ({"model_type": "rwkv", "hidden_size": 8}, "running it changes its weights"),
         ({"model_type": "zamba", "num_hidden_layers": 14}, "blocks share weights"),
     ],

@@ -305,7 +305,6 @@ def test_mistakes(tmp_path, recipe, source):
     cases = {
         "needs pairs of answers, and .* holds chat data": (DPO, f"data.train={plain}"),
         "margin applies only": (DPO, "objective.margin=1"),
-        "Write a family": (DPO, "model.family=transformers"),
         "For the teacher .* 270 entries": (f"objective={{type: distillation, teacher: {small}}}",),
     }
     for message, keys in cases.items():

@@ -33,7 +33,8 @@ class Job:
     own_settings: dict[str, dict] = field(default_factory=lambda: {"defaults": {}})
     """Recipe keys."""
     config: dict | None = None
-    """Of a Llama with random weights. Without one, the model is SmolLM2."""
+    """Of a model with random weights. Without one, the model is SmolLM2."""
+    model_type: str = "llama"
     tokenizer: str | None = None
     data: dict = field(default_factory=dict)
     objective: str = "causal_lm"
@@ -62,6 +63,9 @@ _TOOLS = {"chat_template": template("qwen3.jinja")}
 _TRL = _batches(1, 2, 4) | _batches(4, padding_free=True)
 _BYTES_30M = _llama(512, 1408, 9, 8, 8)
 _WORDS_30M = _llama(384, 1024, 6, 6, 6, tie_word_embeddings=True)
+_QWEN3_5_100M = _llama(512, 1792, 16, 4, 1, head_dim=256, tie_word_embeddings=True)
+_QWEN3_5_100M |= {"linear_num_key_heads": 4, "linear_num_value_heads": 4}
+_GPT_OSS_100M = _llama(384, 384, 8, 8, 1, num_local_experts=16, router_aux_loss_coef=0.0)
 _PRETRAINING = {"file": "tinyshakespeare.txt", "data": {"max_length": 256}, "lr": 6e-4, "steps": 5}
 _SHARDED = {
     "peer": "accelerate",
@@ -88,6 +92,26 @@ _LORA_8B = {
 
 JOBS = {
     "lora": Job("LoRA on GSM8K", "gsm8k_test.jsonl", "trl_sft", _TRL, lora=True),
+    "lora-qwen3.5": Job(
+        "LoRA on GSM8K, a Qwen3.5 of 100M",
+        "gsm8k_test.jsonl",
+        "trl_sft",
+        _batches(1, 2, 4),  # without padding, its state would cross from one example to the next
+        config=_QWEN3_5_100M,
+        model_type="qwen3_5_text",
+        tokenizer=SMOLLM,
+        lora=True,
+    ),
+    "lora-gpt-oss": Job(
+        "LoRA on GSM8K, a gpt-oss of 100M",
+        "gsm8k_test.jsonl",
+        "trl_sft",
+        _TRL,
+        config=_GPT_OSS_100M,
+        model_type="gpt_oss",
+        tokenizer=SMOLLM,
+        lora=True,
+    ),
     "tools": Job(
         "LoRA on tool calls",
         "openai_tools.jsonl",

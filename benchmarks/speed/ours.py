@@ -55,7 +55,7 @@ def prepare(job: Job, folder: Path, data: Path) -> None:
     sizes = {"vocab_size": prepared.tokenizer.vocab_size, "max_position_embeddings": 8192}
     torch.manual_seed(0)
     with torch.device("cuda" if job.gpu else "cpu"):
-        config = transformers.LlamaConfig(**{**sizes, **job.config})
+        config = transformers.AutoConfig.for_model(job.model_type, **{**sizes, **job.config})
         dtype = torch.bfloat16 if job.gpu and job.lora else torch.float32
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
     model.save_pretrained(folder / "unfinished")

@@ -176,7 +176,7 @@ class LoraAdapter:
 
     def _wrapper(self, folder: Path, base: str) -> api.Config:
         """The config of `base`, if the trained model is only the language model within it."""
-        if not (base and self.family.anatomy.generic):
+        if not base or type(self.family).wrapper_prefixes is api.ModelFamily.wrapper_prefixes:
             return {}
         config = api.open_model(str(folder / "base") if (folder / "base").is_dir() else base).config
         return config if self.family.wrapper_prefixes(config) else {}

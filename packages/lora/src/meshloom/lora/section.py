@@ -48,6 +48,8 @@ Switch = Annotated[bool | None, AfterValidator(lambda on: on or None)]
 class Implied(api.Section):
     """What a run adds to its `lora` section, having seen the model, the data and any adapter."""
 
+    modules: list[Name] = Field(default_factory=list)
+    """The layers that are adapted by default, in blocks that have none of the usual targets."""
     parameters: dict[Name, api.Count] = Field(default_factory=dict)
     """The experts and routers that `target_modules` means, with their ranks."""
     tokens: TokenIds = Field(default_factory=list)
@@ -69,7 +71,7 @@ class LoraSettings(api.Transform):
     """Applied to the input of a linear layer's update."""
     target_modules: Annotated[Names, Field(min_length=1)] | None = None
     """Names, dotted suffixes, patterns with `{*}`, or `all-linear`. The default is the family's
-    query, key and value projections."""
+    query, key and value projections, and in a block without those, its mixer's layers."""
     target_parameters: Names | None = None
     """Weights of fused experts or routers to adapt, such as `experts.down_proj`. The default is
     those that `target_modules` names."""

@@ -69,11 +69,27 @@ def find_targets(settings: LoraSettings, spec: api.ModelSpec, saved: Sequence[st
                 "or has a weight that modules_to_save trains whole. Remove it from one of them."
             )
         chosen.update(free.intersection(found))
+    if settings.implied:
+        chosen.update(n for pattern in settings.implied.modules for n in match(pattern, [*free]))
+    else:
+        chosen.update(free.intersection(mixer_layers(settings, spec)))
     if not (chosen or settings.target_modules):
         raise api.UserError("lora.exclude_modules and modules_to_save leave no layer to adapt.")
     targets = [name for name in layers if name in chosen]
     _check_support(settings, {name: type(modules[name]).__name__ for name in targets})
     return targets
+
+
+def mixer_layers(settings: LoraSettings, spec: api.ModelSpec) -> list[str]:
+    """By default, the linear layers outside the MLP of each block that has no usual target."""
+    anatomy, linear = spec.family.anatomy, [] if settings.target_modules else _all_linear(spec)
+    usual = {name for pattern in anatomy.lora_targets for name in match(pattern, linear)}
+    found = []
+    for index, _ in spec.module.get_submodule(anatomy.blocks).named_children():
+        block = f"{anatomy.blocks}.{index}."
+        if usual.isdisjoint(own := [name for name in linear if name.startswith(block)]):
+            found += [name for name in own if not name.startswith(f"{block}{anatomy.mlp}.")]
+    return found
 
 
 def find_experts(

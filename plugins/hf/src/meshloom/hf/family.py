@@ -107,15 +107,13 @@ class TransformersFamily(api.ModelFamily):
         return hidden
 
     def shortcuts(self, model: nn.Module) -> api.Shortcuts:
-        return api.Shortcuts() if self.anatomy.generic else shortcuts.of(self.body(model))
+        return shortcuts.of(self.body(model))
 
     def fuse(self, block: nn.Module, kernels: api.Kernels) -> None:
-        if not self.anatomy.generic:
-            shortcuts.fuse_attention(block.get_submodule(self.anatomy.attention), kernels)
+        parts = dict(block.named_modules())
+        shortcuts.fuse_attention(parts[self.anatomy.attention], kernels)
         if self.anatomy.experts:
-            shortcuts.fuse_experts(
-                dict(block.named_modules()).get(self.anatomy.experts.module), kernels
-            )
+            shortcuts.fuse_experts(parts.get(self.anatomy.experts.module), kernels)
 
     def decoder(self, model: nn.Module) -> Callable[[Tensor], Tensor]:
         body = self.body(model)
@@ -128,7 +126,8 @@ class TransformersFamily(api.ModelFamily):
             seen.append(ids)
             if switch and before <= switch < before + new:  # what is cached no longer holds
                 cache, ids = transformers.DynamicCache(config=body.config), torch.cat(seen, dim=1)
-            hidden: Tensor = body(input_ids=ids, use_cache=True, **{argument: cache})[0]
+            with kernels.running(None):
+                hidden: Tensor = body(input_ids=ids, use_cache=True, **{argument: cache})[0]
             return hidden[:, -new:]
 
         return advance

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers.activations import SiLUActivation
 
 from meshloom.core import api
-from meshloom.hf import rotary
+from meshloom.hf import rotary, transformers_private
 
 _LIKE_LLAMA = ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Qwen3Moe", "Qwen3VLText")
 _NORMS = {f"{name}RMSNorm" for name in (*_LIKE_LLAMA, "Phi3", "DeepseekV3")}
@@ -68,5 +68,6 @@ def fuse_attention(module: Any, kernels: api.Kernels) -> None:
 
 def fuse_experts(module: Any, kernels: api.Kernels) -> None:
     """Let `kernels.experts` compute SwiGLU experts. A dense block has no such module."""
-    if type(getattr(module, "act_fn", None)) in (nn.SiLU, SiLUActivation):
+    is_silu = type(getattr(module, "act_fn", None)) in (nn.SiLU, SiLUActivation)
+    if is_silu and transformers_private.are_plain_experts(module):
         module.fused_kernels = kernels

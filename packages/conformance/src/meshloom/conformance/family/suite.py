@@ -31,8 +31,9 @@ class _Layout:
         anatomy = subject.family.anatomy
         if self.lora:
             subject.needs("transforms", "lora", "lora")
-        if anatomy.generic and self.dimension != "dp_shard":
-            raise NotApplicable("it declares data parallelism alone")
+        for lacked, reason in anatomy.lacks.items():
+            if lacked == self.dimension or (lacked == "packing" and self.dimension != "dp_shard"):
+                raise NotApplicable(reason)
         if self.dimension == "tp" and not anatomy.splits:
             raise NotApplicable("it declares no splits")
         if self.dimension == "ep" and not subject.size.experts:

@@ -111,8 +111,6 @@ def lora(subject: Subject, trials: Trials) -> str:
 
 def memory(subject: Subject, trials: Trials) -> str:
     """The planner's peak is that of torch's allocator, in two steps on the CPU."""
-    if subject.family.anatomy.generic:
-        raise NotApplicable("the trainer makes no prediction for a generic model")
     subject.needs("planners", "search", "planner")
     length = min(_MEMORY_TOKENS, subject.size.positions or _MEMORY_TOKENS)
     keys, report = _long_steps(subject, length, trials.folder / "long.jsonl"), []

@@ -19,9 +19,12 @@ def declaration(subject: Subject) -> str:
     anatomy, model, size = subject.family.anatomy, subject.spec.module, subject.size
     modules = {name for name, _ in model.named_modules(remove_duplicate=False)}
     parts = [anatomy.embedding, anatomy.blocks, anatomy.head]
-    if not anatomy.generic:
-        within_block = (f"{anatomy.blocks}.0.{n}" for n in (anatomy.attention, anatomy.mlp))
-        parts += [anatomy.norm, *anatomy.positions, *within_block]
+    if "packing" not in anatomy.lacks:
+        parts += [anatomy.norm, *anatomy.positions]
+        blocks = range(len(modules))  # there are no more blocks than that
+        for name in filter(None, (anatomy.attention, anatomy.mlp, *anatomy.regions)):
+            places = [f"{anatomy.blocks}.{index}.{name}" for index in blocks]
+            parts += places[:1] if modules.isdisjoint(places) else []
     absent = [part for part in parts if part not in modules]
     require(not absent, f"The anatomy names {api.listing(absent)}, which the model lacks.")
     rows = next(model.get_submodule(anatomy.embedding).parameters()).shape[0]
@@ -79,8 +82,8 @@ def _moments_of(init: api.Init) -> tuple[float, float]:
 
 def packing(subject: Subject) -> str:
     """Examples in one micro-batch give what each gives alone, and no token sees a later one."""
-    if subject.family.anatomy.generic:
-        raise NotApplicable("its examples are never packed")
+    if reason := subject.family.anatomy.lacks.get("packing"):
+        raise NotApplicable(reason)
     model, examples = subject.plain(), subject.examples()
     whole = subject.longest_example
     # Other tokens, and not fewer: some rotary embeddings depend on the length.

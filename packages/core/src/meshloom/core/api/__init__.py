@@ -52,6 +52,7 @@ from meshloom.core.api.kernels import (
 )
 from meshloom.core.api.model import (
     Anatomy,
+    Capability,
     Config,
     Dimensions,
     Experts,
@@ -59,6 +60,7 @@ from meshloom.core.api.model import (
     KeyMap,
     MicroBatch,
     ModelFamily,
+    Rearrangement,
     Split,
     columns,
     rows,
@@ -117,6 +119,7 @@ __all__ = [
     "AutogradFunction",
     "Box",
     "Callback",
+    "Capability",
     "Checker",
     "CheckpointFormat",
     "Command",
@@ -155,6 +158,7 @@ __all__ = [
     "Positive",
     "Predictions",
     "PreparedData",
+    "Rearrangement",
     "Request",
     "RunError",
     "RunStart",

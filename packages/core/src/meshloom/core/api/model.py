@@ -20,10 +20,15 @@ from meshloom.core.api.shortcuts import Kernels, Shortcuts
 from meshloom.core.api.weights import Weights
 
 if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
     from torch import Tensor, nn
 
 Config = Mapping[str, Any]
 """A model's whole config as JSON, like the content of a config.json."""
+
+Capability = Literal["packing", "shared_prefixes", "fused_loss", "cache", "tp", "pp", "cp", "ep"]
+"""A way of running a model that not every model allows."""
 
 
 @dataclass(frozen=True)
@@ -57,9 +62,9 @@ class Experts:
     module: str
     """The experts, called with the tokens [tokens, hidden], the chosen experts [tokens, k] and
     their weights [tokens, k]. Dimension 0 of each parameter is the expert."""
-    router: str
+    router: str | None
     """The router. It returns a tuple that starts with the logits [tokens, experts] and ends with
-    the chosen experts [tokens, k]."""
+    the chosen experts [tokens, k]. Without one, there is no balancing loss."""
     count: str = "num_experts"
     """The attribute of `module` that holds the number of experts."""
 
@@ -69,7 +74,8 @@ class Anatomy:
     """The names of a model's modules. Core derives every kind of parallelism from them.
 
     `embedding`, `blocks`, `norm`, `head`, `positions` and `idle` are paths from the model.
-    `attention`, `mlp`, `splits`, `widths` and `experts` are paths from a block.
+    `attention`, `mlp`, `regions`, `splits`, `widths` and `experts` are paths from a block. Blocks
+    may differ, and a path that a block lacks is ignored there.
     """
 
     embedding: str
@@ -84,8 +90,7 @@ class Anatomy:
     positions: tuple[str, ...] = ()
     """Embeddings other than the tokens' that are added before the first block."""
     splits: Mapping[str, Split] = field(default_factory=dict)
-    """How tensor parallelism cuts each parameter. A name that a block lacks is ignored. Without
-    any, the model cannot use tensor parallelism."""
+    """How tensor parallelism cuts each parameter. Without any, the model cannot use it."""
     widths: tuple[str, ...] = ()
     """Integer attributes that tensor parallelism must divide, along with the weights."""
     experts: Experts | None = None
@@ -96,9 +101,23 @@ class Anatomy:
     stored_buffers: tuple[str, ...] = ()
     """Endings of the buffers that are loaded, saved and exported like weights. Each rank holds
     them whole and in fp32, and they must not change in training."""
-    generic: bool = False
-    """Whether the model runs its own attention instead of `MicroBatch.attend`. A micro-batch is
-    then one document, and the model can use only data parallelism."""
+    regions: tuple[str, ...] = ()
+    """Modules that, like `attention` and `mlp`, get all tokens under tensor parallelism. A region
+    in which no parameter is split runs whole on every rank."""
+    lacks: Mapping[Capability, str] = field(default_factory=dict)
+    """The reason for each capability that the model lacks. Without `packing`, the model need not
+    use `MicroBatch.attend`: a micro-batch is one document or one pair, and only data parallelism
+    is possible."""
+
+
+@dataclass(frozen=True)
+class Rearrangement:
+    """Weights whose values lie in another order on disk: joined, cut, transposed or reshaped."""
+
+    shapes: Mapping[str, tuple[int, ...]]
+    """The weights, by their names in the model."""
+    to_disk: Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]]
+    """Returns them under their keys on disk. It may only move values: core finds the way back."""
 
 
 @dataclass(frozen=True)
@@ -120,6 +139,11 @@ class KeyMap:
     """Dotted parts that the keys of some checkpoints have, and those of others do not."""
     unused: tuple[str, ...] = ()
     """Regular expressions for stored weights that the model has no use for. They are reported."""
+    carried: tuple[str, ...] = ()
+    """The same for weights that an export copies from the source, such as those that predict
+    further tokens."""
+    rearranged: tuple[Rearrangement, ...] = ()
+    """Weights that no renaming or stacking describes."""
 
     def on_disk(self, name: str) -> str:
         """Return the key on disk of a name in the model."""
@@ -176,6 +200,13 @@ class MicroBatch(Protocol):
     def lengths(self) -> Sequence[int]:
         """The length of each packed document. It raises if documents share a prefix."""
 
+    @property
+    def previous(self) -> NDArray[np.int64]:
+        """For each token, the place of the one before it in its document, or -1. On the host.
+
+        After a shared prefix, several tokens follow one. The places are those of all ranks' tokens.
+        """
+
     def attend(
         self,
         query: Tensor,
@@ -201,6 +232,13 @@ class MicroBatch(Protocol):
 
         Returns:
             [1, tokens, heads, size].
+        """
+
+    def mix(self, mixer: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+        """Run a causal `mixer`, such as a recurrence or a convolution, on each document alone.
+
+        `hidden`, the result, and what `mixer` takes and returns are [1, tokens, ...]. A family
+        that calls this must declare that it lacks `cp`.
         """
 
 

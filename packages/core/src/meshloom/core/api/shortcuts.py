@@ -20,13 +20,15 @@ class Shortcuts:
 
     shared_prefixes: bool = False
     """Whether a prefix that several examples share may be computed once. That holds if tokens meet
-    only in `MicroBatch.attend`, and nothing reads an example's length."""
+    only in `MicroBatch.attend` and `mix`, and nothing reads an example's length."""
     norms: Mapping[type, str] = field(default_factory=dict)
     """The classes that compute `weight * x / sqrt(mean(x²) + eps)`, each with the name of its `eps`
     attribute."""
     gated_mlps: Mapping[type, tuple[str, str, str]] = field(default_factory=dict)
     """The classes that compute `down(silu(gate(x)) * up(x))`, each with the names of its gate, up
     and down layers."""
+    offset_norms: Mapping[type, str] = field(default_factory=dict)
+    """The same as `norms`, for those that multiply by `1 + weight`."""
 
 
 class Kernels(Protocol):

@@ -36,6 +36,9 @@ class LazyTensor(ABC):
 
     def row_boxes(self, values: int = 1 << 22) -> Iterator[Box]:
         """Yield boxes of whole rows that cover the tensor, of about `values` values each."""
+        if not self.shape:
+            yield ()
+            return
         rest = tuple(slice(0, size) for size in self.shape[1:])
         rows = max(values // math.prod(self.shape[1:]), 1)
         for start in range(0, self.shape[0], rows):

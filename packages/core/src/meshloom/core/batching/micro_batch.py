@@ -1,6 +1,6 @@
 """Micro-batches: examples end to end without padding, and their tensors on the device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -35,15 +35,17 @@ def padded_length(tokens: int, meshes: Meshes) -> int:
     return max(-(-tokens // multiple), 1) * multiple
 
 
-def _filler(tokens: int) -> Example:
-    return Example(np.zeros(tokens, dtype=np.int64), np.full(tokens, IGNORE))
+def _filler(*lengths: int) -> Example:
+    tokens = sum(lengths)
+    return Example(np.zeros(tokens, dtype=np.int64), np.full(tokens, IGNORE), documents=lengths)
 
 
 class PackedBatch:
     """Implements `api.MicroBatch`. Its tensors hold this context-parallel rank's tokens.
 
     With `sharing`, a prefix that several examples share is computed once, and the indices below
-    may then name a position more than once. A row is an example, or the padding at the end.
+    may then name a position more than once. A row is an example, or the padding at the end. A
+    micro-batch without examples has `idle_documents` documents of padding.
 
     Attributes:
         labelled: [labels], the position whose hidden state predicts each label.
@@ -67,14 +69,16 @@ class PackedBatch:
         *,
         sharing: bool = False,
         kernels: DeviceKernels = REFERENCES,
+        idle_documents: int = 1,
     ) -> None:
         self.examples, self.meshes = examples, meshes
         self._device, self._accelerator, self._kernels = device, accelerator, kernels
         tokens = sum(len(example.input_ids) for example in examples)
         found = packing.find_shared_prefixes(packing.sequences_of(examples)) if sharing else {}
         self.computed_tokens = tokens = tokens - sum(one.length for one in found.values())
-        total = padded_length(tokens, meshes)
-        rows = [*examples, _filler(total - tokens)] if total > tokens else list(examples)
+        padding = [padded_length(tokens, meshes) - tokens] * (1 if examples else idle_documents)
+        total = tokens + sum(padding)
+        rows = [*examples, _filler(*padding)] if total > tokens else list(examples)
         self._lengths = [int(n) for row in rows for n in document_lengths(row)]
         self._shares = bool(found)
 
@@ -84,7 +88,8 @@ class PackedBatch:
 
         positions = packing.token_positions(self._lengths, found)
         prefix_lens = [found[n].length if n in found else 0 for n in range(len(positions))]
-        real = zip(self._lengths, prefix_lens[: len(prefix_lens) - (total > tokens)], strict=False)
+        documents = sum(len(document_lengths(example)) for example in examples)
+        real = zip(self._lengths, prefix_lens[:documents], strict=False)
         self.attended_pairs = sum(n * (n + 1) - shared * (shared + 1) for n, shared in real) // 2
         self._sequences = Sequences(positions, prefix_lens, self._upload)
         self._lay_out(rows, np.concatenate(positions), total)
@@ -127,6 +132,13 @@ class PackedBatch:
             )
         return self._lengths
 
+    @property
+    def previous(self) -> NDArray[np.int64]:
+        previous = np.full(sum(self._sequences.queries), -1)
+        for places in self._sequences.key_rows:
+            previous[places[1:]] = places[:-1]
+        return previous
+
     # The lengths differ from batch to batch, and a compiled block must not depend on them.
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def attend(
@@ -156,6 +168,15 @@ class PackedBatch:
             return attend_across(self.meshes.cp, attention, query, key, value)
         return attention(query, key, value)
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def mix(self, mixer: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+        if self.meshes.cp:
+            raise RunError("The model family calls MicroBatch.mix, so its anatomy must lack cp.")
+        sequences = self._sequences
+        documents = sequences.gathered(hidden[0]).unsqueeze(0).split(sequences.keys, dim=1)
+        pairs = zip(documents, sequences.queries, strict=True)
+        return torch.cat([mixer(document)[:, -own:] for document, own in pairs], dim=1)
+
 
 @dataclass
 class MicroBatcher:
@@ -167,25 +188,28 @@ class MicroBatcher:
     accelerator: Accelerator
     max_tokens: int
     packs: bool
-    """False for a generic model, which takes one document at a time."""
+    """False if the model or its teacher takes one document at a time."""
+    pairs: bool
+    """Whether an example's two documents must be in one micro-batch."""
     shares_prefixes: bool
     has_dropout: bool
     kernels: DeviceKernels
 
     def units(self, examples: Sequence[Example]) -> Sequence[Example]:
         """Return what micro-batches are packed from: whole examples, or single documents."""
-        return examples if self.packs else packing.documents_of(examples)
+        return examples if self.packs or self.pairs else packing.documents_of(examples)
 
     def split(self, examples: Sequence[Example], *, training: bool) -> list[PackedBatch]:
         # Equal tokens must mean equal states: not so under dropout, or where images differ.
         has_images = any(example.extras.get("images") for example in examples)
         sharing = self.shares_prefixes and not (has_images or (training and self.has_dropout))
         budget = self.max_tokens if self.packs else 1
-        by_rank = packing.assign_micro_batches(
-            self.units(examples), self.meshes.layout, budget, self.dims, sharing
-        )
+        units, layout = self.units(examples), self.meshes.layout
+        by_rank = packing.assign_micro_batches(units, layout, budget, self.dims, sharing)
+        # Each document is then a pass through the blocks, for which all ranks gather the weights.
+        idle = 1 if self.packs else max((len(document_lengths(u)) for u in units), default=1)
         where = self.meshes, self.device, self.accelerator
         return [
-            PackedBatch(own, *where, sharing=sharing, kernels=self.kernels)
+            PackedBatch(own, *where, sharing=sharing, kernels=self.kernels, idle_documents=idle)
             for own in by_rank[self.meshes.coords.dp]
         ]

@@ -8,10 +8,9 @@ Everything that a rank computes is then a partial contribution, which gives one 
 gradient of every parameter that is not split is summed over the tensor-parallel ranks.
 """
 
-from collections.abc import Callable
-from functools import partial
-from operator import attrgetter
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import partial, reduce
+from typing import Any, cast
 
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -31,6 +30,10 @@ def scatter_sum(mesh: DeviceMesh, hidden: Tensor) -> Tensor:
     return DTensor.from_local(hidden, mesh, [Partial()]).redistribute(mesh, _TOKENS).to_local()
 
 
+def own_tokens(mesh: DeviceMesh, hidden: Tensor) -> Tensor:
+    return hidden.chunk(mesh.size(), dim=1)[mesh.get_local_rank()]
+
+
 def _sum(mesh: DeviceMesh, hidden: Tensor) -> Tensor:
     total = DTensor.from_local(hidden, mesh, [Partial()]).redistribute(mesh, [Replicate()])
     return total.to_local(grad_placements=[Partial()])
@@ -38,19 +41,30 @@ def _sum(mesh: DeviceMesh, hidden: Tensor) -> Tensor:
 
 def split_block(block: nn.Module, anatomy: Anatomy, mesh: DeviceMesh) -> None:
     """Add the communication to a block whose parameters are already slices."""
-    split = anatomy.splits
-    for name in (anatomy.attention, anatomy.mlp):
-        region = block.get_submodule(name)
+    split, regions = anatomy.splits, {anatomy.attention, anatomy.mlp, *anatomy.regions}
+    for name, region in block.named_modules():
+        if not name or name not in regions:
+            continue
+        is_split = any(key in split for key, _ in region.named_parameters(name))
         region.register_forward_pre_hook(on_hidden(partial(gather_tokens, mesh)), with_kwargs=True)
-        region.register_forward_hook(_on_output(partial(scatter_sum, mesh)))
+        region.register_forward_hook(
+            _on_output(partial(scatter_sum if is_split else own_tokens, mesh))
+        )
     for name, layer in block.named_modules():
         has_bias = isinstance(getattr(layer, "bias", None), Tensor)
         if has_bias and f"{name}.weight" in split and f"{name}.bias" not in split:
             layer.register_forward_hook(partial(_share_bias, mesh.size()))
-    for path in anatomy.widths:
-        owner, _, attribute = path.rpartition(".")
-        holder = attrgetter(owner)(block) if owner else block
+    for _, holder, attribute in widths_in(block, anatomy):
         setattr(holder, attribute, getattr(holder, attribute) // mesh.size())
+
+
+def widths_in(block: nn.Module, anatomy: Anatomy) -> Iterator[tuple[str, Any, str]]:
+    """Yield each of `anatomy.widths` that the block has, with its holder and its name there."""
+    for path in anatomy.widths:
+        *owners, attribute = path.split(".")
+        holder = reduce(lambda outer, name: getattr(outer, name, None), owners, cast(Any, block))
+        if hasattr(holder, attribute):
+            yield path, holder, attribute
 
 
 def split_embedding(embedding: nn.Module, held: range, mesh: DeviceMesh) -> None:

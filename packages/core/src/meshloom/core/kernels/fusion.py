@@ -31,6 +31,9 @@ def fuse(
         if eps := spec.shortcuts.norms.get(type(module)):
             norm = partial(pointwise.norm_forward, kernels, module, eps, recompute_norms)
             replace_forward(module, norm)
+        if eps := spec.shortcuts.offset_norms.get(type(module)):
+            norm = partial(pointwise.offset_norm_forward, kernels, module, eps, recompute_norms)
+            replace_forward(module, norm)
         if names := spec.shortcuts.gated_mlps.get(type(module)):
             replace_forward(module, partial(pointwise.mlp_forward, kernels, module, names))
     spec.family.fuse(block, _FusedOperations(kernels))

@@ -29,6 +29,15 @@ def norm_forward(
     return rms_norm(kernels, hidden, module.weight, getattr(module, eps), recomputable=recomputable)
 
 
+def offset_norm_forward(
+    kernels: DeviceKernels, module: Any, eps: str, recomputable: bool, hidden: Tensor
+) -> Tensor:
+    """The same, for a module that multiplies by `1 + weight`. In 16 bits that sum would round."""
+    gain = 1 + module.weight.to(at_least_fp32(module.weight.dtype))
+    normed = rms_norm(kernels, hidden, gain, getattr(module, eps), recomputable=recomputable)
+    return normed.to(hidden.dtype)
+
+
 def mlp_forward(
     kernels: DeviceKernels, module: nn.Module, names: tuple[str, str, str], hidden: Tensor
 ) -> Tensor:

@@ -112,8 +112,11 @@ def _report(match: key_mapping.Match, spec: api.ModelSpec, strict: bool, is_wrap
         log.info(
             "Only the language model runs. These stay unchanged: %s", api.listing(match.unused)
         )
-    elif match.unused:
-        log.warning("The model does not use, and will not export: %s", api.listing(match.unused))
+    else:
+        if carried := key_mapping.carried(match.unused, spec.family.keys):
+            log.info("These are not trained, and are exported unchanged: %s", api.listing(carried))
+        if dropped := [key for key in match.unused if key not in carried]:
+            log.warning("The model does not use, and will not export: %s", api.listing(dropped))
     if not (faults := match.faults()):
         return
     message = "\n  ".join([f"The weights of {spec.source} do not fit the model:", *faults])

@@ -8,6 +8,7 @@ from functools import partial
 import torch
 
 from meshloom.core.api import Box, Computed, KeyMap, LazyTensor, Weights, listing
+from meshloom.core.model import rearranging
 from meshloom.core.model.parameters import ParamInfo
 
 
@@ -52,6 +53,10 @@ def disk_keys(name: str, shape: tuple[int, ...], keys: KeyMap) -> dict[str, Box]
 def match(weights: Sequence[ParamInfo], stored: Weights, keys: KeyMap) -> Match:
     """Pair parameters with stored tensors. Only tied weights that are stored twice are read."""
     left = _normalised(_unwrapped(stored, weights[0].name), weights, keys)
+    for group in keys.rearranged:
+        shapes = rearranging.stored_shapes(group)
+        if all(getattr(left.get(bare(key, keys)), "shape", None) == shapes[key] for key in shapes):
+            left |= rearranging.from_disk(group, {key: left.pop(bare(key, keys)) for key in shapes})
     result = Match()
     for weight in weights:
         on_disk = [bare(keys.on_disk(name), keys) for name in weight.names]
@@ -75,8 +80,8 @@ def match(weights: Sequence[ParamInfo], stored: Weights, keys: KeyMap) -> Match:
             del left[twin]
     spelled = {id(tensor): key for key, tensor in stored.items()}
     for key, tensor in left.items():
-        if any(re.search(pattern, key) for pattern in keys.unused):
-            result.unused[spelled[id(tensor)]] = tensor
+        if any(re.search(pattern, key) for pattern in (*keys.unused, *keys.carried)):
+            result.unused[spelled.get(id(tensor), key)] = tensor
         else:
             result.unexpected.append(f"{key} {list(tensor.shape)}")
     return result
@@ -88,6 +93,11 @@ def _unwrapped(stored: Weights, known: str) -> Weights:
         if all(key.startswith(prefix) for key in stored):
             return {key.removeprefix(prefix): tensor for key, tensor in stored.items()}
     return stored
+
+
+def carried(tensors: Weights, keys: KeyMap) -> dict[str, LazyTensor]:
+    """Those of a source's tensors that an export copies."""
+    return {k: t for k, t in tensors.items() if any(re.search(one, k) for one in keys.carried)}
 
 
 def bare(key: str, keys: KeyMap) -> str:
@@ -151,7 +161,11 @@ def _read_stacked(pieces: list[tuple[Box, LazyTensor]], box: Box) -> torch.Tenso
 def to_disk(weights: Weights, keys: KeyMap) -> dict[str, LazyTensor]:
     """The tensors of a model under their keys on disk."""
     stored: dict[str, LazyTensor] = {}
-    for name, tensor in weights.items():
+    left = dict(weights)
+    for group in keys.rearranged:
+        if all(name in left and left[name].shape == shape for name, shape in group.shapes.items()):
+            stored |= rearranging.to_disk(group, {name: left.pop(name) for name in group.shapes})
+    for name, tensor in left.items():
         parts = disk_keys(name, tensor.shape, keys)
         experts = {key: _expert(tensor, box) for key, box in parts.items()}
         stored |= experts or {keys.on_disk(name): tensor}

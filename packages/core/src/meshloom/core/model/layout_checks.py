@@ -4,10 +4,11 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
-from operator import attrgetter
 
 from meshloom.core.api import ModelSpec, UserError
 from meshloom.core.distributed.parallel_dims import ParallelDims
+from meshloom.core.distributed.tensor_parallel import widths_in
+from meshloom.core.model.capabilities import lacking
 from meshloom.core.model.parameters import blocks_of
 from meshloom.core.recipe.sections import ParallelSection
 
@@ -50,13 +51,11 @@ def _faults(
             f"The layout {layout.describe()} takes {_ranks(layout.world_size)}, and this job has "
             f"{world_size} (set with --nproc, or by torchrun)"
         )
-    if model.family.anatomy.generic and max(tp, cp, ep, layout.pp) > 1:
-        yield (
-            "No model family describes this model's parts, which parallel.tp, pp, cp and ep "
-            "need. It trains with data parallelism alone"
-        )
-    if tp > 1 and not model.family.anatomy.splits:
-        yield "This model family declares no rules for parallel.tp"
+    if ep > 1 and not size.experts and "ep" not in model.family.anatomy.lacks:
+        yield f"parallel.ep={ep} needs a model with experts"
+    for name, reason in lacking(model).items():
+        if name in _SIZES and getattr(layout, name) > 1:
+            yield f"This model cannot use parallel.{name}: {reason}"
     if size.heads % tp or size.kv_heads % tp:
         yield (
             f"parallel.tp={tp} must divide the model's {size.heads} attention heads "
@@ -66,8 +65,6 @@ def _faults(
         yield f"parallel.cp={cp} times tp={tp} must divide the model's {size.heads} attention heads"
     yield from _width_faults(tp, model)
     yield from _tile_faults(tp, model, state_block)
-    if ep > 1 and not size.experts:
-        yield f"parallel.ep={ep} needs a model with experts"
     if size.experts % ep:
         yield f"parallel.ep={ep} must divide the model's {size.experts} experts"
     if layout.data_ranks % ep:
@@ -82,10 +79,10 @@ def _faults(
 
 
 def _width_faults(tp: int, model: ModelSpec) -> Iterator[str]:
-    block = blocks_of(model)[0]
-    for path in model.family.anatomy.widths:
-        if (width := attrgetter(path)(block)) % tp:
-            yield f"parallel.tp={tp} must divide the model's {path}, {width}"
+    for block in blocks_of(model) if tp > 1 else ():
+        for path, holder, attribute in widths_in(block, model.family.anatomy):
+            if (width := getattr(holder, attribute)) % tp:
+                yield f"parallel.tp={tp} must divide the model's {path}, {width}"
 
 
 def _tile_faults(tp: int, model: ModelSpec, state_block: int) -> Iterator[str]:

@@ -19,7 +19,14 @@ from meshloom.core.kernels.fusion import fuse
 from meshloom.core.kernels.table import REFERENCES, DeviceKernels
 from meshloom.core.model.activation_offload import offload_activations
 from meshloom.core.model.local import LocalModel, LocalParam, local_tensor
-from meshloom.core.model.parameters import ParamInfo, assign, on_stage, param_infos, stored_buffers
+from meshloom.core.model.parameters import (
+    ParamInfo,
+    assign,
+    on_stage,
+    param_infos,
+    stored_buffers,
+    submodule,
+)
 from meshloom.core.model.stage import Stage
 from meshloom.core.utils.torch_private import replace_forward
 
@@ -124,7 +131,7 @@ def _compile_and_recompute(stage: Stage, compile_blocks: bool) -> None:
     for index, block in stage.blocks.items():
         kind = stage.plan.blocks[index]
         if kind == "selective":
-            _recompute(block.get_submodule(stage.family.anatomy.mlp))
+            _recompute(submodule(block, stage.family.anatomy.mlp) or block)
         if compile_blocks:
             _compile(block)
         if kind == "full":

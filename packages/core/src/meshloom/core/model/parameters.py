@@ -59,10 +59,10 @@ def assign(model: nn.Module, names: Sequence[str], value: Tensor) -> None:
 
 
 def routed_layers(spec: ModelSpec) -> list[int]:
-    """The positions of the blocks that have experts."""
-    experts = spec.family.anatomy.experts
+    """The positions of the blocks that have a router."""
+    router = experts.router if (experts := spec.family.anatomy.experts) else None
     blocks = enumerate(blocks_of(spec))
-    return [index for index, block in blocks if experts and submodule(block, experts.router)]
+    return [index for index, block in blocks if router and submodule(block, router)]
 
 
 def param_infos(spec: ModelSpec) -> list[ParamInfo]:

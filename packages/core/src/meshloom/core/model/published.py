@@ -30,14 +30,16 @@ def published(
     config, generation_config = family.exported_config(config), for_readers(generation_config)
     if not (wrapper := _wrapper(spec)):
         exact = frozenset(map(keys.on_disk, buffers))
-        return Published(config, generation_config, key_mapping.to_disk(parameters, keys), exact)
+        own = _carried(spec) | key_mapping.to_disk(parameters, keys)
+        return Published(config, generation_config, own, exact)
     outer, stored = wrapper
     prefixes = family.wrapper_prefixes(outer)
     whole = {key_mapping.bare(key, keys) for key in stored}
     tensors = key_mapping.match(param_infos(spec), stored, keys).unused
-    for name, tensor in parameters.items():
-        parts = {name: tensor} if name in whole else key_mapping.to_disk({name: tensor}, keys)
-        tensors |= {_within(key_mapping.bare(k, keys), prefixes): t for k, t in parts.items()}
+    whole -= {name for group in keys.rearranged for name in group.shapes}
+    parts = {name: tensor for name, tensor in parameters.items() if name in whole}
+    parts |= key_mapping.to_disk({n: t for n, t in parameters.items() if n not in whole}, keys)
+    tensors |= {_within(key_mapping.bare(key, keys), prefixes): t for key, t in parts.items()}
     text = {key: value for key, value in config.items() if key != "architectures"}
     kept = {k: v for k, v in outer.items() if k != "image_processor" and not _names_code(k)}
     config = kept | {"text_config": text, TIE: bool(config.get(TIE))}
@@ -50,9 +52,22 @@ def for_readers(generation_config: api.Config) -> api.Config:
     return {key: value for key, value in generation_config.items() if key != "_from_model_config"}
 
 
+def _carried(spec: api.ModelSpec) -> dict[str, api.LazyTensor]:
+    """The source's weights that the model lacks, such as those that predict further tokens."""
+    if not (spec.source and spec.family.keys.carried):
+        return {}
+    try:
+        stored = sources.open_model(spec.source).weights().tensors
+    except api.UserError as error:
+        log.warning("Exporting without the source's weights for further tokens, if any. %s", error)
+        return {}
+    keys = spec.family.keys
+    return key_mapping.carried(key_mapping.match(param_infos(spec), stored, keys).unused, keys)
+
+
 def _wrapper(spec: api.ModelSpec) -> tuple[api.Config, api.Weights] | None:
     """The config and the tensors of a source of which the model is only a part."""
-    if not (spec.source and spec.family.anatomy.generic):
+    if not spec.source or type(spec.family).wrapper_prefixes is api.ModelFamily.wrapper_prefixes:
         return None
     try:
         source = sources.open_model(spec.source)

@@ -16,7 +16,7 @@ from torch.nn.functional import pad
 from meshloom.core import api
 from meshloom.core.batching.micro_batch import PackedBatch
 from meshloom.core.distributed.pipeline_stages import StagePlan
-from meshloom.core.distributed.tensor_parallel import on_hidden
+from meshloom.core.distributed.tensor_parallel import on_hidden, own_tokens
 from meshloom.core.kernels.cross_entropy import Head
 from meshloom.core.kernels.table import REFERENCES, DeviceKernels
 from meshloom.core.loss.accumulator import LossAccumulator
@@ -29,6 +29,13 @@ OnOutput = Callable[[Tensor, Head, PackedBatch], None]
 
 
 class _Skip(nn.Module):
+    """Stands in for a module. It keeps a block's settings, by which models choose its mask."""
+
+    def __init__(self, block: nn.Module | None = None) -> None:
+        super().__init__()
+        own = vars(block).items() if block else ()
+        vars(self).update((name, value) for name, value in own if isinstance(value, int | str))
+
     def forward(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return hidden
 
@@ -95,7 +102,7 @@ class Stage(nn.Module):
         blank = _Blank(self.dims.hidden, self.hidden_dtype)
         stand_ins: dict[str, nn.Module] = {
             **dict.fromkeys((anatomy.embedding, *anatomy.positions), blank),
-            **{f"{anatomy.blocks}.{i}": _Skip() for i in range(len(self._all_blocks))},
+            **{f"{anatomy.blocks}.{i}": _Skip(b) for i, b in enumerate(self._all_blocks)},
             anatomy.norm: _Exit(self.tp.size() if self.tp else 1),
             **{name: _Skip() for name in (anatomy.head, *anatomy.idle)},
             **{name: _Skip() for name in (self.tower.modules if self.tower else ())},
@@ -144,7 +151,7 @@ class Stage(nn.Module):
         if self.tp or self.vision_inputs or not self.plan.first:
             hook = on_hidden(self._enter)
             self._all_blocks[0].register_forward_pre_hook(hook, with_kwargs=True, prepend=True)
-        if declared := self.family.anatomy.experts:
+        if (declared := self.family.anatomy.experts) and declared.router:
             for index, block in self.blocks.items():
                 if router := submodule(block, declared.router):
                     router.register_forward_hook(partial(self._record_route, index))
@@ -161,7 +168,7 @@ class Stage(nn.Module):
         if self._received is not None:
             return self._received
         if self.tp:
-            embedded = embedded.chunk(self.tp.size(), dim=1)[self.tp.get_local_rank()]
+            embedded = own_tokens(self.tp, embedded)
         return self.vision_inputs.embed(embedded) if self.vision_inputs else embedded
 
     def hidden(self, batch: PackedBatch, features: Tensor | None) -> Tensor:

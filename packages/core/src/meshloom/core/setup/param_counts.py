@@ -4,8 +4,10 @@ import collections
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from meshloom.core.distributed.placement import ShardingRule, place
+from meshloom.core.model.capabilities import capabilities
 from meshloom.core.model.parameters import ParamInfo, on_stage
 from meshloom.core.setup.run_setup import RunSetup
 from meshloom.core.utils.console import format_bytes
@@ -30,6 +32,8 @@ class Summary(Counts):
     """A tied parameter counts under its first name."""
     memory_bytes: dict[str, list[int]]
     """`weights`, `gradients` and `optimizer`, by rank, as stored between steps."""
+    capabilities: dict[str, Literal[True] | str]
+    """For each `api.Capability`, True or the reason why the model lacks it."""
 
     def table(self) -> str:
         rows = [("module", "parameters", "trainable", "per device")]
@@ -44,7 +48,13 @@ class Summary(Counts):
         memory = ", ".join(
             f"{kind} {format_bytes(max(n))}" for kind, n in self.memory_bytes.items()
         )
-        return "\n".join([*lines, f"On the fullest device ({self.layout}): {memory}."])
+        able = [name for name, reason in self.capabilities.items() if reason is True]
+        lines += [f"On the fullest device ({self.layout}): {memory}."]
+        lines += [f"Capabilities: {', '.join(able) or 'none'}."]
+        lines += [
+            f"No {name}: {why}." for name, why in self.capabilities.items() if why is not True
+        ]
+        return "\n".join(lines)
 
 
 def _bounds(values: Sequence[int]) -> list[int]:
@@ -92,5 +102,5 @@ def summarise(setup: RunSetup, depth: int = 2) -> Summary:
         "optimizer": [round(4 * setup.recipe.optimizer.state_tensors * part) for part in trained],
     }
     modules = {name: _count(setup, weights) for name, weights in groups.items()}
-    layout = setup.layout.describe()
-    return Summary(whole.total, whole.trainable, whole.per_device, layout, modules, memory)
+    layout, able = setup.layout.describe(), capabilities(setup.spec)
+    return Summary(whole.total, whole.trainable, whole.per_device, layout, modules, memory, able)

@@ -56,8 +56,8 @@ def with_layout(recipe: Recipe, spec: api.ModelSpec, world_size: int) -> Recipe:
     """Return the recipe with `parallel: auto` or `parallel.plan` turned into sizes."""
     if recipe.parallel != "auto" and not recipe.sizes.plan:
         return recipe
-    if recipe.parallel == "auto" and spec.family.anatomy.generic:
-        return recipe.with_values({"parallel": ParallelSection()})  # there is nothing to choose
+    if recipe.parallel == "auto" and sources.is_generic(recipe.model, None):
+        return recipe.with_values({"parallel": ParallelSection()})  # it cannot be priced
     planning = registry.PLANNERS.load(_PLANNER)().build()
     if path := recipe.sizes.plan:
         workload = describe(recipe, read_data=False, config=spec.config)
@@ -133,7 +133,7 @@ def _predict(
     workload: api.Workload, setup: RunSetup, hardware: Hardware, report: Callable[..., None]
 ) -> api.Forecast | None:
     """The forecast, or None if no planner is installed or it cannot price the run."""
-    if _PLANNER not in registry.PLANNERS.names() or setup.spec.family.anatomy.generic:
+    if _PLANNER not in registry.PLANNERS.names() or sources.is_generic(setup.recipe.model, None):
         return None
     accelerator = hardware.accelerator
     workload = dataclasses.replace(workload, logits_per_slice=accelerator.logits_per_slice)
@@ -161,8 +161,8 @@ def _check_priced(model: ModelSection, stored: api.StoredModel | None) -> None:
         name = (stored.config if stored else model.config).get("model_type")
         raise api.UserError(
             f"The planner cannot price this {name!r} model, which has no family of its own here. "
-            "It trains as a generic model, with parallel.dp_shard and dp_replicate alone. "
-            "`meshloom summary` counts its parameters and the memory that they take."
+            "`meshloom summary` says which layouts it takes, and counts its parameters and the "
+            "memory that they take."
         )
 
 

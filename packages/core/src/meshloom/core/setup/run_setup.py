@@ -87,23 +87,14 @@ def set_up_run(recipe: Recipe, world_size: int, config: api.Config | None = None
     source = sources.anchored(model.source)
     base, transforms = source if model.pretrained else None, recipe.active_transforms
     spec = build_meta_model(family, config, base, transforms, freeze_encoder=model.freezes_encoder)
-    if is_new and spec.family.anatomy.generic:
-        log.warning(
-            "No model family describes %r, so it runs as a generic model: transformers' own "
-            "forward on one example at a time, with data parallelism and LoRA, and no loss but "
-            "the objective's.",
-            (stored.config if stored else {}).get("model_type") or config.get("model_type"),
-        )
+    if is_new and (reason := spec.family.anatomy.lacks.get("packing")):
+        kind = (stored.config if stored else {}).get("model_type") or config.get("model_type")
+        log.warning("This %r model runs one document at a time, because %s.", kind, reason)
     if not any(parameter.requires_grad for parameter in spec.module.parameters()):
         raise api.UserError("The transforms leave no parameter to train.")
     paths = {"model.source": source, "model.tokenizer": sources.anchored(model.tokenizer)}
     recipe = recipe.with_values({**paths, "model.family": name, "data": recipe.data.anchored()})
     recipe = recipe.with_values({"objective": recipe.objective.anchored()})
-    if recipe.objective.pairs and spec.family.anatomy.generic:
-        raise api.UserError(
-            f"objective.type={recipe.objective.type} needs both answers in one pass, and a model "
-            "without a family of its own runs one at a time. Write a family for it."
-        )
     planned = planning.with_layout(recipe, spec, world_size)
     layout = check_layout(planned.sizes, world_size, spec, recipe.optimizer.state_block)
     return RunSetup(planned, stored, spec, layout, recipe.parallel == "auto")

@@ -38,8 +38,6 @@ def _check_fit(student: RunSetup, teacher: RunSetup) -> None:
             f"Its vocabulary has {teacher.dims.vocabulary} entries, and the student's "
             f"{student.dims.vocabulary}. Choose a teacher with the same."
         )
-    if teacher.spec.family.anatomy.generic and not student.spec.family.anatomy.generic:
-        raise api.UserError("It has no family of its own. Set model.family=transformers too.")
     own, its = student.image_tokens, teacher.image_tokens
     if own and own.fingerprint != (its and its.fingerprint):
         raise api.UserError("It does not take images as the student does.")

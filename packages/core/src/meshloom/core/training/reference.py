@@ -14,6 +14,7 @@ from meshloom.core import api
 from meshloom.core.batching.micro_batch import PackedBatch
 from meshloom.core.batching.packing import documents_of
 from meshloom.core.loss.predictions import HeadPredictions, ReferenceOutput, TeacherOutput
+from meshloom.core.model.capabilities import lacking
 from meshloom.core.model.local import LocalModel
 from meshloom.core.model.no_grad import NoGradForward
 
@@ -21,8 +22,8 @@ from meshloom.core.model.no_grad import NoGradForward
 class Reference(ABC):
     """A frozen model with whose outputs the objective compares those of the model in training."""
 
-    shares_prefixes = True
-    """Whether it can take micro-batches with shared prefixes."""
+    lacks: Mapping[api.Capability, str] = {}
+    """The capabilities that its model lacks."""
 
     @abstractmethod
     def __call__(self, batches: Sequence[PackedBatch]) -> Mapping[PackedBatch, ReferenceOutput]:
@@ -32,7 +33,7 @@ class Reference(ABC):
 class _ModelReference(Reference):
     def __init__(self, model: LocalModel, logits_per_slice: int) -> None:
         self._model, self._forward = model, NoGradForward(model, logits_per_slice)
-        self.shares_prefixes = model.spec.shortcuts.shared_prefixes
+        self.lacks = lacking(model.spec)
 
 
 class AdapterDisabled(_ModelReference):

@@ -12,6 +12,7 @@ from meshloom.core import api
 from meshloom.core.batching.micro_batch import MicroBatcher, PackedBatch, count_labels
 from meshloom.core.distributed import fsdp
 from meshloom.core.loss.accumulator import LossAccumulator, LossSpec, StepStats
+from meshloom.core.model.capabilities import lacking
 from meshloom.core.model.local import LocalModel
 from meshloom.core.model.parameters import param_infos, routed_layers
 from meshloom.core.model.pipeline import Pipeline
@@ -217,16 +218,17 @@ def build_batcher(
     accelerator: api.Accelerator,
     reference: Reference | None = None,
 ) -> MicroBatcher:
-    """Prefixes are shared only if the recipe, the model and its reference all allow it."""
-    shares = recipe.train.share_prefixes and model.spec.shortcuts.shared_prefixes
+    """Examples are packed, and prefixes shared, only if the model and its reference allow it."""
+    lacks = {**lacking(model.spec), **(reference.lacks if reference else {})}
     return MicroBatcher(
         model.meshes,
         model.dims,
         model.device,
         accelerator,
         max_tokens=int(recipe.train.micro_batch_tokens),
-        packs=not model.spec.family.anatomy.generic,
-        shares_prefixes=shares and (reference is None or reference.shares_prefixes),
+        packs="packing" not in lacks,
+        pairs=recipe.objective.pairs,
+        shares_prefixes=recipe.train.share_prefixes and "shared_prefixes" not in lacks,
         has_dropout=model.own_dropout or bool(model.spec.with_dropout),
         kernels=model.kernels,
     )

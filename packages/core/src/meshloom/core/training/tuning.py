@@ -15,6 +15,7 @@ import xxhash
 
 from meshloom.core import api
 from meshloom.core.kernels.verification import passes, random_like
+from meshloom.core.model import sources
 from meshloom.core.model.parallelize import DTYPES
 from meshloom.core.setup.run_setup import RunSetup
 from meshloom.core.training.metrics import FlopCounter
@@ -41,7 +42,8 @@ def tuned(
     seconds = FlopCounter.of(setup).at_least(step_tokens * steps) / rate
     # Around a frozen base, fused blocks leave the compiler little but the residual sums.
     is_fused = train.fuse and spec.adapter and spec.shortcuts.norms and spec.shortcuts.gated_mlps
-    gain = 0.0 if spec.family.anatomy.generic or is_fused else accelerator.compile_gain()
+    is_generic = sources.is_generic(setup.recipe.model, None)  # no probe covers compiling
+    gain = 0.0 if is_generic or is_fused else accelerator.compile_gain()
     is_worth_it = gain * seconds > COMPILE_SECONDS
     values: dict[str, Any] = {"train.compile": is_worth_it and _can_compile(device)}
     # With dropout, the size decides the masks. A pipeline's bubble and FSDP's traffic depend on

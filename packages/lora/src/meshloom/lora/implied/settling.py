@@ -17,6 +17,7 @@ from meshloom.lora.targets import (
     find_saved,
     find_targets,
     match,
+    mixer_layers,
     named_experts,
     warn_of_frozen_experts,
 )
@@ -49,10 +50,12 @@ def settle(settings: LoraSettings, start: api.RunStart) -> tuple[Implied, api.Co
         for rank in sorted(set(ranks.values()))
         for pattern in _patterns([name for name in ranks if ranks[name] == rank], every)
     }
+    modules = [name for name, _ in spec.module.named_modules()]
     implied = Implied(
+        modules=_patterns(mixer_layers(settings, spec), modules),
         parameters=parameters,
         tokens=[] if asked == [] else [i for i in dict.fromkeys(ids) if i not in (asked or ())],
-        frozen=_patterns(frozen, [name for name, _ in spec.module.named_modules()]),
+        frozen=_patterns(frozen, modules),
         replaced=_patterns(replaced, every),
     )
     return implied, UNTIED if unties else {}

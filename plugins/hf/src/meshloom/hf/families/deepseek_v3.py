@@ -50,5 +50,5 @@ class DeepseekV3(Qwen3Moe):
     def specialised(self, config: Config) -> ModelFamily:
         """Checkpoints hold blocks that predict further tokens, after the model's own."""
         first, count = config["num_hidden_layers"], config.get("num_nextn_predict_layers", 1)
-        unused = tuple(rf"^model\.layers\.{first + n}\." for n in range(count))
-        return self.declaring(keys=dataclasses.replace(self.keys, unused=unused))
+        further = tuple(rf"^model\.layers\.{first + n}\." for n in range(count))
+        return self.declaring(keys=dataclasses.replace(self.keys, carried=further))

@@ -1,9 +1,10 @@
-"""The generic model: transformers' own forward, on one document at a time."""
+"""The family of any causal model of transformers, derived from the model itself."""
 
 import functools
 import json
+import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -12,12 +13,14 @@ import transformers
 from torch import Tensor, nn
 
 from meshloom.core import api
-from meshloom.hf import configs, native_init, rotary
+from meshloom.hf import configs, delta_net, native_init, shortcuts
 from meshloom.hf.family import TransformersFamily
-from meshloom.hf.generic import probe, structure
+from meshloom.hf.generic import capabilities, classes, forward, screening, shrinking, structure
 
 _LAYER_DROPS = ("layerdrop", "decoder_layerdrop")
-_OF_THE_WRAPPER = ("quantization_config", "dtype", "tie_word_embeddings")
+_MLPS = ("mlp", "feed_forward", "block_sparse_moe")
+_LARGEST_BALANCE_COEFFICIENT = 0.5
+"""Past this, the balancing loss would rival the objective's. gpt-oss is published with 0.9."""
 _INPUT_PROJECTIONS = re.compile(
     r"(.*\.)?([qkv]_proj|query|key|value|query_key_value|qkv_proj|c_attn|Wqkv|in_proj)"
 )
@@ -26,7 +29,7 @@ _INPUT_PROJECTIONS = re.compile(
 class AnyCausalModel(TransformersFamily):
     """The family of any causal model that has none. `specialised` finds its anatomy and keys."""
 
-    anatomy: ClassVar[api.Anatomy] = api.Anatomy("", "", "", "", "", "", generic=True)
+    anatomy: ClassVar[api.Anatomy] = api.Anatomy("", "", "", "", "", "")
     tiny: ClassVar[api.Config] = {
         "model_type": "gpt_neox",
         "hidden_size": 32,
@@ -36,12 +39,15 @@ class AnyCausalModel(TransformersFamily):
     }
     called: ClassVar[frozenset[str]] = frozenset()
     """The layers that a block calls, by their names in it."""
+    wiring: ClassVar[forward.Wiring] = forward.Wiring()
+    admitted: ClassVar[api.Shortcuts] = api.Shortcuts()
+    expert_count: ClassVar[int] = 0
 
     def configure(
         self, stored: api.Config, overrides: api.Config, tokenizer: api.Tokenizer | None
     ) -> api.Config:
         name = overrides.get("model_type") or stored.get("model_type")
-        config_class, model_class, stored = _language_model(name, stored)
+        config_class, model_class, stored = classes.language_model(name, stored)
         config = configs.combine(model_class, stored, overrides, tokenizer, config_class)
         self.specialised(config)  # refuses a model that cannot be trained
         return config
@@ -59,16 +65,31 @@ class AnyCausalModel(TransformersFamily):
             ) from error
 
     def dimensions(self, config: api.Config) -> api.Dimensions:
-        text = _parse(config).get_text_config()
+        text, experts = classes.parse(config).get_text_config(), self.anatomy.experts
         limit = getattr(text, "max_position_embeddings", getattr(text, "max_seq_len", None))
         is_limited = limit and not getattr(text, "rope_parameters", None)
+        # Layers may differ in their heads, and a layout must divide those of each.
+        heads = math.gcd(*_counts(configs.text_of(config), shrinking.HEADS)) or 1
+        kv_heads = math.gcd(heads, *_counts(configs.text_of(config), shrinking.KV_HEADS))
+        coefficient = getattr(text, "router_aux_loss_coef", None) or 0.0
+        is_meant = coefficient <= _LARGEST_BALANCE_COEFFICIENT or text.output_router_logits
         return api.Dimensions(
-            text.hidden_size, 1, 1, text.vocab_size, limit if is_limited else None
+            text.hidden_size,
+            heads,
+            kv_heads,
+            text.vocab_size,
+            limit if is_limited else None,
+            experts=self.expert_count if experts else 0,
+            balance_coefficient=coefficient if experts and experts.router and is_meant else 0.0,
+            sigmoid_router=any("correction_bias" in name for name in self.anatomy.stored_buffers),
         )
 
     def build(self, config: api.Config) -> nn.Module:
-        model = _build(config)
-        for block in model.get_submodule(self.anatomy.blocks).children():
+        model: nn.Module = classes.build(config, packed=self.wiring.packs)
+        blocks = model.get_submodule(self.anatomy.blocks)
+        if self.wiring.packs:
+            forward.wire(model, blocks, self.wiring)
+        for block in blocks.children():
             block.register_forward_hook(_without_views)
             for name, layer in block.named_modules():
                 if type(layer) is nn.Linear and name not in self.called:
@@ -76,42 +97,51 @@ class AnyCausalModel(TransformersFamily):
         return model
 
     def own_start(self, config: api.Config, seed: int) -> api.Weights:
-        return native_init.as_built(lambda: _build(config), seed)
+        return native_init.as_built(lambda: classes.build(config), seed)
 
     def buffers(self, model: Any) -> Mapping[str, Tensor]:
-        rebuilt = probe.without_weights(lambda: _build(model.config.to_dict()))
-        return dict(rebuilt.named_buffers(remove_duplicate=False))
+        rebuilt = screening.without_weights(lambda: classes.build(model.config.to_dict()))
+        held = dict(model.named_buffers(remove_duplicate=False))  # a stage has only some
+        return {n: b for n, b in rebuilt.named_buffers(remove_duplicate=False) if n in held}
 
     def forward(self, model: Any, batch: api.MicroBatch) -> Tensor:
-        """Return the logits: only the model knows what it does to them after its head."""
         if model.training and any(getattr(model.config, key, 0) for key in _LAYER_DROPS):
             raise api.UserError(
                 "With model.dropout the model would skip blocks at random, and its ranks would "
                 "fall out of step. Set its layerdrop to 0 in model.config."
             )
-        outputs = []
-        for ids in batch.input_ids.split(list(batch.lengths), dim=1):
-            rotary.forget_lengths(model)
-            outputs.append(probe.logits_of(model, ids))
-        return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0]
+        return forward.hidden_states(model, self.wiring, batch)
 
     def head(self, model: nn.Module) -> Callable[[Tensor], Tensor]:
-        return nn.Identity()
+        return forward.head(model, self.wiring)
 
-    def decoder(self, model: nn.Module) -> None:  # type: ignore[override]
-        """Decode with the model's own cache, whatever its kind."""
+    def shortcuts(self, model: nn.Module) -> api.Shortcuts:
+        return self.admitted
+
+    def fuse(self, block: nn.Module, kernels: api.Kernels) -> None:
+        for mixer in filter(delta_net.has_its_layers, block.modules()):
+            if self.wiring.delta_nets:
+                delta_net.fuse(mixer, kernels.project)
+        if self.anatomy.experts:
+            experts = dict(block.named_modules()).get(self.anatomy.experts.module)
+            shortcuts.fuse_experts(experts, kernels)
+
+    def decoder(self, model: nn.Module) -> Callable[[Tensor], Tensor] | None:  # type: ignore[override]
+        return None if "cache" in self.anatomy.lacks else forward.decoder(model, self.wiring)
 
     def wrapper_prefixes(self, source: api.Config) -> Mapping[str, str]:
         if not source.get("text_config"):
             return {}
-        outer = _wrapper_ends(json.dumps({**source, "quantization_config": None}))
+        outer = classes.wrapper_ends(json.dumps({**source, "quantization_config": None}))
         return structure.prefixes(self.anatomy, *outer) if outer else {}
 
     def reference_logits(self, folder: Path, input_ids: Tensor) -> Tensor:
         config = json.loads((folder / "config.json").read_text("utf-8"))
-        model = transformers.AutoModelForCausalLM.from_pretrained(folder, **_options(config))
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, **classes.own_code(config)
+        )
         with torch.no_grad():
-            return probe.logits_of(model, input_ids)
+            return screening.logits_of(model, input_ids)
 
 
 class UncalledLinear(nn.Linear):
@@ -128,83 +158,13 @@ def _without_views(block: nn.Module, inputs: Any, output: Any) -> Any:
     return output.clone() if isinstance(output, Tensor) else output
 
 
-def _classes(name: object) -> tuple[Any, Any]:
-    if name is None:
-        raise api.UserError("Name one of transformers' models in model.config.model_type.")
-    known = transformers.CONFIG_MAPPING
-    config_class = known[name] if isinstance(name, str) and name in known else None
-    if config_class is None:
-        raise api.UserError(
-            f"The model is a {name!r} model, which neither a models plugin nor transformers "
-            f"{transformers.__version__} knows. Code that comes with a model is never run. "
-            "Upgrade transformers, or install a plugin for it."
-        )
-    if config_class not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise api.UserError(
-            f"transformers has no causal language model of the type {name!r}, and no models "
-            "plugin has that name. Choose another model, or install a plugin for it."
-        )
-    return config_class, transformers.MODEL_FOR_CAUSAL_LM_MAPPING[config_class]
-
-
-def _language_model(name: object, stored: api.Config) -> tuple[Any, Any, api.Config]:
-    """The classes and the stored config of the model, or of the language model that it wraps."""
-    config_class, model_class = _classes(name)
-    with configs.explained():
-        text: Any = getattr(configs.parse(config_class, stored), "text_config", None)
-    if type(text) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        return config_class, model_class, stored
-    outer = {key: stored[key] for key in _OF_THE_WRAPPER if key in stored}
-    inner = json.loads(text.to_json_string()) | outer if stored else {}
-    return *_classes(text.model_type), inner
-
-
-@functools.lru_cache(maxsize=4)
-def _wrapper_ends(config_json: str) -> tuple[str, str] | None:
-    """The names of the embedding and the head in the class that a source is published with."""
-    values = configs.without_code(json.loads(config_json))
-    if values.get("model_type") not in transformers.CONFIG_MAPPING:
-        return None
-    with configs.explained():
-        config = configs.parse(transformers.CONFIG_MAPPING[values["model_type"]], values)
-    known: Any = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    if type(config) not in known:
-        known = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    if type(config) not in known:
-        return None
-    try:
-        with torch.device("meta"):
-            model = known[type(config)](config)
-    except Exception:  # a tower may need a package that is not installed
-        return None
-    ends = model.get_input_embeddings(), model.get_output_embeddings()
-    return structure.name_of(model, ends[0]), structure.name_of(model, ends[1])
-
-
-def _parse(config: api.Config) -> Any:
-    return configs.parse(_classes(config["model_type"])[0], config)
-
-
-def _options(config: api.Config) -> dict[str, Any]:
-    """transformers' default attention leaves out a soft cap."""
-    text = configs.text_of(config)
-    is_capped = any(value and re.search("attn.*cap", key) for key, value in text.items())
-    return {
-        "dtype": torch.float32,
-        "attn_implementation": "eager" if is_capped else None,
-        "experts_implementation": "eager",
-        "trust_remote_code": False,
-    }
-
-
-def _build(config: api.Config) -> nn.Module:
-    model: nn.Module = transformers.AutoModelForCausalLM.from_config(
-        _parse(config), **_options(config)
-    )
-    for layer in model.modules():
-        if type(layer).__name__ == "FalconLinear":  # it differs from Linear only in its rounding
-            layer.__class__ = nn.Linear
-    return model
+def _counts(config: api.Config, pattern: re.Pattern[str]) -> Iterator[int]:
+    """The numbers under the keys that match, in every part of the config."""
+    for key, value in config.items():
+        if isinstance(value, dict):
+            yield from _counts(value, pattern)
+        elif value and pattern.fullmatch(key):
+            yield from value if isinstance(value, list) else [value]
 
 
 @functools.lru_cache(maxsize=4)
@@ -213,23 +173,32 @@ def _declarations(config_json: str) -> dict[str, object]:
     if config.get("is_encoder_decoder"):
         raise api.UserError("it has an encoder, so it is not a causal language model")
     with torch.device("meta"):
-        model: Any = _build(config)
-        blocks, keys = structure.find_blocks(model), structure.key_map(model)
-    structure.check_tensors(model, blocks)
-    sample: Any = probe.without_weights(lambda: _build(config))
-    called = probe.try_out(sample, sample.get_submodule(blocks))
+        model = classes.build(config)
+        path, keys = structure.find_blocks(model), structure.key_map(model)
+    structure.check_tensors(model, path)
+    sample: Any = screening.without_weights(lambda: classes.build(config))
+    called = screening.try_out(sample, sample.get_submodule(path))
+    blocks = model.get_submodule(path)
     anatomy = api.Anatomy(
         embedding=structure.name_of(model, model.get_input_embeddings()),
-        blocks=blocks,
+        blocks=path,
         norm="",
         head=structure.name_of(model, model.get_output_embeddings()),
         attention="",
-        mlp="",
-        lora_targets=_lora_targets(model.get_submodule(blocks), blocks, called),
+        mlp=next((name for name in _MLPS if name in called), ""),
+        lora_targets=_lora_targets(blocks, path, called),
         stored_buffers=structure.stored_buffers(model),
-        generic=True,
     )
-    return {"anatomy": anatomy, "keys": keys, "called": frozenset(called)}
+    found = capabilities.Probes(config, anatomy)
+    counts = [part.num_experts for part in blocks.modules() if hasattr(part, "is_transposed")]
+    return {
+        "anatomy": found.anatomy,
+        "wiring": found.wiring,
+        "admitted": found.shortcuts,
+        "keys": keys,
+        "called": frozenset(called),
+        "expert_count": max(counts, default=0),
+    }
 
 
 def _lora_targets(blocks: nn.Module, path: str, called: set[str]) -> tuple[str, ...]:

@@ -1,16 +1,19 @@
 """Run a model on a few tokens and made-up weights, to learn whether it can be trained rightly."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
 
 from meshloom.core import api
+from meshloom.hf.generic import forward
 
 _TOKENS = 8
+_LARGE = 1 << 24
 
 
 def without_weights(build: Callable[[], nn.Module]) -> nn.Module:
@@ -22,8 +25,20 @@ def without_weights(build: Callable[[], nn.Module]) -> nn.Module:
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
     hook: Any = to_meta  # torch's annotation omits the result that its documentation describes
-    with register_module_parameter_registration_hook(hook), torch.random.fork_rng(devices=()):
+    registering = register_module_parameter_registration_hook(hook)
+    with registering, torch.random.fork_rng(devices=()), _LargeOnMeta():
         return build()
+
+
+class _LargeOnMeta(TorchFunctionMode):
+    """A host may refuse the memory for a large weight, although it would never be touched."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.empty, torch.zeros):
+            shaped = func(*args, **{**(kwargs or {}), "device": "meta"})
+            if shaped.numel() > _LARGE and (func is torch.empty or shaped.dim() == 3):
+                return shaped
+        return func(*args, **(kwargs or {}))
 
 
 def logits_of(model: nn.Module, ids: Tensor) -> Tensor:
@@ -63,17 +78,30 @@ def try_out(model: Any, blocks: nn.ModuleList) -> set[str]:
 
 
 def _shorten(model: Any, blocks: nn.ModuleList) -> list[nn.Module]:
-    """Once each kind of block has run, the others repeat the last output. Return those that run."""
+    """Once each kind of block has run, the others do nothing. Return those that run."""
     types = getattr(model.config.get_text_config(), "layer_types", None) or ()
     kinds = [
         (*types[index : index + 1], *(name for name, _ in block.named_parameters()))
         for index, block in enumerate(blocks)
     ]
-    last, outputs = max(map(kinds.index, kinds)), []
-    blocks[last].register_forward_hook(lambda block, inputs, output: outputs.append(output))
-    for block in list(blocks)[last + 1 :]:
-        block.forward = lambda *args, **kwargs: outputs[-1]
-    return list(blocks)[: last + 1]
+    running = range(max(map(kinds.index, kinds)) + 1)
+    pass_over(blocks, running)
+    return [blocks[index] for index in running]
+
+
+def pass_over(blocks: nn.ModuleList, running: Collection[int]) -> None:
+    """Make the other blocks return their hidden state, in the form of the last one that ran."""
+    last: list[Any] = [None]
+
+    def skip(*args: Any, **kwargs: Any) -> Any:
+        hidden = args[0] if args else kwargs[forward.hidden_name(kwargs)]
+        return hidden if isinstance(last[0], Tensor | None) else (hidden, *last[0][1:])
+
+    for index, block in enumerate(blocks):
+        if index in running:
+            block.register_forward_hook(lambda block, inputs, output: last.__setitem__(0, output))
+        else:
+            block.forward = skip
 
 
 def _make_up_weights(model: Any) -> dict[str, Tensor]:

@@ -1,0 +1,158 @@
+"""Admit each capability of a generic model by a probe, or give the reason why it stays off."""
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, get_args
+
+import torch
+
+from meshloom.core import api
+from meshloom.hf import delta_net, rotary
+from meshloom.hf.generic import experts, forward, fusing, pipeline, splits
+from meshloom.hf.generic.sample import Mismatch, ProbeBatch, Sample, require_close
+
+
+class Probes:
+    """Runs the probes on a shrunken copy of a model.
+
+    Attributes:
+        anatomy: The given one, with all that the probes found, and with what the model lacks.
+        wiring: How the model is to be run.
+        shortcuts: What may be fused or shared.
+    """
+
+    def __init__(self, config: api.Config, anatomy: api.Anatomy) -> None:
+        self.anatomy, self.wiring = anatomy, forward.Wiring(forward.body_of(anatomy))
+        self.shortcuts, self._lacks = api.Shortcuts(), dict[api.Capability, str]()
+        with torch.enable_grad(), torch.random.fork_rng(devices=()):
+            with self._admitting(*get_args(api.Capability), doing="its shrunken copy"):
+                self._sample = Sample(config, anatomy)
+            if not self._lacks:
+                self._probe_all()
+        self.anatomy = dataclasses.replace(self.anatomy, lacks=self._lacks)
+
+    @contextmanager
+    def _admitting(self, *names: api.Capability, doing: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # any model's code may fail in any way
+            cause = " ".join(str(error).split()).partition(". ")[0].rstrip(".")[:160]
+            if not isinstance(error, Mismatch):
+                cause = f"{doing} fails ({type(error).__name__}: {cause})"
+            for name in names:
+                self._lacks.setdefault(name, cause)
+
+    def _probe_all(self) -> None:
+        self._model = self._sample.own
+        with self._admitting("fused_loss", doing="running its head apart"):
+            self._head()
+        with self._admitting("packing", doing="running it with meshloom's attention"):
+            self._packing()
+        with self._admitting("cache", doing="generating with its cache"):
+            self._cache()
+        if not self.wiring.packs:
+            return
+        with self._admitting(doing="fusing"):
+            self.shortcuts = fusing.shortcuts(self._sample.blocks(self._model))
+        with self._admitting("shared_prefixes", doing="sharing a prefix"):
+            self._require_plain_rotary()
+            self._compare(self._sample.shared, "sharing a prefix")
+            self.shortcuts = dataclasses.replace(self.shortcuts, shared_prefixes=True)
+        with self._admitting("cp", doing="reordering its tokens"):
+            if self.wiring.mixers:
+                raise Mismatch(f"its {self.wiring.mixers[0]} needs whole documents")
+            if not rotary.by_length(self._model):  # those tables follow the packed order
+                self._compare(self._sample.shuffled, "reordering its tokens")
+        self._model_parallelism()
+        with self._admitting(doing="fusing"):
+            self._delta_nets()
+
+    def _delta_nets(self) -> None:
+        """Last, because it changes the model."""
+        blocks = torch.nn.ModuleList(self._sample.blocks(self._model))
+        if mixers := [*filter(delta_net.has_its_layers, blocks.modules())]:
+            for mixer in mixers:
+                delta_net.fuse(mixer, lambda hidden, *layers: tuple(one(hidden) for one in layers))
+            self._compare(self._sample.shared, "fusing")
+            self.wiring = dataclasses.replace(self.wiring, delta_nets=True)
+
+    def _model_parallelism(self) -> None:
+        subject = self._sample, self._model, self.wiring
+        with self._admitting("ep", doing="running its experts apart"):
+            self.anatomy = dataclasses.replace(self.anatomy, experts=experts.find(*subject))
+        with self._admitting("tp", "pp", doing="finding its last norm"):
+            self.anatomy = pipeline.with_ends(*subject, self.anatomy)
+        if not self.anatomy.norm:
+            return
+        with self._admitting("pp", doing="cutting it into stages"):
+            pipeline.probe(*subject, self.anatomy)
+        with self._admitting("tp", doing="splitting its weights"):
+            split = splits.with_splits(self._sample, self._model, self.anatomy)
+            splits.probe(*subject, split)
+            self.anatomy = split
+
+    def _compare(self, batch: ProbeBatch, what: str) -> None:
+        self._sample.compare(self._sample.run(self._model, self.wiring, batch), what)
+
+    def _require_plain_rotary(self) -> None:
+        if rotary.by_length(self._model):
+            raise Mismatch("its rotary frequencies follow a document's length")
+
+    @torch.no_grad()
+    def _head(self) -> None:
+        """The model's own code makes the logits, unless it provably only calls the last layer."""
+        model, sample = self._model, self._sample
+        wiring = dataclasses.replace(self.wiring, head="own")
+        hidden = forward.hidden_states(model, wiring, sample.packed)
+        sample.compare(forward.head(model, wiring)(hidden), "running its head apart")
+        layer, outputs = model.get_output_embeddings(), list[Any]()
+        with layer.register_forward_hook(lambda *call: outputs.append(call)):
+            logits = forward.head(model, wiring)(hidden * 1e3)  # past any cap
+        is_linear = outputs[0][1][0].equal(hidden * 1e3) and logits.equal(layer(hidden * 1e3))
+        self.wiring = dataclasses.replace(wiring, head="linear" if is_linear else "own")
+
+    def _packing(self) -> None:
+        sample, wiring = self._sample, dataclasses.replace(self.wiring, packs=True)
+        model = sample.model(wiring)
+        if mixers := _mixers(sample, model, wiring):
+            wiring = dataclasses.replace(wiring, mixers=mixers)
+            model = sample.model(wiring)
+        try:
+            sample.compare(sample.run(model, wiring, sample.packed), "packing documents")
+        except Mismatch:
+            if not getattr(model.config.get_text_config(), "sliding_window", None):
+                raise
+            wiring = dataclasses.replace(wiring, windows_from_config=True)
+            model = sample.model(wiring)
+            sample.compare(sample.run(model, wiring, sample.packed), "packing documents")
+        self._model, self.wiring = model, wiring
+
+    @torch.no_grad()
+    def _cache(self) -> None:
+        self._require_plain_rotary()
+        ids, advance = self._sample.documents[0][None], forward.decoder(self._model, self.wiring)
+        hidden = torch.cat([advance(ids[:, :-3]), advance(ids[:, -3:])], dim=1)
+        found, expected = forward.head(self._model, self.wiring)(hidden), self._sample.logits
+        require_close(found, expected[:, : ids.shape[1]], "its cache changes its logits")
+
+
+def _mixers(sample: Sample, model: Any, wiring: forward.Wiring) -> tuple[str, ...]:
+    """The largest modules in a block that hold a convolution or a recurrence, and no attention."""
+    parts = [pair for block in sample.blocks(model) for pair in block.named_modules()]
+    if not (parts := [(name, part) for name, part in parts if name and forward.is_mixer(part)]):
+        return ()
+    open_parts, attending = list[Any](), set[Any]()
+
+    class Watched(ProbeBatch):
+        def attend(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+            attending.update(open_parts)
+            return super().attend(*args, **kwargs)
+
+    with ExitStack() as hooks, torch.no_grad():
+        for _, part in parts:
+            hooks.enter_context(part.register_forward_pre_hook(lambda m, _: open_parts.append(m)))
+            hooks.enter_context(part.register_forward_hook(lambda m, *_: open_parts.remove(m)))
+        forward.hidden_states(model, wiring, Watched(sample.documents, sample.packed.rows))
+    names = dict.fromkeys(name for name, part in parts if part not in attending)
+    return tuple(name for name in names if not any(name.startswith(f"{n}.") for n in names))
