@@ -145,7 +145,12 @@ class ShardPool:
     def _bytes(self, blob: Blob) -> Bytes:
         if self._cache is None and (blob.span is None or blob.is_mapped):
             return map_file(Path(self._store.url, blob.name), blob.span)
-        if self._cache and (path := self._cached(blob)):
+        # In a tight cache, the next download may evict this one as soon as it is complete.
+        arrived: list[bytes] = []
+        keep = None if self._roomy else lambda path: arrived.append(path.read_bytes())
+        if self._cache and (path := self._cached(blob, keep)):
+            if arrived:
+                return arrived[0]
             with suppress(FileNotFoundError):
                 return map_file(path) if self._roomy else path.read_bytes()
         return self._store.read(blob.name, blob.span)
@@ -162,13 +167,17 @@ class ShardPool:
     def _warm(self, shard: int) -> None:
         (self._open.get(shard) or self._get(shard)).warm()
 
-    def _cached(self, blob: Blob) -> Path | None:
+    def _cached(self, blob: Blob, on_arrival: Callable[[Path], None] | None = None) -> Path | None:
         store = self._store
         assert self._cache
         assert isinstance(store, RemoteStore)
-        return self._cache.get(
-            blob.key, blob.size, lambda path: store.download(blob.name, path, blob.span)
-        )
+
+        def download(path: Path) -> None:
+            store.download(blob.name, path, blob.span)
+            if on_arrival:
+                on_arrival(path)
+
+        return self._cache.get(blob.key, blob.size, download)
 
     def _failure(self, shard: int, symptom: str) -> CorruptDataError:
         return CorruptDataError(
