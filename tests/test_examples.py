@@ -83,7 +83,9 @@ def test_qlora(capsys):
 
 @pytest.mark.distributed
 def test_full_fine_tuning(capsys):
-    _, evaluated = _follow("Full fine-tuning", capsys)
+    training, evaluating = PARTS["Full fine-tuning"]
+    manual.run([*training, "train.precision=fp32"], capsys)  # some CPUs would choose bf16
+    evaluated = manual.run(evaluating, capsys)
     before, after = support.values_of("runs/full", "eval_loss")
     assert json.loads(evaluated)["eval_loss"] == pytest.approx(after, rel=1e-5)
     assert after < before

@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import posix
 import subprocess
 import sys
 import time
@@ -52,7 +53,7 @@ def test_a_crash_and_a_hang_lose_nothing_else(load, tmp_path, monkeypatch):
 
     def benchmark(name, record):
         parts.deadline = time.monotonic() + (0.5 if name == "gpu-tools" else 60)
-        parts.call(name, *((time.sleep, 600) if name == "gpu-tools" else (os._exit, 7)))
+        parts.call(name, *((time.sleep, 600) if name == "gpu-tools" else (posix._exit, 7)))
 
     monkeypatch.setattr(parts, "benchmark", benchmark)
     monkeypatch.setattr(parts, "profile", lambda record: record.update(job="reached"))

@@ -1,5 +1,6 @@
 """QLoRA and LoftQ, against bitsandbytes' own layers and PEFT."""
 
+import ctypes
 import json
 import math
 import sys
@@ -9,7 +10,7 @@ import peft
 import pytest
 import torch
 import transformers
-from bitsandbytes import functional
+from bitsandbytes import cextension, functional
 
 import oracles
 import support
@@ -39,6 +40,18 @@ WIDE = {"hidden_size": 128, "head_dim": 32, "intermediate_size": 128, "num_hidde
 
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
+@pytest.fixture(autouse=True)
+def _bitsandbytes_decodes_one_row(monkeypatch):
+    """Its AVX-512 kernel takes the wrong scales where a block runs on into the next row."""
+    own = cextension.lib.cdequantize_blockwise_cpu_nf4_fp32
+
+    def flat(codes, scales, output, block, rows, columns):
+        one_row = ctypes.c_longlong(1), ctypes.c_longlong(rows.value * columns.value)
+        own(codes, scales, output, block, *one_row)
+
+    monkeypatch.setattr(cextension.lib, "cdequantize_blockwise_cpu_nf4_fp32", flat)
 
 
 @pytest.fixture(scope="module")

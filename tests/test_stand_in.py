@@ -97,14 +97,15 @@ def test_it_catches_what_the_cpu_lets_pass(tmp_path, fault, message):
 
 
 def test_core_names_no_device_outside_its_accelerators():
-    """The CPU is exempt: it is also the host, where files are read."""
+    """The CPU is exempt: it is also the host, where files are read. So are the tables of other
+    tools' settings, which name those tools' devices."""
     names = re.compile(r"(?<![a-z])(cuda|nccl|npu|hccl|ascend|xpu|mps|rocm)(?![a-z])", re.I)
     root = Path(core.__file__).parent
     found = {
         f"{path.relative_to(root).as_posix()}: {line.strip()}"
         for path in root.rglob("*.py")
         for line in path.read_text().splitlines()
-        if names.search(line)
+        if names.search(line) and path.parent.name != "importing"
     }
     homes = "builtin/cuda.py", "builtin/mps.py", "kernels/cuda/"
     allowed = {line for line in found if line.startswith(homes)}
