@@ -232,7 +232,7 @@ BAD_FILES = {
     "has no weight_map": _with_index(None),
     "is not valid JSON": lambda source: (source / "config.json").write_text("{"),
     "should hold a JSON object": lambda source: (source / "config.json").write_text("[]"),
-    "are quantised": _in_config(quantization_config={"quant_method": "awq"}),
+    "is quantised with .hqq.": _in_config(quantization_config={"quant_method": "hqq"}),
 }
 
 

@@ -3,6 +3,7 @@
 import json
 import pickle
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +18,32 @@ MAX_JSON_BYTES = 64 << 20
 
 _HASHED_WHOLE = 1 << 30
 _SAMPLES, _SAMPLE_BYTES = 1024, 4096
+_DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "U16": torch.uint16,
+    "U32": torch.uint32,
+    "U64": torch.uint64,
+    "I8": torch.int8,
+    "I16": torch.int16,
+    "I32": torch.int32,
+    "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+}
+
+
+@dataclass
+class StoredTensor(api.Computed):
+    """A tensor in a file."""
+
+    dtype: torch.dtype | None
+    """None for a type that meshloom does not know."""
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -52,10 +79,14 @@ def open_weights(paths: Sequence[Path]) -> api.StoredWeights:
 def _safetensors(path: Path) -> dict[str, api.LazyTensor]:
     try:
         with safetensors.safe_open(path, "pt") as file:
-            shapes = {key: tuple(file.get_slice(key).get_shape()) for key in list(file.keys())}
+            parts = {key: file.get_slice(key) for key in list(file.keys())}
+            headers = {key: (part.get_shape(), part.get_dtype()) for key, part in parts.items()}
     except safetensors.SafetensorError as error:
         raise api.UserError(f"{path} is damaged, or is not a safetensors file ({error}).") from None
-    return {key: api.Computed(shape, partial(_read, path, key)) for key, shape in shapes.items()}
+    return {
+        key: StoredTensor(tuple(shape), partial(_read, path, key), _DTYPES.get(dtype))
+        for key, (shape, dtype) in headers.items()
+    }
 
 
 def _read(path: Path, key: str, box: api.Box) -> torch.Tensor:
@@ -83,7 +114,8 @@ def _torch_file(path: Path) -> dict[str, api.LazyTensor]:
     if not isinstance(content, Mapping) or not all(map(torch.is_tensor, content.values())):
         raise api.UserError(f"{path} does not hold a state dict: names, each with a tensor.")
     return {
-        str(k): api.Computed(tuple(v.shape), v.detach().__getitem__) for k, v in content.items()
+        str(key): StoredTensor(tuple(value.shape), value.detach().__getitem__, value.dtype)
+        for key, value in content.items()
     }
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from meshloom.checkpoint import files, hub, upload, writer
+from meshloom.checkpoint.quantized.model import DequantizedModel
 from meshloom.core import api
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
@@ -38,7 +39,7 @@ class HuggingFace(api.CheckpointFormat):
                 f"The Hub's {source!r} has no config.json, so it is no model. If it is an adapter, "
                 "give it as lora.pretrained_lora_path, or download it and give its folder."
             )
-        return model
+        return DequantizedModel(source, model)
 
     def write(self, model: api.ModelExport, folder: Path) -> None:
         writer.write_model(model, folder)

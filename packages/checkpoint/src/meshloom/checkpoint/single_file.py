@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from meshloom.checkpoint import files
+from meshloom.checkpoint.quantized.model import DequantizedModel
 from meshloom.core import api
 
 _SUFFIXES = (".ckpt", ".bin", ".pt", ".pth", ".safetensors")
@@ -19,7 +20,7 @@ class SingleFile(api.CheckpointFormat):
         return path.suffix in _SUFFIXES and path.is_file()
 
     def build(self, source: str) -> api.StoredModel:
-        return _SingleFileModel(Path(source).expanduser())
+        return DequantizedModel(source, _SingleFileModel(Path(source).expanduser()))
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,15 @@
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar
+from functools import partial
+from typing import ClassVar, TypeGuard
 
 import torch
 from torch import Tensor
 
 from meshloom.core import api
 from meshloom.lora.blocks import kernels
-from meshloom.lora.blocks.reference import BLOCK, BLOCK_BYTES
+from meshloom.lora.blocks.reference import BLOCK, BLOCK_BYTES, nf4_levels
 from meshloom.lora.section import Quantization
 
 
@@ -47,6 +48,21 @@ class BlockCodec(api.Codec):
             return data.view(*tiles[::-1], -1).transpose(0, 1)
         return data.view(*tiles, -1)
 
+    def encoded(self, weight: api.LazyTensor, device: torch.device | None = None) -> api.LazyTensor:
+        """Return a weight's bytes. One that is stored in nf4 keeps its codes and scales."""
+        fits = self.kind == "nf4" and len(self.shape) == 2 and weight.shape == self.shape
+        if fits and is_stored_in_nf4(weight) and weight.transposed == self.transposed:
+            return api.Computed(self.encoded_shape, partial(self._stored_bytes, weight))
+        return super().encoded(weight, device)
+
+    def _stored_bytes(self, weight: api.BlockQuantized, box: api.Box) -> Tensor:
+        rows, columns = (box[1], box[0]) if self.transposed else box[:2]
+        across = self.encoded_shape[0 if self.transposed else 1]
+        in_a_row = across * math.prod(self.tile) // BLOCK
+        data = _stored_blocks(weight, rows.start * in_a_row, rows.stop * in_a_row)
+        tiles = data.view(-1, across, self.tile_bytes)[:, columns, box[2]]
+        return (tiles.transpose(0, 1) if self.transposed else tiles).contiguous()
+
     def decode(self, data: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
         """Return the weight in `data`, without its padding. Every device gives the same values."""
         sizes = [count * side for count, side in zip(data.shape, self.tile, strict=False)]
@@ -61,3 +77,19 @@ class BlockCodec(api.Codec):
         written = torch.float32 if dtype == torch.float64 else dtype
         values: Tensor = kernels.decode(blocks, self.kind, written)
         return values.to(dtype)
+
+
+def is_stored_in_nf4(weight: api.LazyTensor | None) -> TypeGuard[api.BlockQuantized]:
+    """Whether a weight's stored codes and scales can be held as they are."""
+    if not isinstance(weight, api.BlockQuantized) or weight.block_size % BLOCK:
+        return False
+    return weight.levels().equal(nf4_levels(torch.device("cpu")))
+
+
+def _stored_blocks(weight: api.BlockQuantized, start: int, stop: int) -> Tensor:
+    """The bytes of some blocks. A stored block may be several of ours, which repeat its scale."""
+    parts, stored = weight.block_size // BLOCK, math.ceil(math.prod(weight.shape) / BLOCK)
+    codes, scales = weight.blocks(start // parts, math.ceil(min(stop, stored) / parts))
+    repeated = scales.repeat_interleave(parts).unsqueeze(1).view(torch.uint8)
+    data = torch.cat([codes.view(-1, BLOCK // 2), repeated], dim=1)[start % parts :][: stop - start]
+    return torch.nn.functional.pad(data, (0, 0, 0, stop - start - len(data)))

@@ -10,9 +10,10 @@ from pydantic import BaseModel, Field, StrictBool, ValidationError
 from meshloom.core import api
 from meshloom.lora import experts
 from meshloom.lora.blocks.reference import bitsandbytes
-from meshloom.lora.codec import BlockCodec
+from meshloom.lora.codec import BlockCodec, is_stored_in_nf4
 from meshloom.lora.layers import FrozenLinear, is_linear, is_transposed
 from meshloom.lora.section import LoraSettings, Quantization
+from meshloom.lora.targets import match
 
 QUANTIZATION_FILE = "quantization.json"
 
@@ -26,10 +27,13 @@ def choose_codecs(
     with torch.device("cpu"):  # or tables that it makes on import would be on the meta device
         bitsandbytes()
     adapted = {f"{name}.weight" for name in targets}
+    matrices = dict(_matrices(spec))
+    patterns = settings.implied.unquantized if settings.implied else ()
+    plain = {*saved, *(name for pattern in patterns for name in match(pattern, list(matrices)))}
     codecs = {
         name: BlockCodec(kind, tuple(spec.module.get_parameter(name).shape), transposed)
-        for name, transposed in _matrices(spec)
-        if name not in saved and (settings.quantize or name in adapted)
+        for name, transposed in matrices.items()
+        if name not in plain and (settings.quantize or name in adapted)
     }
     if not codecs:
         key = "quantize" if settings.quantize else "init_lora_weights=loftq"
@@ -38,6 +42,18 @@ def choose_codecs(
             "Check target_modules and modules_to_save."
         )
     return codecs
+
+
+def left_unquantized(settings: LoraSettings, start: api.RunStart) -> list[str]:
+    """The linear layers' weights that a source in nf4 does not hold in nf4.
+
+    Its author chose them, so QLoRA on that source trains the model that was published.
+    """
+    if settings.quantize != "nf4" or settings.method == "loftq":
+        return []
+    linear = [name for name, _ in _matrices(start.spec) if name.endswith(".weight")]
+    plain = [name for name in linear if not is_stored_in_nf4(start.stored.get(name))]
+    return plain if len(plain) < len(linear) else []
 
 
 def _matrices(spec: api.ModelSpec) -> Iterator[tuple[str, bool]]:

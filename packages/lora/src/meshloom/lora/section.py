@@ -56,6 +56,8 @@ class Implied(api.Section):
     """Frozen layers that keep the pretrained adapter's factors."""
     replaced: list[Name] = Field(default_factory=list)
     """Frozen weights that take the pretrained adapter's values."""
+    unquantized: list[Name] = Field(default_factory=list)
+    """Weights that a source in nf4 left unquantised, and that `quantize` leaves so too."""
 
 
 class LoraSettings(api.Transform):

@@ -55,7 +55,10 @@ def combine(
 ) -> dict[str, Any]:
     """Return the whole config as JSON. `config_class` replaces that of the model."""
     if stored.get("quantization_config") is not None:
-        raise api.UserError("The model's weights are quantised. Use its unquantised original.")
+        raise api.UserError(  # the Hugging Face format removes the key from what it dequantises
+            "The model's weights are quantised, and their checkpoint format does not dequantise "
+            "them. Give a Hugging Face folder, or the unquantised original."
+        )
     with explained():
         defaults = parse(config_class or model_class, {})
     values = _layered(defaults, _from_tokenizer(tokenizer), stored, overrides, "model.config")

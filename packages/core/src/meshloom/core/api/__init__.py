@@ -97,6 +97,7 @@ from meshloom.core.api.transforms import (
 from meshloom.core.api.vision import Tower, VisionFamily
 from meshloom.core.api.weights import (
     DEFAULT_SHARD_SIZE as DEFAULT_SHARD_SIZE,
+    BlockQuantized as BlockQuantized,
     Box,
     CheckpointFormat,
     Computed as Computed,

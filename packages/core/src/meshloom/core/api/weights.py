@@ -25,6 +25,8 @@ class LazyTensor(ABC):
     """A tensor of which each rank reads only the part that it holds."""
 
     shape: tuple[int, ...]
+    optional: bool = False
+    """Whether a model that has no such weight loses nothing without it, as with a bias of zeros."""
 
     @abstractmethod
     def read(self, box: Box) -> torch.Tensor:
@@ -51,6 +53,28 @@ class Computed(LazyTensor):
 
     def read(self, box: Box) -> torch.Tensor:
         return self.compute(box)
+
+
+class BlockQuantized(LazyTensor):
+    """A weight that is stored as 4-bit codes. A codec of the same form can keep them as they are.
+
+    Its values, row after row, form blocks. Each is its code's level times its block's scale.
+    """
+
+    block_size: int
+    transposed: bool
+    """Whether the blocks run through the transpose of this matrix."""
+
+    @abstractmethod
+    def levels(self) -> torch.Tensor:
+        """Return the 16 values that the codes stand for, in fp32."""
+
+    @abstractmethod
+    def blocks(self, start: int, stop: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return these blocks' codes, uint8 [blocks, block_size / 2], and their scales in fp32.
+
+        A byte's first code is in its high bits. The last block is filled with the code of zero.
+        """
 
 
 Weights = Mapping[str, LazyTensor]

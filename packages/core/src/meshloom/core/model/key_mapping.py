@@ -77,7 +77,7 @@ def match(weights: Sequence[ParamInfo], stored: Weights, keys: KeyMap) -> Match:
     for key, tensor in left.items():
         if any(re.search(pattern, key) for pattern in keys.unused):
             result.unused[spelled[id(tensor)]] = tensor
-        else:
+        elif not tensor.optional:
             result.unexpected.append(f"{key} {list(tensor.shape)}")
     return result
 

@@ -10,6 +10,7 @@ from meshloom.lora.adapter import UNTIED
 from meshloom.lora.implied.untrained import untrained_rows
 from meshloom.lora.layers import can_adapt
 from meshloom.lora.pretrained import read_for
+from meshloom.lora.quantization import left_unquantized
 from meshloom.lora.reading import StoredAdapter
 from meshloom.lora.section import Implied, LoraSettings
 from meshloom.lora.targets import (
@@ -49,11 +50,14 @@ def settle(settings: LoraSettings, start: api.RunStart) -> tuple[Implied, api.Co
         for rank in sorted(set(ranks.values()))
         for pattern in _patterns([name for name in ranks if ranks[name] == rank], every)
     }
+    if plain := left_unquantized(settings, start):
+        log.info("As in the source, these stay unquantised: %s", api.listing(plain, 3))
     implied = Implied(
         parameters=parameters,
         tokens=[] if asked == [] else [i for i in dict.fromkeys(ids) if i not in (asked or ())],
         frozen=_patterns(frozen, [name for name, _ in spec.module.named_modules()]),
         replaced=_patterns(replaced, every),
+        unquantized=_patterns(plain, every),
     )
     return implied, UNTIED if unties else {}
 

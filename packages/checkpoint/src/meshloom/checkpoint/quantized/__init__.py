@@ -1,0 +1,1 @@
+"""Quantised Hugging Face models, read as plain ones."""
