@@ -16,7 +16,7 @@ import yaml
 from meshloom.core import api, import_recipe, load_recipe
 
 _OTHER_LOSSES = "reward_model process_reward_model diffusion use_eaft use_eaft_loss use_dft_loss"
-_QUANTISED = r"gptq|awq|aqlm|bnb|nf4|fp4|fp8|prequantized|gpt-oss-(safeguard-)?\d+b$|deepseek-v3$"
+_UNREAD_FORMS = r"aqlm|nvfp4"
 _WITH_IMAGES = r"qwen3[-_]?vl|smolvlm|idefics3"
 
 
@@ -30,8 +30,8 @@ def out_of_scope(config: dict) -> str | None:
     is_ours &= config.get("stage") in (None, "sft", "pt", "dpo")
     if not is_ours or any(map(config.get, [*_OTHER_LOSSES.split(), "use_asft_loss"])):
         return "another objective"
-    if re.search(_QUANTISED, model, re.I):
-        return "a model that is stored quantised"
+    if re.search(_UNREAD_FORMS, model, re.I):
+        return "a quantised form that is not read"
     has_media = config.get("processor_type") or re.search(
         "vl|multimodal", str(config.get("template"))
     )

@@ -28,13 +28,13 @@ def write(folder, tensors, config):
     return folder
 
 
-def load(folder, **options):
+def load(folder, dtype=torch.float32, **options):
     """On a CPU, transformers dequantises FP8 as it loads. For MXFP4 it would fetch kernels."""
     stored = getattr(transformers.AutoConfig.from_pretrained(folder), "quantization_config", {})
     if stored.get("quant_method") == "mxfp4":
         options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, device_map="cpu", experts_implementation="eager", **options
+        folder, dtype=dtype, device_map="cpu", experts_implementation="eager", **options
     )
     for layer in model.modules():
         if isinstance(layer, bitsandbytes.nn.Linear4bit):
@@ -42,11 +42,11 @@ def load(folder, **options):
     return model.eval()
 
 
-def bnb(plain, folder, kind="nf4", double=True, **settings):
+def bnb(plain, folder, kind="nf4", double=True, dtype=torch.float32, **settings):
     config = transformers.BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type=kind, bnb_4bit_use_double_quant=double, **settings
     )
-    load(plain, quantization_config=config).save_pretrained(folder)
+    load(plain, dtype, quantization_config=config).save_pretrained(folder)
     return folder
 
 

@@ -138,6 +138,7 @@ CASES = [
     (AXOLOTL + "rl: simpo\ncpo_alpha: 0", "objective.variant=simpo objective.beta=0.1"),
     (AXOLOTL + "curriculum_sampling: true\nsample_packing: true", "data.shuffle=false"),
     (LORA + "rl: dpo\nrl_beta: 0.3\nlora_dropout: 0.1", "objective.beta=0.3 lora.dropout=0"),
+    (AXOLOTL + "gptq: true\nmodel_quantization_config: Mxfp4Config", "model.source=acme/tiny"),
     (LORA + "load_in_4bit: true\nlora_r: 4", "lora.quantize=nf4 lora.target_modules=[all-linear]"),
     (
         AXOLOTL

@@ -163,7 +163,7 @@ def _bnb_layer(folder, shape, kind="nf4", **options):
     ("shape", "options"),
     [
         ((600, 128), {"compress_statistics": True}),
-        ((7, 45), {}),
+        slow((7, 45), {}),
         ((45, 32), {"blocksize": 128}),
         ((16, 64), {"quant_storage": torch.bfloat16}),
         ((16, 64), {"blocksize": 32}),
@@ -544,7 +544,10 @@ def test_a_family_refuses_a_config_that_is_still_quantised():
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("lora", ["lora={}", "lora={quantize: nf4}"])
 def test_smollm2_in_nf4_starts_at_the_loss_of_transformers(tmp_path, lora):
-    folder = models.bnb(support.SMOLLM, tmp_path / "nf4")
+    folder = models.bnb(support.SMOLLM, tmp_path / "nf4", dtype=torch.bfloat16)
     run = support.train(oracles.from_source(tmp_path, folder, lora, *STILL))
-    expected = oracles.backward(models.load(folder), ROWS)
-    assert support.values_of(run) == [pytest.approx(expected, rel=1e-6)]
+    theirs = models.load(folder)
+    for parameter in theirs.parameters():  # transformers leaves the plain ones in their stored type
+        if parameter.is_floating_point():
+            parameter.data = parameter.data.float()
+    assert support.values_of(run) == [pytest.approx(oracles.backward(theirs, ROWS), rel=1e-6)]

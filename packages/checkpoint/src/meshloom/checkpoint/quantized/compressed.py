@@ -61,7 +61,7 @@ def unpack_integers(words: Tensor, bits: int) -> Tensor:
 
     shape = torch.Size([len(words), words.shape[1] * _WORD // bits])
     signed: Tensor = unpack_from_int32(words, bits, shape)
-    return signed.float() + 2 ** (bits - 1)
+    return signed.float() + (1 << (bits - 1))
 
 
 class CompressedTensors(UnpackedByLibrary):

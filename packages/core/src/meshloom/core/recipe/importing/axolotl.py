@@ -279,9 +279,10 @@ _MODEL: Table = {
             "bnb_4bit_* llm_int8_has_fp16_weight": SPEED,
         }
     ),
-    "gptq model_quantization_config use_onebitllms dsv4_fp4_* nvfp4_*": missing(
-        "training on such quantised weights"
+    "gptq model_quantization_config": flag(
+        unneeded("A quantised model.source is recognised, and dequantised as it loads")
     ),
+    "use_onebitllms dsv4_fp4_* nvfp4_*": missing("training on such quantised weights"),
     "s2_attention": missing("shifted sparse attention"),
     "qat": missing("quantisation-aware training"),
     "unfrozen_parameters": flag(_unfrozen),
