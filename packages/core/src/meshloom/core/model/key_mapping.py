@@ -82,7 +82,7 @@ def match(weights: Sequence[ParamInfo], stored: Weights, keys: KeyMap) -> Match:
     for key, tensor in left.items():
         if any(re.search(pattern, key) for pattern in (*keys.unused, *keys.carried)):
             result.unused[spelled.get(id(tensor), key)] = tensor
-        else:
+        elif not tensor.optional:
             result.unexpected.append(f"{key} {list(tensor.shape)}")
     return result
 
