@@ -23,6 +23,7 @@ VOCABULARY = 263
 EXPERTS = {"num_experts_per_tok": 2, "n_routed_experts": 8, "n_shared_experts": 1}
 ROTARY = {"rope_type": "default", "rope_theta": 1e4}
 MIXED = ["linear_attention", "full_attention"] * 2
+GEMMA = ["sliding_attention"] * 5 + ["full_attention"]
 
 # What a default config lacks to be a model at all, or to have the published model's kinds of block.
 CHANGES = {
@@ -31,10 +32,11 @@ CHANGES = {
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_v2": EXPERTS,
     "dots1": EXPERTS,
+    "gemma4_text": {"num_hidden_layers": 12, "num_kv_shared_layers": 6, "layer_types": GEMMA * 2},
     "granitemoehybrid": {"layer_types": MIXED},
     "hunyuan_v1_dense": {"head_dim": 8},
     "hunyuan_v1_moe": {"head_dim": 8},
-    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
+    "lfm2": {"num_hidden_layers": 4, "layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "ministral": {"head_dim": 8},
     "nemotron": {"num_key_value_heads": 8},
@@ -48,11 +50,18 @@ def configs_of(kind):
     whole = json.loads(own().to_json_string())
     text = whole.get("text_config") or whole
     text |= CHANGES.get(kind, {})
+    if each := text.get("per_layer_config"):
+        layers = text["num_hidden_layers"]
+        text["per_layer_config"] = {at: own for at, own in each.items() if int(at) < layers}
     text |= {key: on for key, on in (("is_decoder", True), ("causal", True)) if key in text}
     text |= {"is_encoder_decoder": False} if "is_encoder_decoder" in text else {}
     small = shrinking.shrunken(whole)
     text = small.get("text_config") or small
     text |= {key: VOCABULARY for key in text if key.startswith("vocab_size")}
+    if kind.startswith(("gemma4", "gemma3n")):  # their unscaled scores grow with the head
+        text["head_dim"] = 8
+        for layer in text.get("per_layer_config", {}).values():
+            layer["head_dim"] = 16
     text |= {key: 0.0 for key in text if key == "router_aux_loss_coef"}
     text |= {"output_router_logits": False} if "output_router_logits" in text else {}
     short = _with_fewer_layers(text)
@@ -67,7 +76,7 @@ def _special(value):
 def _with_fewer_layers(text):
     """Keep the layers up to the first of each kind."""
     counts = [key for key in ("num_hidden_layers", "n_layer", "num_layers") if text.get(key)]
-    if not counts:
+    if not counts or text.get("num_kv_shared_layers"):
         return text
     layers = text[counts[0]]
     lists = {key: v for key, v in text.items() if isinstance(v, list) and len(v) == layers}

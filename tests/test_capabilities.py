@@ -43,6 +43,15 @@ def lacks(folder, kind, **config):
     return {name: reason for name, reason in found.items() if reason is not True}
 
 
+def derived(kind, **config):
+    generic = family.AnyCausalModel()
+    return generic.specialised(generic.configure({}, {"model_type": kind, **SMALL, **config}, None))
+
+
+def wiring_of(kind, **config):
+    return derived(kind, **config).wiring
+
+
 def test_summary_gives_every_capability_or_its_reason(tmp_path, capsys):
     status, out, _ = support.command(
         capsys, "summary", support.tiny_recipe_file(tmp_path), "--json"
@@ -60,12 +69,14 @@ def test_a_state_that_crosses_documents_is_caught(tmp_path, monkeypatch, caplog)
     assert "'lfm2' model runs one document at a time, because packing documents" in caplog.text
 
 
-def test_a_dropped_sink_is_caught(tmp_path, monkeypatch):
+def test_a_dropped_sink_is_caught(monkeypatch):
     def without_sinks(*args, s_aux, **kwargs):
         return kernels.attention(*args, **kwargs)
 
+    assert not wiring_of("gpt_oss", **SINKS).own_attention
+    family._declarations.cache_clear()
     monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "meshloom", without_sinks)
-    assert "changes its logits" in lacks(tmp_path, "gpt_oss", **SINKS)["packing"]
+    assert wiring_of("gpt_oss", **SINKS).own_attention
 
 
 def test_a_wrong_split_is_caught(tmp_path, monkeypatch):
@@ -85,28 +96,22 @@ def test_a_split_that_runs_and_is_wrong_is_caught(tmp_path, monkeypatch):
 
     monkeypatch.setattr(modeling_granite.GraniteMLP, "forward", normalised)
     assert lacks(tmp_path, "granite")["tp"] == "splitting its weights changes its logits"
-    assert (
-        not family.AnyCausalModel()
-        .specialised(
-            family.AnyCausalModel().configure({}, {"model_type": "granite", **SMALL}, None)
-        )
-        .admitted.gated_mlps
-    )
+    assert not derived("granite").admitted.gated_mlps
 
 
-def test_a_fault_in_the_gradient_alone_is_caught(tmp_path, monkeypatch):
+def test_a_fault_in_the_gradient_alone_is_caught(monkeypatch):
     def without_gradient(module, query, key, *args, **kwargs):
         return kernels.attention(module, query, key.detach(), *args, **kwargs)
 
     functions = transformers.AttentionInterface._global_mapping
     monkeypatch.setitem(functions, "meshloom", without_gradient)
-    assert "changes the gradient of" in lacks(tmp_path, "granite")["packing"]
+    assert wiring_of("granite").own_attention
 
 
-def test_what_happens_only_past_a_long_limit_is_tried(tmp_path):
+def test_what_happens_only_past_a_long_limit_is_tried():
     """Llama 4 attends within chunks of 8,192 tokens, and says so only in its mask."""
     sizes = {"head_dim": 4, "intermediate_size_mlp": 8, "num_local_experts": 2}
-    assert "changes its logits" in lacks(tmp_path, "llama4_text", **sizes)["packing"]
+    assert wiring_of("llama4_text", **sizes).own_attention
 
 
 def test_attention_refuses_what_it_would_ignore():

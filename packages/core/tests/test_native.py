@@ -36,7 +36,7 @@ def lanes(request, monkeypatch):
 
 
 def _in_c(*arguments):
-    return CpuAttention.apply(*arguments, True)
+    return CpuAttention.apply(*arguments, True, None)
 
 
 def _kernels(**options):

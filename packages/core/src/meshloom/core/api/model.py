@@ -104,6 +104,9 @@ class Anatomy:
     regions: tuple[str, ...] = ()
     """Modules that, like `attention` and `mlp`, get all tokens under tensor parallelism. A region
     in which no parameter is split runs whole on every rank."""
+    token_inputs: int = 0
+    """How many of a block's positional arguments after the hidden state are [1, tokens, ...] too.
+    Tensor parallelism gives each rank those of its own tokens."""
     lacks: Mapping[Capability, str] = field(default_factory=dict)
     """The reason for each capability that the model lacks. Without `packing`, the model need not
     use `MicroBatch.attend`: a micro-batch is one document or one pair, and only data parallelism

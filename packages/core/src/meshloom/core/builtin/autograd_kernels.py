@@ -153,19 +153,23 @@ class AttentionOnCpu(api.AutogradFunction):
         size = 32 if _reaches_c(draw) else 2
         for window in (None, 2):
             key, value = (draw.floats(sum(keys), 1, size) for _ in range(2))
-            yield draw.floats(sum(queries), 2, size), key, value, queries, keys, window
+            sinks = draw.floats(2) if window else None
+            yield draw.floats(sum(queries), 2, size), key, value, queries, keys, window, sinks
 
     def call(self, *arguments: Any) -> Any:
-        query, key, value, queries, keys, window = arguments
+        query, key, value, queries, keys, window, sinks = arguments
         args = VarlenArgs(queries, keys, 0.7, window)
         with without_autocast(query):
-            return self.build().apply(query.to(key.dtype), key, value, args, True)
+            return self.build().apply(query.to(key.dtype), key, value, args, True, sinks)
 
     def reference(self, *arguments: Any) -> Any:
-        query, key, value, _, _, window = arguments
+        query, key, value, _, _, window, sinks = arguments
         visible = torch.zeros(len(query), len(key), dtype=torch.bool)
         for row, (first, own) in enumerate([(0, 0), (0, 1), (2, 4), (2, 5)][: len(query)]):
             visible[row, max(first, own + 1 - (window or len(key))) : own + 1] = True
         scores = torch.einsum("qhd,kd->hqk", query, key[:, 0]) * 0.7
-        weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
+        scores = scores.masked_fill(~visible, -torch.inf)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(query), 1)], dim=2)
+        weights = scores.softmax(-1)[..., : len(key)]
         return torch.einsum("hqk,kd->qhd", weights, value[:, 0])

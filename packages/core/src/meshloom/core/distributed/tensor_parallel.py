@@ -50,6 +50,8 @@ def split_block(block: nn.Module, anatomy: Anatomy, mesh: DeviceMesh) -> None:
         region.register_forward_hook(
             _on_output(partial(scatter_sum if is_split else own_tokens, mesh))
         )
+    if anatomy.token_inputs:
+        block.register_forward_pre_hook(partial(_own_inputs, mesh, 1 + anatomy.token_inputs))
     for name, layer in block.named_modules():
         has_bias = isinstance(getattr(layer, "bias", None), Tensor)
         if has_bias and f"{name}.weight" in split and f"{name}.bias" not in split:
@@ -103,6 +105,10 @@ def _on_output(change: Callable[[Tensor], Tensor]) -> Callable[..., Any]:
         return (change(output[0]), *output[1:]) if isinstance(output, tuple) else change(output)
 
     return hook
+
+
+def _own_inputs(mesh: DeviceMesh, stop: int, block: nn.Module, args: Any) -> tuple[Any, ...]:
+    return args[0], *(own_tokens(mesh, one) for one in args[1:stop]), *args[stop:]
 
 
 def _share_bias(ranks: int, layer: Any, args: Any, output: Tensor) -> Tensor:

@@ -47,7 +47,7 @@ class _Blank(nn.Module):
         super().__init__()
         self.hidden, self.dtype = hidden, dtype
 
-    def forward(self, ids: Tensor) -> Tensor:
+    def forward(self, ids: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return torch.zeros((), dtype=self.dtype, device=ids.device).expand(*ids.shape, self.hidden)
 
 

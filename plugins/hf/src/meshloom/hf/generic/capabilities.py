@@ -85,10 +85,10 @@ class Probes:
             self.anatomy = pipeline.with_ends(*subject, self.anatomy)
         if not self.anatomy.norm:
             return
-        with self._admitting("pp", doing="cutting it into stages"):
+        with self._admitting("pp", doing="handing on only the hidden state"):
             pipeline.probe(*subject, self.anatomy)
         with self._admitting("tp", doing="splitting its weights"):
-            split = splits.with_splits(self._sample, self._model, self.anatomy)
+            split = splits.with_splits(*subject, self.anatomy)
             splits.probe(*subject, split)
             self.anatomy = split
 
@@ -113,20 +113,18 @@ class Probes:
         self.wiring = dataclasses.replace(wiring, head="linear" if is_linear else "own")
 
     def _packing(self) -> None:
-        sample, wiring = self._sample, dataclasses.replace(self.wiring, packs=True)
-        model = sample.model(wiring)
-        if mixers := _mixers(sample, model, wiring):
-            wiring = dataclasses.replace(wiring, mixers=mixers)
-            model = sample.model(wiring)
-        try:
-            sample.compare(sample.run(model, wiring, sample.packed), "packing documents")
-        except Mismatch:
-            if not getattr(model.config.get_text_config(), "sliding_window", None):
-                raise
-            wiring = dataclasses.replace(wiring, windows_from_config=True)
-            model = sample.model(wiring)
-            sample.compare(sample.run(model, wiring, sample.packed), "packing documents")
-        self._model, self.wiring = model, wiring
+        """Try the fastest way first. The reason, if all fail, is the first one's."""
+        sample, failures = self._sample, []
+        for way in (_with_our_attention, _with_windows_from_config, _with_own_attention):
+            try:
+                wiring, model = way(sample, dataclasses.replace(self.wiring, packs=True))
+                sample.compare(sample.run(model, wiring, sample.packed), "packing documents")
+            except Exception as error:  # any model's code may fail in any way
+                failures.append(error)
+            else:
+                self._model, self.wiring = model, wiring
+                return
+        raise failures[0]
 
     @torch.no_grad()
     def _cache(self) -> None:
@@ -135,6 +133,31 @@ class Probes:
         hidden = torch.cat([advance(ids[:, :-3]), advance(ids[:, -3:])], dim=1)
         found, expected = forward.head(self._model, self.wiring)(hidden), self._sample.logits
         require_close(found, expected[:, : ids.shape[1]], "its cache changes its logits")
+
+
+def _with_our_attention(sample: Sample, wiring: forward.Wiring) -> tuple[forward.Wiring, Any]:
+    model = sample.model(wiring)
+    if not (mixers := _mixers(sample, model, wiring)):
+        return wiring, model
+    wiring = dataclasses.replace(wiring, mixers=mixers)
+    return wiring, sample.model(wiring)
+
+
+def _with_windows_from_config(sample: Sample, wiring: forward.Wiring) -> tuple[forward.Wiring, Any]:
+    if not getattr(sample.own.config.get_text_config(), "sliding_window", None):
+        raise Mismatch("it has no window")
+    return _with_our_attention(sample, dataclasses.replace(wiring, windows_from_config=True))
+
+
+def _with_own_attention(sample: Sample, wiring: forward.Wiring) -> tuple[forward.Wiring, Any]:
+    text = sample.own.config.get_text_config()
+    # The micro-batch is then one text, which may be longer than a table of positions.
+    if rotary.by_length(sample.own) or not getattr(text, "rope_parameters", None):
+        raise Mismatch("its positions have a limit")
+    parts = (pair for block in sample.blocks(sample.own) for pair in block.named_children())
+    names = (name for name, part in parts if forward.is_mixer(part) or forward.is_attention(part))
+    wiring = dataclasses.replace(wiring, own_attention=True, mixers=(*dict.fromkeys(names),))
+    return wiring, sample.model(wiring)
 
 
 def _mixers(sample: Sample, model: Any, wiring: forward.Wiring) -> tuple[str, ...]:

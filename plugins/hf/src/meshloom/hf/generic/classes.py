@@ -12,6 +12,7 @@ from torch import nn
 from meshloom.core import api
 from meshloom.hf import configs, kernels
 from meshloom.hf.generic import structure
+from meshloom.hf.generic.forward import Wiring
 
 _OF_THE_WRAPPER = ("quantization_config", "dtype", "tie_word_embeddings")
 
@@ -91,11 +92,12 @@ def own_code(config: api.Config) -> dict[str, Any]:
     }
 
 
-def build(config: api.Config, *, packed: bool = False) -> Any:
-    """Build the model with transformers' attention and experts or, if `packed`, with meshloom's."""
+def build(config: api.Config, wiring: Wiring | None = None) -> Any:
+    """Build the model with transformers' attention and experts, or with those of the `wiring`."""
     options = own_code(config)
-    if packed:
-        options |= dict.fromkeys(("attn_implementation", "experts_implementation"), kernels.NAME)
+    if wiring and wiring.packs:
+        options["experts_implementation"] = kernels.NAME
+        options |= {} if wiring.own_attention else {"attn_implementation": kernels.NAME}
     parsed = parse(config)
     if getattr(parsed, "output_router_logits", False):
         parsed.output_router_logits = False  # the balancing loss is core's

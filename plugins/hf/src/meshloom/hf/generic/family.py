@@ -85,7 +85,7 @@ class AnyCausalModel(TransformersFamily):
         )
 
     def build(self, config: api.Config) -> nn.Module:
-        model: nn.Module = classes.build(config, packed=self.wiring.packs)
+        model: nn.Module = classes.build(config, self.wiring)
         blocks = model.get_submodule(self.anatomy.blocks)
         if self.wiring.packs:
             forward.wire(model, blocks, self.wiring)

@@ -1,6 +1,8 @@
 """Run any causal model of transformers in parts: its body on a micro-batch, and its head apart."""
 
 import copy
+import functools
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import MethodType
@@ -13,6 +15,12 @@ from meshloom.core import api
 from meshloom.hf import kernels, rotary
 
 _CACHES = ("cache", "past_key_values", "cache_params")
+_TOKEN_DIMENSIONS = {
+    "attention_mask": (-2, -1),
+    "position_embeddings": (-2,),
+    "position_ids": (-1,),
+    "cache_position": (-1,),
+}
 
 
 @dataclass(frozen=True)
@@ -26,7 +34,10 @@ class Wiring:
     body. With None, the body is not run apart."""
     packs: bool = False
     mixers: tuple[str, ...] = ()
-    """The modules, other than attention, in which tokens meet. Paths from a block."""
+    """The modules that run on one document at a time. Paths from a block."""
+    own_attention: bool = False
+    """Whether the model's attention is among those, with transformers' code. The model then makes
+    the masks and rotary tables of one long text, of which each document takes the start."""
     windows_from_config: bool = False
     """Whether the model puts its sliding windows only into masks."""
     delta_nets: bool = False
@@ -56,7 +67,7 @@ def with_first(output: Any, hidden: Tensor) -> Any:
 
 
 def wire(model: Any, blocks: nn.Module, wiring: Wiring) -> None:
-    """Make the blocks of a model that was built `packed` keep to the documents of a micro-batch."""
+    """Make the blocks of a model keep to the documents of a micro-batch."""
     text = model.config.get_text_config()
     for index, block in enumerate(blocks.children()):
         block.register_forward_pre_hook(_hand_over_batch, with_kwargs=True)
@@ -64,7 +75,7 @@ def wire(model: Any, blocks: nn.Module, wiring: Wiring) -> None:
         kinds = getattr(text, "layer_types", None)
         has_window = wiring.windows_from_config and (not kinds or "sliding" in kinds[index])
         for name, module in block.named_modules():
-            if name in wiring.mixers and is_mixer(module):
+            if runs_by_document(name, module, wiring):
                 module.forward = MethodType(_each_document, module)
             if has_window:
                 module.window_of_mask = text.sliding_window
@@ -76,6 +87,16 @@ def is_mixer(module: nn.Module) -> bool:
     """Whether it holds a convolution or a recurrence."""
     parts = module.modules()
     return any(isinstance(part, nn.Conv1d) or hasattr(part, "slope_rate") for part in parts)
+
+
+def is_attention(module: nn.Module) -> bool:
+    return "Attention" in type(module).__name__ and any(True for _ in module.children())
+
+
+def runs_by_document(name: str, module: nn.Module, wiring: Wiring) -> bool:
+    """Blocks may give one name to modules of several kinds."""
+    is_own_attention = wiring.own_attention and is_attention(module)
+    return name in wiring.mixers and (is_mixer(module) or is_own_attention)
 
 
 def _hand_over_batch(block: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -93,14 +114,33 @@ def _each_document(mixer: Any, *args: Any, **kwargs: Any) -> Any:
     own, outputs = type(mixer).forward, []
     if (batch := kernels.running_batch(mixer)) is None:
         return own(mixer, *args, **kwargs)
-    hidden, rest = (args[0], args[1:]) if args else (kwargs.pop(hidden_name(kwargs)), ())
+    kwargs = dict(zip(_argument_names(own), args, strict=False)) | kwargs
+    hidden = kwargs.pop(hidden_name(kwargs))
 
     def alone(document: Tensor) -> Tensor:
-        outputs.append(own(mixer, document, *rest, **kwargs))
+        cropped = {
+            name: _start(given, _TOKEN_DIMENSIONS.get(name, ()), document.shape[1])
+            for name, given in kwargs.items()
+        }
+        outputs.append(own(mixer, document, **cropped))
         return first_of(outputs[-1])
 
     mixed = batch.mix(alone, hidden)
     return with_first(outputs[-1], mixed)
+
+
+@functools.cache
+def _argument_names(method: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(method).parameters)[1:]
+
+
+def _start(given: Any, dimensions: tuple[int, ...], tokens: int) -> Any:
+    """An argument for the first `tokens` tokens."""
+    if isinstance(given, tuple):
+        return tuple(_start(one, dimensions, tokens) for one in given)
+    for dimension in dimensions if isinstance(given, Tensor) else ():
+        given = given.narrow(dimension, 0, min(tokens, given.shape[dimension]))
+    return given
 
 
 def hidden_states(model: Any, wiring: Wiring, batch: api.MicroBatch) -> Tensor:
@@ -112,6 +152,9 @@ def hidden_states(model: Any, wiring: Wiring, batch: api.MicroBatch) -> Tensor:
         result: Tensor = output[0] if wiring.head else output.logits
         return result
 
+    if wiring.own_attention:
+        with kernels.running(batch):
+            return run(input_ids=batch.input_ids)
     if wiring.packs:
         with kernels.running(batch), rotary.by_example(rotary.by_length(model), batch):
             return run(input_ids=batch.input_ids, position_ids=batch.position_ids)
@@ -172,10 +215,14 @@ def _replaced(model: Any, path: str, module: nn.Module) -> Any:
 def decoder(model: Any, wiring: Wiring) -> Callable[[Tensor], Tensor]:
     """Return a `ModelFamily.decoder` over the model's own cache, whatever its kind."""
     part, cache = model.get_submodule(wiring.body) if wiring.head else model, dict[str, Any]()
+    seen = 0
 
     def step(ids: Tensor) -> Tensor:
+        nonlocal seen
+        positions = torch.arange(seen, seen := seen + ids.shape[1], device=ids.device)[None]
+        inputs = {"position_ids": positions} if wiring.packs and not wiring.own_attention else {}
         with kernels.running(None):
-            output = part(input_ids=ids, use_cache=True, **cache)
+            output = part(input_ids=ids, use_cache=True, **inputs, **cache)
         name = next(name for name in _CACHES if name in output)
         cache[name] = output[name]
         result: Tensor = output[0] if wiring.head else output.logits

@@ -63,7 +63,7 @@ def probe(sample: Sample, model: Any, wiring: forward.Wiring, anatomy: api.Anato
         (f"{anatomy.blocks}.{index}", _StandIn(lambda hidden, *args, **kwargs: hidden, block))
         for index, block in enumerate(blocks)
     ]
-    blank = _StandIn(lambda ids: torch.zeros(*ids.shape, width))
+    blank = _StandIn(lambda ids, *args, **kwargs: torch.zeros(*ids.shape, width))
     sent: list[Tensor] = []
 
     def send(hidden: Tensor) -> Tensor:

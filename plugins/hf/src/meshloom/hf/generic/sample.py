@@ -15,7 +15,7 @@ from meshloom.hf import kernels, rotary
 from meshloom.hf.generic import classes, forward, screening, shrinking
 
 TOLERANCE = 1e-3
-"""Rounding stays below a hundredth of this, and a fault shows as a hundredfold."""
+"""Far above rounding, and far below what a fault does to a model with random weights."""
 _LENGTHS, _SHARED = (11, 13), 8
 _REPEATS = 2
 """How many blocks of each kind run."""
@@ -98,9 +98,7 @@ class Sample:
 
     def model(self, wiring: forward.Wiring | None = None) -> Any:
         """Build the model, packed if there is a `wiring`. All share their weights."""
-        model: Any = screening.without_weights(
-            lambda: classes.build(self.config, packed=wiring is not None)
-        )
+        model: Any = screening.without_weights(lambda: classes.build(self.config, wiring))
         blocks = model.get_submodule(self.anatomy.blocks)
         self.running = _first_of_each_kind(model, blocks)
         if wiring:
@@ -117,6 +115,10 @@ class Sample:
                 made[parameter] = self._weights[name]
                 owner, _, attribute = name.rpartition(".")
                 setattr(model.get_submodule(owner), attribute, made[parameter])
+        for module in blocks.modules():
+            # Gemma's wide heads have a scale of 1. A softmax so sharp magnifies rounding.
+            if getattr(module, "scaling", 0) == 1 and hasattr(module, "head_dim"):
+                module.scaling = 0.7 * module.head_dim**-0.5
         screening.pass_over(blocks, self.running)
         rotary.forget_lengths(model)
         return model.eval()

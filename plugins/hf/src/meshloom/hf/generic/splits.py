@@ -22,7 +22,9 @@ _HEAD_COUNTS = ("num_heads", "num_attention_heads", "num_key_value_heads")
 _STYLES = {"colwise": api.columns, "rowwise": api.rows}
 
 
-def with_splits(sample: Sample, model: Any, anatomy: api.Anatomy) -> api.Anatomy:
+def with_splits(
+    sample: Sample, model: Any, wiring: forward.Wiring, anatomy: api.Anatomy
+) -> api.Anatomy:
     """Add the cuts of transformers' plan and, where that is silent, those that the names imply."""
     declared = model.config.get_text_config().base_model_tp_plan or {}
     plan = {name.partition("*.")[2]: style for name, style in declared.items()}
@@ -32,19 +34,23 @@ def with_splits(sample: Sample, model: Any, anatomy: api.Anatomy) -> api.Anatomy
             if not any(region.children()):
                 continue
             regions[name] = None
-            if own := _of_region(name, region, plan):
+            parts = region.named_modules(prefix=name)
+            is_whole = any(forward.runs_by_document(*part, wiring) for part in parts)
+            if own := {} if is_whole else _of_region(name, region, plan):
                 splits |= own
                 widths |= dict.fromkeys(_widths(name, region))
     if not splits:
         raise Mismatch("neither transformers' plan nor its layers' names say how to split it")
-    return dataclasses.replace(anatomy, regions=(*regions,), splits=splits, widths=(*widths,))
+    # Gemma 4 gives each block its own embedding of the tokens.
+    token_inputs = int(bool(getattr(sample.blocks(model)[0], "hidden_size_per_layer_input", 0)))
+    return dataclasses.replace(
+        anatomy, regions=(*regions,), splits=splits, widths=(*widths,), token_inputs=token_inputs
+    )
 
 
 def _of_region(name: str, region: nn.Module, plan: dict[str, str]) -> dict[str, api.Split]:
     """Nothing for a region that must run whole."""
     splits: dict[str, api.Split] = {}
-    if forward.is_mixer(region):
-        return {}
     for path, layer in region.named_modules(prefix=name):
         last, style = path.rpartition(".")[2], plan.get(path, "")
         if hasattr(layer, "is_transposed"):
@@ -100,7 +106,7 @@ def probe(sample: Sample, model: Any, wiring: forward.Wiring, anatomy: api.Anato
         sample.compare(sample.run(model, wiring, sample.packed), "splitting its weights")
     with torch.no_grad():
         hidden = forward.hidden_states(model, wiring, sample.packed)
-        with _on_last_tokens(model.get_submodule(anatomy.blocks)[0], seen):
+        with _on_last_tokens(sample.blocks(model), 1 + anatomy.token_inputs, seen):
             own = forward.hidden_states(model, wiring, sample.packed)
         require_close(own, _last_tokens(hidden), "its tokens meet outside attention and the MLP")
         layer = model.get_submodule(anatomy.head)
@@ -174,11 +180,12 @@ def _last_tokens(hidden: Tensor) -> Tensor:
 
 
 @contextmanager
-def _on_last_tokens(first_block: nn.Module, seen: dict[nn.Module, Any]) -> Iterator[None]:
+def _on_last_tokens(blocks: list[Any], inputs: int, seen: dict[nn.Module, Any]) -> Iterator[None]:
     """Within this, the model is the last rank's, and its regions answer as they did in `seen`."""
 
     def enter(block: nn.Module, args: Any) -> Any:
-        return _last_tokens(args[0]), *args[1:]
+        hidden = _last_tokens(args[0]) if block is blocks[0] else args[0]
+        return hidden, *map(_last_tokens, args[1:inputs]), *args[inputs:]
 
     def answer(given: Tensor, output: Any, *args: Any, **kwargs: Any) -> Any:
         hidden = args[0] if args else kwargs[forward.hidden_name(kwargs)]
@@ -186,7 +193,8 @@ def _on_last_tokens(first_block: nn.Module, seen: dict[nn.Module, Any]) -> Itera
         return forward.with_first(output, _last_tokens(forward.first_of(output)))
 
     with ExitStack() as changes:
-        changes.enter_context(first_block.register_forward_pre_hook(enter))
+        for block in blocks:
+            changes.enter_context(block.register_forward_pre_hook(enter))
         for region, call in seen.items():
             replay = functools.partial(answer, *call)
             changes.enter_context(_having(region, {"forward": replay}))

@@ -31,7 +31,7 @@ def attend(
     in_c: bool,
 ) -> Tensor | None:
     """An `api.KernelTable.attention`. In 16 bits, summing over the bands would lose digits."""
-    is_plain = not softcap and sinks is None and key.shape == value.shape
+    is_plain = not softcap and key.shape == value.shape
     # A dry run keeps the same tensors either way, and would be slow in the loop over the bands.
     if not is_plain or query.dtype.itemsize < 4 or max(sequences.keys) > _LONGEST or is_fake(query):
         return None
@@ -40,30 +40,46 @@ def attend(
     args = VarlenArgs(sequences.queries, sequences.keys, scale, window)
     states = query, sequences.gathered(key), sequences.gathered(value)
     with without_autocast(query):
-        output: Tensor = CpuAttention.apply(*states, args, in_c)  # type: ignore[no-untyped-call]
+        output: Tensor = CpuAttention.apply(*states, args, in_c, sinks)  # type: ignore[no-untyped-call]
     return output
 
 
 class CpuAttention(torch.autograd.Function):
-    """Causal attention on packed sequences. Queries, keys and values are [tokens, heads, size]."""
+    """Causal attention on packed sequences. Queries, keys and values are [tokens, heads, size].
+
+    A sink only adds to each softmax's denominator, which the backward pass takes as given.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, args: VarlenArgs, in_c: bool
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        args: VarlenArgs,
+        in_c: bool,
+        sinks: Tensor | None,
     ) -> Tensor:
         ctx.in_c, ctx.args = in_c and native.fits_attention(query, key, value, args), args
         forward = native.attention_forward if ctx.in_c else banded_forward
         output, totals = forward(query, key, value, args)
-        ctx.save_for_backward(query, key, value, output, totals)
+        if sinks is not None:
+            of_keys, totals = totals, totals.logaddexp(sinks.to(totals.dtype).unsqueeze(1))
+            output *= (of_keys - totals).exp_()
+        ctx.save_for_backward(query, key, value, output, totals, sinks)
         return output
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         api.refuse_double_backward()
-        saved = ctx.saved_tensors  # a hook may have put anything in their place
+        *saved, sinks = ctx.saved_tensors  # a hook may have put anything in their place
         in_c = ctx.in_c and native.can_read(upstream, *saved)
         backward = native.attention_backward if in_c else banded_backward
-        return *backward(upstream, saved, ctx.args), None, None
+        to_sinks = None
+        if ctx.needs_input_grad[-1]:
+            shares = (sinks - saved[4].squeeze(2)).exp_()
+            to_sinks = -(shares * (upstream * saved[3]).sum(2)).sum(0)
+        return *backward(upstream, saved, ctx.args), None, None, to_sinks
 
 
 def banded_forward(
