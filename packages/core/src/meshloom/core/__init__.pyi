@@ -8,6 +8,8 @@ from .recipe.registry import installed_plugins as installed_plugins
 from .recipe.schema import Recipe as Recipe
 from .recipe.starter import init_recipe as init_recipe
 from .workflows.calibrate import measure_cluster as measure_cluster
+from .workflows.check import check as check
+from .workflows.check.results import CheckReport as CheckReport
 from .workflows.checkpoints import (
     convert_checkpoint as convert_checkpoint,
     inspect_checkpoint as inspect_checkpoint,

@@ -1,6 +1,7 @@
 """What all families over a transformers class have in common."""
 
 import inspect
+import json
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from pathlib import Path
@@ -141,6 +142,31 @@ class TransformersFamily(api.ModelFamily):
         model = self.model_class.from_pretrained(folder, dtype=torch.float32, **plain)
         with torch.no_grad():
             logits: Tensor = model(input_ids).logits
+        return logits
+
+    def reference_model(self, folder: Path) -> nn.Module:
+        stored = configs.without_code(json.loads((folder / "config.json").read_text("utf-8")))
+        own: Any = getattr(self, "model_class", None)
+        config = configs.parse(own or transformers.CONFIG_MAPPING[stored["model_type"]], stored)
+        model: nn.Module = (own or transformers.AutoModelForCausalLM).from_pretrained(
+            folder,
+            config=config,
+            dtype=torch.float32,
+            attn_implementation="eager",
+            experts_implementation="eager",
+        )
+        return model
+
+    def reference_forward(self, model: Any, document: api.Example) -> Tensor:
+        inputs = {"input_ids": torch.tensor(document.input_ids, dtype=torch.int64)[None]}
+        if images := document.extras.get("images"):
+            processor = self.image_processor.from_pretrained(model.name_or_path)  # type: ignore[attr-defined]
+            inputs |= processor([[image.open() for image in images]], return_tensors="pt")
+            is_image = inputs["input_ids"] == model.config.image_token_id
+            inputs["mm_token_type_ids"] = is_image.int()
+            taken = inspect.signature(model.forward).parameters
+            inputs = {name: tensor for name, tensor in inputs.items() if name in taken}
+        logits: Tensor = model(**inputs, use_cache=False, return_dict=True).logits[0]
         return logits
 
 

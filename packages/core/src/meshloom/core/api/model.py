@@ -296,3 +296,15 @@ class ModelFamily(Component):
     def reference_logits(self, folder: Path, input_ids: Tensor) -> Tensor | None:
         """Load an exported model with the library that defines it, and run it in fp32."""
         return None
+
+    def reference_model(self, folder: Path) -> nn.Module | None:
+        """Load a stored model with the library that defines it, for `meshloom check`.
+
+        It is in fp32 on the CPU, uses that library's plainest attention, and names its parameters
+        as `build` does. A family that implements this also implements `reference_forward`.
+        """
+        return None
+
+    def reference_forward(self, model: nn.Module, document: Example) -> Tensor:
+        """Run a `reference_model` on one document and its images: logits [tokens, vocabulary]."""
+        raise NotImplementedError(f"{type(self).__name__} has no reference_forward")
