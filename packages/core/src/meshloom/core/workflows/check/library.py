@@ -76,8 +76,8 @@ def library_step(subject: Subject, scratch: Path) -> StepOutput:
     parameters = {name: library.module.get_parameter(name).requires_grad_() for name in changing}
 
     loss_fn, alone, total, weight = objective.build(), Meshes(ParallelDims(), 0, "cpu"), 0.0, 0.0
-    # torch's softmax in fp32 on a CPU is off by 1e-5 over a large vocabulary. The trainer's is the
-    # same there, and on other devices is closer to exact.
+    # On a CPU, torch's cross-entropy in fp32 moves a real model's gradients by up to 4e-4. The
+    # trainer rounds in the same way there, and on other devices is closer to exact.
     dtype = torch.float32 if subject.accelerator.device_type == "cpu" else torch.float64
     for example in subject.examples:
         labels = [own[own != api.IGNORE] for own in map(_labels, documents_of([example]))]
@@ -117,7 +117,7 @@ class LogitPredictions:
 
     def divergence(self, temperature: float) -> Tensor:
         own, teacher = (
-            (torch.cat(list(logits)) / temperature).log_softmax(-1)
+            (torch.cat(list(logits)).double() / temperature).log_softmax(-1)
             for logits in (self.logits, self.frozen_logits)
         )
         return (teacher.exp() * (teacher - own)).sum().float() * temperature**2

@@ -8,7 +8,7 @@ from meshloom.core import api
 from meshloom.core.batching.packing import documents_of
 from meshloom.core.distributed.context import DistContext
 from meshloom.core.distributed.parallel_dims import ParallelDims
-from meshloom.core.model.parameters import ParamInfo, blocks_of
+from meshloom.core.model.parameters import blocks_of
 from meshloom.core.model.random_init import RandomTensor
 from meshloom.core.recipe.sections import ParallelSection
 from meshloom.core.setup import model_loading, settling
@@ -19,7 +19,9 @@ from meshloom.core.utils.tensors import derive_seed
 from meshloom.core.workflows.check.examples import choose_examples
 from meshloom.core.workflows.check.shortening import leading, shortened
 
-_NOISE = api.Init("normal", 0.02)
+_NOISE = 0.02
+_TEACHER_NOISE = 0.1
+"""A teacher may equal its student, whose gradient would then be mostly rounding."""
 
 
 @dataclass(frozen=True)
@@ -74,15 +76,15 @@ def prepare_subject(
     """Settle the recipe as a new run does, and cut the model and the data to size. Collective."""
     whole = resolve(settling.settled(setup, data.train, None, ranks), hardware, 1, data.longest)
     setup = shortened(whole, options.layers)
+    seed = derive_seed(setup.recipe.train.seed, "check", options.draw)
     with ranks.untimed_section():  # the weights may have to be downloaded
         stored, identity = model_loading.choose_weights(whole, None)
-        teacher = _teacher(whole, data, options.layers)
+        teacher = _teacher(whole, data, options.layers, seed)
     try:
         start = model_loading.run_initializers(setup, leading(stored, setup), data.train, ranks)
     except api.UserError:  # a pretrained adapter fits only the whole model
         start = leading(model_loading.run_initializers(whole, stored, data.train, ranks), setup)
-    seed = derive_seed(setup.recipe.train.seed, "check", options.draw)
-    moved = {w.name: _moved(w, start[w.name], seed) for w in setup.params if w.trainable}
+    moved = _moved({w.name: start[w.name] for w in setup.params if w.trainable}, _NOISE, seed)
     examples = choose_examples(data.train, setup.layout.dp, options.tokens)
     notes = [_describe(setup, whole, examples, hardware)]
     if setup.spec.with_dropout or setup.recipe.model.dropout:
@@ -94,21 +96,28 @@ def prepare_subject(
     return Subject(model, start, base, teacher, examples, hardware.accelerator, notes)
 
 
-def _teacher(student: RunSetup, data: api.PreparedData, layers: int | None) -> Model | None:
+def _teacher(
+    student: RunSetup, data: api.PreparedData, layers: int | None, seed: int
+) -> Model | None:
     if not (source := student.recipe.objective.teacher_source):
         return None
     whole = settling.untied_as_stored(set_up_teacher(student, source))
     check_data(whole, data)
     setup = shortened(whole, layers).frozen()
-    return Model(setup, leading(model_loading.source_weights(whole).weights, setup))
+    weights = leading(model_loading.source_weights(whole).weights, setup)
+    return Model(setup, _moved(weights, _TEACHER_NOISE, derive_seed(seed, "teacher")))
 
 
-def _moved(weight: ParamInfo, values: api.LazyTensor, seed: int) -> api.LazyTensor:
-    """The values with relative noise, or the noise itself where they are all zero."""
-    noise = RandomTensor(values.shape, _NOISE, derive_seed(seed, weight.name))
-    if not any(values.read(box).any() for box in values.row_boxes()):
-        return noise
-    return api.Computed(values.shape, lambda box: values.read(box) * (1 + noise.read(box)))
+def _moved(weights: api.Weights, deviation: float, seed: int) -> api.Weights:
+    """Each tensor with relative noise, or the noise itself in place of one that is all zero."""
+
+    def move(name: str, values: api.LazyTensor) -> api.LazyTensor:
+        noise = RandomTensor(values.shape, api.Init("normal", deviation), derive_seed(seed, name))
+        if not any(values.read(box).any() for box in values.row_boxes()):
+            return noise
+        return api.Computed(values.shape, lambda box: values.read(box) * (1 + noise.read(box)))
+
+    return {name: move(name, values) for name, values in weights.items()}
 
 
 def _describe(
