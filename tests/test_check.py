@@ -135,6 +135,13 @@ def test_a_planted_fault_fails_its_checks(checked, family, keys, failing):
     assert all(one.error < results.INCOMPARABLE for one in report.checks), report.table()
 
 
+@exhaustive
+def test_an_export_that_does_not_load_is_a_failure_and_no_mistake(checked):
+    report = checked("model.family=unloadable_export")
+    assert _failed(report) == {"export"}
+    assert "mis-shaped" in report.checks[-1].detail
+
+
 def test_a_leak_between_the_answers_of_one_pair_is_found(checked, tmp_path):
     row = {"prompt": "Is it?", "chosen": "It is.", "rejected": "Never."}
     data = f"data.train={support.write_rows(tmp_path / 'one.jsonl', [row])}"
@@ -204,7 +211,8 @@ def test_other_objectives_pass_on_a_layout(checked, pairs, source, layout):
 
 @exhaustive
 @pytest.mark.distributed
-def test_under_torchrun_one_rank_reports(tmp_path):
+def test_under_torchrun_one_rank_reports(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
     address = "--master-addr=127.0.0.1", f"--master-port={port}"
@@ -369,6 +377,12 @@ def test_a_large_model_keeps_the_layers_that_matter(tmp_path, monkeypatch, famil
     assert shortening.shortened(setup, None).stages[-1].stop == layers
 
 
+def test_layers_that_share_keys_stay_those_of_the_whole_model():
+    config = {"num_hidden_layers": 6, "num_kv_shared_layers": 2, "layer_types": list("abcdef")}
+    cut = {"num_hidden_layers": 5, "num_kv_shared_layers": 1, "layer_types": list("abcde")}
+    assert next(shortening._configs({"text_config": config}, 6, 5)) == {"text_config": cut}
+
+
 class _Rows(list):
     def read(self, epoch, start, stop):
         return self[start:stop]
@@ -400,8 +414,10 @@ def test_what_cannot_be_compared_never_passes():
     ]:
         assert results.relative_error(found, expected) == sys.float_info.max
     assert results.loss_error(math.nan, 1) == results.loss_error(1, math.inf) == sys.float_info.max
+    moving, still = (results.StepOutput(1, {"a": gradient}) for gradient in (one, zero))
     with pytest.raises(results.NotApplicable, match="zero"):
-        results.gradient_errors(*[results.StepOutput(1, {"a": zero})] * 2)
+        results.gradient_errors(still, still)
+    assert min(results.gradient_errors(moving, still).values()) == sys.float_info.max
 
 
 def test_a_gradient_that_should_be_only_rounding_must_stay_so():

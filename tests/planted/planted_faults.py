@@ -89,3 +89,8 @@ class BrokenCache(Llama):
 class WrongExport(Llama):
     def exported_config(self, config):
         return {**super().exported_config(config), "hidden_act": "gelu"}
+
+
+class UnloadableExport(Llama):
+    def exported_config(self, config):
+        return {**super().exported_config(config), "intermediate_size": 7}

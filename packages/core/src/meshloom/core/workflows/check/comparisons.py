@@ -145,11 +145,14 @@ class Comparisons:
 
     def export(self) -> Finding:
         spec, checkpoint, found = self._run.spec, self._save(), {}
-        with errors_only():
-            folder = export(checkpoint, self._scratch / "export")
-            found["meshloom"] = inference.load_source(str(folder), exact=True).logits(self._ids)
-            if spec.adapter:
-                folder = export(checkpoint, self._scratch / "merged", merge=True)
+        try:
+            with errors_only():
+                folder = export(checkpoint, self._scratch / "export")
+                found["meshloom"] = inference.load_source(str(folder), exact=True).logits(self._ids)
+                if spec.adapter:
+                    folder = export(checkpoint, self._scratch / "merged", merge=True)
+        except api.UserError as error:  # the user has no part in these files
+            raise api.RunError(" ".join(str(error).split())) from error
         if (logits := spec.family.reference_logits(folder, self._ids)) is not None:
             found["the model's own library"] = logits
         expected = self._inference.logits(self._ids)

@@ -73,6 +73,8 @@ def library_step(subject: Subject, scratch: Path) -> StepOutput:
     lazy = {name: api.Computed(tuple(t.shape), t.__getitem__) for name, t in trained.items()}
     merged = _merged(setup, {**subject.model.weights, **lazy})
     changing = [name for name, tensor in merged.items() if _corner(tensor).requires_grad]
+    if not changing:
+        raise NotApplicable("the adapter's merge passes no gradient to the trained weights")
     parameters = {name: library.module.get_parameter(name).requires_grad_() for name in changing}
 
     loss_fn, alone, total, weight = objective.build(), Meshes(ParallelDims(), 0, "cpu"), 0.0, 0.0

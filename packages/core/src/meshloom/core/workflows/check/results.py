@@ -98,7 +98,7 @@ def loss_error(found: float, expected: float) -> float:
 def gradient_errors(found: StepOutput, expected: StepOutput) -> dict[str, float]:
     """Each gradient's error. One that is only rounding, like a key bias's, must just stay small."""
     largest = max(map(norm, expected.gradients.values()))
-    if not largest:
+    if not (largest or any(one.any() for one in found.gradients.values())):
         raise NotApplicable("every gradient is zero on these examples")
     return {
         f"the gradient of {name}": relative_error(found.gradients[name], one, _NEGLIGIBLE * largest)

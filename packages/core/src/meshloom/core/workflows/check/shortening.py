@@ -15,6 +15,8 @@ LARGE = 500_000_000
 """The most parameters of a model that is checked whole."""
 _COUNTS_LAYERS = re.compile("layer|block|depth")
 _TEXT = "text_config"
+_LAST_LAYERS = "num_kv_shared_layers"
+"""It counts from the end: the layers that use the keys and values of earlier ones."""
 
 
 def shortened(setup: RunSetup, layers: int | None) -> RunSetup:
@@ -59,9 +61,13 @@ def _configs(config: api.Config, total: int, count: int) -> Iterator[dict[str, A
         yield from ({**config, _TEXT: part} for part in _configs(text, total, count))
         return
     of_layers = {key: value for key, value in config.items() if _COUNTS_LAYERS.search(key)}
-    lists = {k: v[:count] for k, v in of_layers.items() if isinstance(v, list) and len(v) == total}
-    yield from ({**config, **lists, key: count} for key in of_layers if config[key] == total)
-    yield {**config, **lists}
+    cut: dict[str, Any] = {
+        k: v[:count] for k, v in of_layers.items() if isinstance(v, list) and len(v) == total
+    }
+    if sharing := config.get(_LAST_LAYERS):
+        cut[_LAST_LAYERS] = max(sharing - (total - count), 0)
+    yield from ({**config, **cut, key: count} for key in of_layers if config[key] == total)
+    yield {**config, **cut}
 
 
 def _built(setup: RunSetup, config: api.Config, count: int) -> RunSetup | None:
@@ -71,7 +77,7 @@ def _built(setup: RunSetup, config: api.Config, count: int) -> RunSetup | None:
         built = build_meta_model(
             spec.family, config, spec.source, transforms, freeze_encoder=frozen
         )
-    except api.UserError:  # such as for a LoRA target in a later block
+    except Exception:  # the config is a guess, and a LoRA target may be in a later block
         return None
     sizes = {"stages": None, "plan": None, "interleave": setup.layout.stages_per_rank}
     evenly = recipe.with_values({"parallel": recipe.sizes.model_copy(update=sizes)})
