@@ -22,7 +22,7 @@ from meshloom.core.distributed import launcher
 from meshloom.core.recipe import registry
 from meshloom.core.setup.run_setup import set_up_run
 from meshloom.core.workflows.check import comparisons, results, shortening
-from meshloom.core.workflows.check.examples import choose_examples
+from meshloom.core.workflows.check.examples import choose_examples, with_random_labels
 
 IN_ONE_PROCESS = {"loss", "gradients", "packing", "generation", "export"}
 LORA = "lora={rank: 3, target_modules: all-linear}"
@@ -101,7 +101,7 @@ def test_the_command_exits_with_1_after_a_failure(tmp_path, source, capsys):
     ("words", "cause"),
     [
         (["parallel.tp=2"], "takes 2 ranks"),
-        (["parallel.tp=3", "--nproc=3"], "must divide"),
+        pytest.param(["parallel.tp=3", "--nproc=3"], "must divide", marks=exhaustive),
         (["data.train=absent.jsonl"], "absent.jsonl"),
     ],
 )
@@ -123,9 +123,9 @@ def test_sizes_that_check_nothing_are_refused(checked, option):
     [
         ("leak", (LORA,), {"loss", "gradients", "packing"}),
         ("added_sink", (), {"loss", "gradients", "generation", "export"}),
-        ("forgetful_cache", (), {"generation"}),
+        pytest.param("forgetful_cache", (), {"generation"}, marks=exhaustive),
         ("wrong_export", (), {"export"}),
-        ("misread_config", (), {"loss", "gradients"}),
+        pytest.param("misread_config", (), {"loss", "gradients"}, marks=exhaustive),
         ("wrong_in_bf16", ("train.precision=bf16-mixed",), {"precision"}),
     ],
 )
@@ -163,6 +163,7 @@ def test_a_wrong_split_fails_the_layout(checked, keys):
     assert all(one.error < results.INCOMPARABLE for one in report.checks), report.table()
 
 
+@exhaustive
 @pytest.mark.distributed
 def test_ranks_that_crash_fail_the_layout_and_the_rest_still_runs(checked):
     report = checked("model.family=missing_split", "parallel.tp=2", nproc=2)
@@ -267,7 +268,7 @@ def test_lora_is_checked_with_every_gradient_alive(checked, monkeypatch):
     "keys",
     [
         (),
-        (LORA, "objective.variant=ipo"),
+        pytest.param((LORA, "objective.variant=ipo"), marks=exhaustive),
         pytest.param(("objective.variant=simpo",), marks=exhaustive),
         pytest.param((LORA, "lora.use_dora=true", "lora.quantize=int8"), marks=exhaustive),
     ],
@@ -402,6 +403,13 @@ def test_examples_keep_their_labels_and_include_an_image():
     assert len(choose_examples(rows, 3, 10)) == 6
     with pytest.raises(api.UserError, match="no label"):
         choose_examples(_Rows(rows[:1]), 1, 10)
+
+
+def test_random_labels_replace_only_the_labels_and_are_the_same_on_every_rank():
+    example = _example(3, 20)
+    (one,), (other,) = (with_random_labels([example], 1000) for _ in range(2))
+    assert one.labels.tolist() == other.labels.tolist()
+    assert (one.labels == example.labels).tolist() == [True] * 3 + [False] * 20
 
 
 def test_what_cannot_be_compared_never_passes():

@@ -98,5 +98,4 @@ def _step_in_mixed_precision(subject: Subject, ranks: DistContext) -> StepOutput
     if (precision := subject.model.setup.recipe.train.precision) == "fp32":
         return None
     log.info("Running a step in %s.", precision)
-    stepper = Stepper(subject, ranks, {"objective": cross_entropy()})
-    return stepper.step(subject.examples, stepper.recipe, balance=False)
+    return Stepper(subject, ranks, {"objective": cross_entropy()}).step_on_random_labels()

@@ -58,7 +58,7 @@ class Comparisons:
         subject: On the recipe's layout.
         device: The main rank's.
         on_layout: The step in fp32 on that layout, unless it is a plain single process.
-        mixed: A step of cross-entropy there in the recipe's precision, unless that is fp32.
+        mixed: The step on random labels there in the recipe's precision, unless that is fp32.
         scratch: An empty folder.
     """
 
@@ -120,7 +120,7 @@ class Comparisons:
     def precision(self) -> Finding:
         if not (mixed := self._mixed):
             raise NotApplicable("the recipe trains in fp32, in which the other checks run")
-        exact = self._step(cross_entropy())
+        exact = self._stepper.step_on_random_labels()
         differences = (mixed.gradients[name] - one for name, one in exact.gradients.items())
         norms = (math.hypot(*map(results.norm, t)) for t in (differences, exact.gradients.values()))
         errors = {

@@ -29,6 +29,18 @@ def choose_examples(data: api.Examples, data_ranks: int, tokens: int) -> list[ap
     return chosen
 
 
+def with_random_labels(examples: list[api.Example], vocabulary: int) -> list[api.Example]:
+    """For labels that a model already predicts, a gradient in half precision is much rounding."""
+    generator = np.random.default_rng(0)
+
+    def relabelled(example: api.Example) -> api.Example:
+        drawn = generator.integers(vocabulary, size=len(example.labels))
+        labels = np.where(example.labels == api.IGNORE, api.IGNORE, drawn)
+        return dataclasses.replace(example, labels=labels)
+
+    return list(map(relabelled, examples))
+
+
 def _cut(example: api.Example, tokens: int) -> api.Example:
     """An example with extras stays whole: they may describe its tokens, as images do."""
     if example.extras:

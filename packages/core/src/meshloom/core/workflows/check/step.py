@@ -20,6 +20,7 @@ from meshloom.core.setup.model_loading import empty_model
 from meshloom.core.training import reference_cache
 from meshloom.core.training.reference import AdapterDisabled, CachedReference, Reference, Teacher
 from meshloom.core.training.train_module import TrainModule, build_batcher
+from meshloom.core.workflows.check.examples import with_random_labels
 from meshloom.core.workflows.check.results import StepOutput
 from meshloom.core.workflows.check.subject import Subject
 
@@ -32,7 +33,7 @@ def cross_entropy() -> api.Objective:
 class Stepper:
     """Holds the subject's model on this rank, and computes steps that change no weight.
 
-    Creating it and `step` are collective.
+    Creating it and each step are collective.
 
     Args:
         subject: On the layout of `ranks`.
@@ -94,6 +95,12 @@ class Stepper:
         gradients = _whole_gradients(self.model, self._subject, self._ranks)
         self.model.zero_grad()
         return StepOutput(stats.loss / weight, gradients)
+
+    def step_on_random_labels(self) -> StepOutput:
+        """The step by which precisions are compared. It is the same whatever the objective."""
+        examples = with_random_labels(self._subject.examples, self.model.dims.vocabulary)
+        recipe = self.recipe.with_values({"objective": cross_entropy()})
+        return self.step(examples, recipe, balance=False)
 
     def _train_module(self, recipe: Recipe, balance: bool) -> TrainModule:
         dims = self._subject.model.setup.dims
