@@ -32,7 +32,8 @@ CHANGES = {
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_v2": EXPERTS,
     "dots1": EXPERTS,
-    "gemma4_text": {"num_hidden_layers": 12, "num_kv_shared_layers": 6, "layer_types": GEMMA * 2},
+    "gemma4_text": {"num_hidden_layers": 12, "num_kv_shared_layers": 6, "layer_types": GEMMA * 2}
+    | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 8},
     "granitemoehybrid": {"layer_types": MIXED},
     "hunyuan_v1_dense": {"head_dim": 8},
     "hunyuan_v1_moe": {"head_dim": 8},

@@ -54,9 +54,12 @@ def source_of(tmp_path_factory):
 def assert_gradients(run, model, kind):
     """A weight that the loss does not reach has no gradient, or one of zeros."""
     found = support.first_gradients(run)
+    theirs = oracles.gradients(model)
+    if not found.keys() <= theirs.keys():  # we build the language model without its wrapper
+        theirs = {name.replace("language_model.", ""): one for name, one in theirs.items()}
     expected = {
         name: torch.zeros_like(found[name]) if gradient is None else torch.atleast_1d(gradient)
-        for name, gradient in oracles.gradients(model).items()
+        for name, gradient in theirs.items()
         if gradient is not None or name in found
     }
     assert_same_gradients(found, expected, 1e-5 if kind in architectures.FIRST_CLASS else 1e-4)

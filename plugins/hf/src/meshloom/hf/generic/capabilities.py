@@ -150,10 +150,8 @@ def _with_windows_from_config(sample: Sample, wiring: forward.Wiring) -> tuple[f
 
 
 def _with_own_attention(sample: Sample, wiring: forward.Wiring) -> tuple[forward.Wiring, Any]:
-    text = sample.own.config.get_text_config()
-    # The micro-batch is then one text, which may be longer than a table of positions.
-    if rotary.by_length(sample.own) or not getattr(text, "rope_parameters", None):
-        raise Mismatch("its positions have a limit")
+    if rotary.by_length(sample.own):
+        raise Mismatch("its rotary frequencies would follow the length of the micro-batch")
     parts = (pair for block in sample.blocks(sample.own) for pair in block.named_children())
     names = (name for name, part in parts if forward.is_mixer(part) or forward.is_attention(part))
     wiring = dataclasses.replace(wiring, own_attention=True, mixers=(*dict.fromkeys(names),))

@@ -37,7 +37,8 @@ def find(sample: Sample, model: Any, wiring: forward.Wiring) -> api.Experts | No
     routers = (
         name
         for name, (_, _, output) in calls.items()
-        if isinstance(output, tuple)
+        if "." in name  # else it would see only one tensor rank's tokens
+        and isinstance(output, tuple)
         and isinstance(output[0], Tensor)
         and output[0].shape == (len(tokens), count)
         and output[-1] is chosen

@@ -135,6 +135,11 @@ class AnyCausalModel(TransformersFamily):
         outer = classes.wrapper_ends(json.dumps({**source, "quantization_config": None}))
         return structure.prefixes(self.anatomy, *outer) if outer else {}
 
+    def reference_model(self, folder: Path) -> nn.Module:
+        model = super().reference_model(folder)
+        structure.as_arrays(model)
+        return model
+
     def reference_logits(self, folder: Path, input_ids: Tensor) -> Tensor:
         config = json.loads((folder / "config.json").read_text("utf-8"))
         model = transformers.AutoModelForCausalLM.from_pretrained(

@@ -119,7 +119,7 @@ def _each_document(mixer: Any, *args: Any, **kwargs: Any) -> Any:
 
     def alone(document: Tensor) -> Tensor:
         cropped = {
-            name: _start(given, _TOKEN_DIMENSIONS.get(name, ()), document.shape[1])
+            name: _start(given, _TOKEN_DIMENSIONS.get(name, ()), hidden, document)
             for name, given in kwargs.items()
         }
         outputs.append(own(mixer, document, **cropped))
@@ -134,12 +134,15 @@ def _argument_names(method: Callable[..., Any]) -> list[str]:
     return list(inspect.signature(method).parameters)[1:]
 
 
-def _start(given: Any, dimensions: tuple[int, ...], tokens: int) -> Any:
-    """An argument for the first `tokens` tokens."""
-    if isinstance(given, tuple):
-        return tuple(_start(one, dimensions, tokens) for one in given)
+def _start(given: Any, dimensions: tuple[int, ...], packed: Tensor, document: Tensor) -> Any:
+    """An argument that was made for the `packed` tokens, cut to the length of one `document`."""
+    if isinstance(given, tuple) and dimensions:
+        return tuple(_start(one, dimensions, packed, document) for one in given)
+    if isinstance(given, dict) and dimensions:
+        return {key: _start(one, dimensions, packed, document) for key, one in given.items()}
     for dimension in dimensions if isinstance(given, Tensor) else ():
-        given = given.narrow(dimension, 0, min(tokens, given.shape[dimension]))
+        if (further := given.shape[dimension] - packed.shape[1]) >= 0:  # or else it broadcasts
+            given = given.narrow(dimension, 0, document.shape[1] + further)
     return given
 
 

@@ -1,8 +1,9 @@
 """Derive how tensor parallelism cuts a model's blocks, and try the cuts in one process."""
 
+import copy
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -31,7 +32,8 @@ def with_splits(
     regions, splits, widths = dict[str, None](), dict[str, api.Split](), dict[str, None]()
     for block in sample.blocks(model):
         for name, region in block.named_children():
-            if not any(region.children()):
+            # Experts that a block calls itself take flat tokens, and stay whole on a rank's own.
+            if not any(region.children()) or name in ("router", "experts"):
                 continue
             regions[name] = None
             parts = region.named_modules(prefix=name)
@@ -99,9 +101,10 @@ def probe(sample: Sample, model: Any, wiring: forward.Wiring, anatomy: api.Anato
         if name in anatomy.regions
     ]
     seen: dict[nn.Module, Any] = {}
+    states: dict[tuple[int, int], Any] = {}
     with ExitStack() as changes:
         for name, region in regions:
-            summed = functools.partial(_summed, anatomy, name, region, region.forward, seen)
+            summed = functools.partial(_summed, anatomy, name, region, region.forward, seen, states)
             changes.enter_context(_having(region, {"forward": summed}))
         sample.compare(sample.run(model, wiring, sample.packed), "splitting its weights")
     with torch.no_grad():
@@ -121,6 +124,7 @@ def _summed(
     region: nn.Module,
     own: Any,
     seen: Any,
+    states: dict[tuple[int, int], Any],
     *args: Any,
     **kwargs: Any,
 ) -> Any:
@@ -132,8 +136,12 @@ def _summed(
         return seen[region][1]
     outputs = []
     for rank in range(_RANKS):
+        # What blocks share, such as keys and values, each rank has of its own.
+        shared = {key: one for key, one in kwargs.items() if isinstance(one, MutableMapping)}
+        for key, one in shared.items():
+            shared[key] = states.setdefault((rank, id(one)), copy.copy(one))
         with _sliced(region, name, anatomy.splits, rank, anatomy.widths):
-            outputs.append(own(*args, **kwargs))
+            outputs.append(own(*args, **kwargs | shared))
     total = torch.stack([*map(forward.first_of, outputs)]).sum(0)
     seen[region] = hidden, forward.with_first(outputs[0], total)
     return seen[region][1]
