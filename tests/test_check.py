@@ -15,6 +15,7 @@ import pictures
 import pytest
 import torch
 
+import architectures
 import oracles
 import support
 from meshloom.core import api, check, parse_recipe
@@ -133,6 +134,12 @@ def test_a_planted_fault_fails_its_checks(checked, family, keys, failing):
     report = checked(f"model.family={family}", *keys)
     assert _failed(report) == failing, report.table()
     assert all(one.error < results.INCOMPARABLE for one in report.checks), report.table()
+
+
+def test_a_dropped_sink_is_found(tmp_path):
+    assert architectures.save("gpt_oss", tmp_path / "source")
+    recipe = oracles.from_source(tmp_path, tmp_path / "source", "model.family=dropped_sink")
+    assert {"gradients", "generation"} <= _failed(check(recipe))
 
 
 @exhaustive

@@ -232,7 +232,7 @@ def unbroken(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "seed", [s if s < 4 else pytest.param(s, marks=pytest.mark.exhaustive) for s in range(50)]
+    "seed", [s if s < 2 else pytest.param(s, marks=pytest.mark.exhaustive) for s in range(50)]
 )
 def test_sigkill_at_any_moment_costs_only_time(tmp_path, unbroken, seed):
     """Even seeds strike within a save. Odd ones strike anywhere from start-up to the export."""

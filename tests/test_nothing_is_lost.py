@@ -146,7 +146,17 @@ def test_an_edited_recipe_is_kept(tmp_path):
     assert (run / "recipe.yaml.kept-1").read_text() == edited
 
 
-@pytest.mark.parametrize("part", ["export", "", "checkpoints/step-3", "export/model.safetensors"])
+@pytest.mark.parametrize(
+    "part",
+    [
+        "export",
+        "checkpoints/step-3",
+        *(
+            pytest.param(part, marks=pytest.mark.exhaustive)
+            for part in ("", "export/model.safetensors")
+        ),
+    ],
+)
 def test_an_adapter_outlives_the_run_that_it_started_from(part, tmp_path, monkeypatch):
     monkeypatch.setattr(pins, "_PART_BYTES", 1000)  # so that weights are linked
     source = _train(tmp_path, "a") / part

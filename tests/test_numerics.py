@@ -18,8 +18,8 @@ SECOND_STEP = "objective={type: sabotaged, lines: [9]}"
         ("llama", (), (), 1),
         ("gpt2", LORA, (), 1),
         pytest.param("qwen3", LORA, ("parallel.tp=2",), 4, marks=pytest.mark.exhaustive),
-        pytest.param("llama", (), ("parallel.pp=2",), 2, marks=pytest.mark.exhaustive),
-        pytest.param("llama", (), ("parallel.pp=2",), 4, marks=pytest.mark.distributed),
+        pytest.param("llama", (), ("parallel.pp=2",), 2, marks=pytest.mark.distributed),
+        pytest.param("llama", (), ("parallel.pp=2",), 4, marks=pytest.mark.exhaustive),
     ],
 )
 def test_mixed_precision_is_close_to_fp32(

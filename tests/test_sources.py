@@ -42,7 +42,9 @@ def _loaded(tmp_path, source, *overrides):
 
 
 @pytest.mark.distributed
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "dtype", [pytest.param(torch.float32, marks=pytest.mark.exhaustive), torch.bfloat16]
+)
 def test_sharded_experts_go_in_and_out_bit_for_bit(tmp_path, dtype):
     source = oracles.save_tiny(tmp_path / "model", "qwen3_moe", dtype, shard_size="40KB")
     assert (source / "model.safetensors.index.json").exists()

@@ -11,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from meshloom.core import api
 from meshloom.hf.families.llama import Llama
+from meshloom.hf.generic.family import AnyCausalModel
 
 
 class _Attending:
@@ -40,6 +41,16 @@ class AddedSink(Llama):
     def forward(self, model, batch):
         def attend(query, *others, **options):
             return batch.attend(query, *others, **options | {"sinks": torch.zeros(query.shape[1])})
+
+        return super().forward(model, _Attending(batch, attend))
+
+
+class DroppedSink(AnyCausalModel):
+    """It loses a model's sinks in training, where no probe sees it."""
+
+    def forward(self, model, batch):
+        def attend(*arguments, sinks, **options):
+            return batch.attend(*arguments, **options)
 
         return super().forward(model, _Attending(batch, attend))
 
