@@ -106,6 +106,9 @@ def save(kind, folder):
             for tensor in filter(torch.is_floating_point, model.state_dict().values()):
                 scale = max(tensor.shape[1:]) ** -0.5 / 4 if tensor.dim() > 1 else 0.05
                 tensor += scale * torch.randn_like(tensor)
+            for name, tensor in model.state_dict().items():
+                if name.endswith("A_log"):  # a state that is gone after one token shows no leak
+                    tensor.uniform_(-4, -1)
             model.eval()(torch.arange(3, 40)[None], use_cache=False).logits.sum().backward()
             model.save_pretrained(folder)
             load(folder)

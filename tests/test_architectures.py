@@ -115,10 +115,11 @@ def test_in_one_process(tmp_path, source_of, kind):
     if not isinstance(found, str):
         run = support.train(oracles.from_source(tmp_path, source, *STILL))
         assert_first_step(run, architectures.load(source), kind)
-        exported = architectures.load(run / "export").state_dict()
-        support.assert_identical(exported, architectures.load(source).state_dict())
+        exported = architectures.load(run / "export")
+        support.assert_identical(exported.state_dict(), architectures.load(source).state_dict())
         keys = [load_file(one / "model.safetensors").keys() for one in (run / "export", source)]
-        assert keys[0] == keys[1]
+        ties = exported.all_tied_weights_keys  # either name may be the stored one
+        assert keys[0] ^ keys[1] <= {*ties, *ties.values()}
         assert_first_step_of_dpo(tmp_path, source, kind)
         assert_cached_logits(source)
     assert row_in_the_manual(kind) == architectures.row(kind, found)

@@ -18,7 +18,7 @@ TOLERANCE = 1e-3
 """Far above rounding, and far below what a fault does to a model with random weights."""
 _LENGTHS, _SHARED = (11, 13), 8
 _REPEATS = 2
-"""How many blocks of each kind run."""
+"""How many blocks of each kind run. The last one runs too: a cache may have no room for it."""
 
 
 class Mismatch(Exception):
@@ -187,7 +187,7 @@ def _first_of_each_kind(model: Any, blocks: nn.ModuleList) -> list[int]:
             for name, value in vars(module).items()
             if isinstance(value, int | float | str | None) and not _is_place(name, value, index)
         )
-        if next(seen[(*types[index : index + 1], *settings)]) < _REPEATS:
+        if next(seen[(*types[index : index + 1], *settings)]) < _REPEATS or block is blocks[-1]:
             running.append(index)
     return running
 
