@@ -1,7 +1,9 @@
 """A tiny model of each causal type that transformers has. As a script, it rewrites the manual's
 table of them."""
 
+import copy
 import json
+import re
 import tempfile
 from pathlib import Path
 from typing import get_args
@@ -23,7 +25,8 @@ VOCABULARY = 263
 EXPERTS = {"num_experts_per_tok": 2, "n_routed_experts": 8, "n_shared_experts": 1}
 ROTARY = {"rope_type": "default", "rope_theta": 1e4}
 MIXED = ["linear_attention", "full_attention"] * 2
-GEMMA = ["sliding_attention"] * 5 + ["full_attention"]
+GEMMA = {"layer_types": ["sliding_attention", "full_attention"] * 2}
+GEMMA |= {"per_layer_config": {"1": {"head_dim": 512}, "3": {"head_dim": 512}}}
 
 # What a default config lacks to be a model at all, or to have the published model's kinds of block.
 CHANGES = {
@@ -32,8 +35,11 @@ CHANGES = {
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_v2": EXPERTS,
     "dots1": EXPERTS,
-    "gemma4_text": {"num_hidden_layers": 12, "num_kv_shared_layers": 6, "layer_types": GEMMA * 2}
+    "gemma4_text": {"num_hidden_layers": 4, "num_kv_shared_layers": 2, **GEMMA}
     | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 8},
+    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1}
+    | {"num_hidden_layers": 4, "layer_types": GEMMA["layer_types"]},
+    "gemma3n_text": {"activation_sparsity_pattern": [0.0] * 35},  # rounding flips its ReLU
     "granitemoehybrid": {"layer_types": MIXED},
     "hunyuan_v1_dense": {"head_dim": 8},
     "hunyuan_v1_moe": {"head_dim": 8},
@@ -46,32 +52,40 @@ FEWER_LAYERS = 4
 
 
 def configs_of(kind):
-    """Tiny configs of a type, the one with fewer layers first."""
+    """Tiny configs of a type, the smallest first. transformers may reject some."""
     own = transformers.CONFIG_MAPPING[kind]
     whole = json.loads(own().to_json_string())
     text = whole.get("text_config") or whole
-    text |= CHANGES.get(kind, {})
-    if each := text.get("per_layer_config"):
-        layers = text["num_hidden_layers"]
-        text["per_layer_config"] = {at: own for at, own in each.items() if int(at) < layers}
+    text |= copy.deepcopy(CHANGES.get(kind, {}))
     text |= {key: on for key, on in (("is_decoder", True), ("causal", True)) if key in text}
     text |= {"is_encoder_decoder": False} if "is_encoder_decoder" in text else {}
     small = shrinking.shrunken(whole)
     text = small.get("text_config") or small
-    text |= {key: VOCABULARY for key in text if key.startswith("vocab_size")}
-    if kind.startswith(("gemma4", "gemma3n")):  # their unscaled scores grow with the head
-        text["head_dim"] = 8
-        for layer in text.get("per_layer_config", {}).values():
-            layer["head_dim"] = 16
+    text |= {key: VOCABULARY for key in text if re.match("(decoder_)?vocab_size", key)}
+    for layer in text.get("per_layer_config", {}).values():
+        layer |= {"head_dim": 32} if "head_dim" in layer else {}
     text |= {key: 0.0 for key in text if key == "router_aux_loss_coef"}
     text |= {"output_router_logits": False} if "output_router_logits" in text else {}
     short = _with_fewer_layers(text)
-    for values in (small | {"text_config": short} if text is not small else short, small):
+    for part in (_narrow(short), short, text):
+        values = part if text is small else small | {"text_config": part}
         yield lambda values=values: own(**json.loads(json.dumps(values), object_hook=_special))
 
 
 def _special(value):
     return float(value["__float__"]) if value.keys() == {"__float__"} else value
+
+
+def _narrow(text):
+    """Narrow heads too. Sums of fewer terms round less."""
+    wide = text.get("hidden_size")
+    narrow = {key: 32 if value == wide and "size" in key else value for key, value in text.items()}
+    narrow |= {key: value for key, value in text.items() if "vocab" in key or "window" in key}
+    if text.get("head_dim") and text["head_dim"] > 16 and not text.get("qk_rope_head_dim"):
+        narrow["head_dim"] = 16
+    if text.get("mamba_d_head"):
+        narrow["mamba_d_head"] = 32 * text["mamba_expand"] // text["mamba_n_heads"]
+    return narrow
 
 
 def _with_fewer_layers(text):
@@ -103,12 +117,14 @@ def save(kind, folder):
                 continue
             torch.manual_seed(0)
             model = transformers.AutoModelForCausalLM.from_config(config(), dtype=torch.float32)
-            for tensor in filter(torch.is_floating_point, model.state_dict().values()):
+            for tensor in _varied(model):
                 scale = max(tensor.shape[1:]) ** -0.5 / 4 if tensor.dim() > 1 else 0.05
                 tensor += scale * torch.randn_like(tensor)
             for name, tensor in model.state_dict().items():
                 if name.endswith("A_log"):  # a state that is gone after one token shows no leak
                     tensor.uniform_(-4, -1)
+                if name.endswith("q_norm.weight") and kind.startswith(("gemma4", "gemma3n")):
+                    tensor /= 4  # their attention has no other scale
             model.eval()(torch.arange(3, 40)[None], use_cache=False).logits.sum().backward()
             model.save_pretrained(folder)
             load(folder)
@@ -118,9 +134,20 @@ def save(kind, folder):
     return False
 
 
+def _varied(model):
+    """Its parameters, and such buffers as a router's bias. A table of decays must stay causal."""
+    vectors = [tensor for tensor in model.state_dict().values() if tensor.dim() < 2]
+    matrices = [parameter.data for parameter in model.parameters() if parameter.dim() > 1]
+    return filter(torch.is_floating_point, vectors + matrices)
+
+
 def load(source):
     plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    return transformers.AutoModelForCausalLM.from_pretrained(source, **plain).eval()
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, **plain).eval()
+    for module in model.modules():
+        if "Sinusoidal" in type(module).__name__:  # loading forgets that the class freezes it
+            module.requires_grad_(False)
+    return model
 
 
 def capabilities(source):

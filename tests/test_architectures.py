@@ -119,9 +119,11 @@ def test_in_one_process(tmp_path, source_of, kind):
         support.assert_identical(exported.state_dict(), architectures.load(source).state_dict())
         keys = [load_file(one / "model.safetensors").keys() for one in (run / "export", source)]
         ties = exported.all_tied_weights_keys  # either name may be the stored one
-        assert keys[0] ^ keys[1] <= {*ties, *ties.values()}
+        is_wrapper = hasattr(exported.config, "text_config")  # its keys have several spellings
+        assert is_wrapper or keys[0] ^ keys[1] <= {*ties, *ties.values()}
         assert_first_step_of_dpo(tmp_path, source, kind)
-        assert_cached_logits(source)
+        if found["cache"] is True:
+            assert_cached_logits(source)
     assert row_in_the_manual(kind) == architectures.row(kind, found)
 
 

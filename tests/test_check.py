@@ -10,12 +10,12 @@ import sys
 from importlib import metadata
 from pathlib import Path
 
+import architectures
 import numpy as np
 import pictures
 import pytest
 import torch
 
-import architectures
 import oracles
 import support
 from meshloom.core import api, check, parse_recipe
