@@ -8,6 +8,7 @@ examples, packed. Both run in bf16 with fused AdamW, and the second step is coun
 
 import argparse
 import contextlib
+import dataclasses
 import gc
 import json
 import tempfile
@@ -121,7 +122,9 @@ def ours(job, layers, shared):
             assert module.train_batch(examples, 1e-4).outcome == "updated"
         result = counted()
     length = TOKENS // 32
-    workload = api.Workload(setup.recipe, setup.spec.config, length, length, label_share=0.5)
+    workload = dataclasses.replace(
+        planning._at_length(setup.recipe, setup.spec, length), label_share=0.5
+    )
     predicted = planning._predict(workload, setup, hardware, print).peak_memory_mb
     return result | {"predicted_gib": round(predicted / 1024, 1)}
 

@@ -49,7 +49,10 @@ def test_a_row_decides_framework_model_and_cut():
     assert [len(cell) for cell in sweep.layout.stages] == [6, 2]
     assert [(x.kind, x.count) for x in sparse.job.model.blocks] == [("dense", 1), ("moe", 3)]
     assert sparse.job.model.blocks[0].attention.latent
-    assert (foundry.cluster.memory_gib, foundry.job.model.positions) == (40, 1024)
+    assert (foundry.cluster.memory_gib, foundry.job.model.stem / foundry.job.model.hidden) == (
+        40,
+        1024,
+    )
     assert (ours.job.framework, ours.layout.dp) == ("meshloom", 2)
 
 

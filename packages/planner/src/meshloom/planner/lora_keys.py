@@ -10,8 +10,9 @@ from meshloom.planner.cost.model_shape import ModelShape
 _Names = list[str] | str | None
 _USUAL_TARGETS = {"q_proj", "k_proj", "v_proj", "c_attn"}
 _ENDS: dict[str, End] = {"embed_tokens": "embedding", "wte": "embedding", "lm_head": "head"}
-_FUSED = {"gate_up_proj": ("gate_proj", "up_proj"), "qkv_proj": ("q_proj", "k_proj", "v_proj")}
-_FUSED |= {"w1": ("gate_proj",), "w2": ("down_proj",), "w3": ("up_proj",)}
+SPELLINGS = {"gate_up_proj": ("gate_proj", "up_proj"), "qkv_proj": ("q_proj", "k_proj", "v_proj")}
+SPELLINGS |= {"w1": ("gate_proj",), "w2": ("down_proj",), "w3": ("up_proj",)}
+"""Other names of the matrices that the cost model knows, alone or joined."""
 _OF_EXPERTS = {"gate_proj", "up_proj", "down_proj"}
 _BITS = {"nf4": 4, "int8": 8}
 
@@ -36,11 +37,16 @@ class LoraKeys(BaseModel):
 
 
 def lora_of(keys: LoraKeys, model: ModelShape) -> LoraSpec:
-    """Modules are known by their last name. A target that is not is priced as all linear layers."""
-    known = {linear.name for block in model.blocks for linear in block.linears}
+    """Modules are known by their last name, and the trainer says which of them it adapts.
+
+    Without its word, a target that is not known is priced as all linear layers.
+    """
+    linears = {linear for block in model.blocks for linear in block.linears}
+    known, adapted = {x.name for x in linears}, {x.name for x in linears if x.adapted}
     targets, saved = _last_names(keys.target_modules), _last_names(keys.modules_to_save)
-    inside = (targets - _ENDS.keys()) if targets else known & _USUAL_TARGETS
-    is_known = inside <= known and bool(targets or inside)
+    inside = adapted or ((targets - _ENDS.keys()) if targets else known & _USUAL_TARGETS)
+    is_all = "all-linear" in targets and inside >= {x.name for x in linears if not x.routed} - {"gate"}
+    is_known = inside <= known and bool(targets or inside) and not is_all
     method = str(keys.init_lora_weights).lower().partition("_")[0]
     kind = keys.quantize or ("nf4" if method == "loftq" else None)
     beyond = saved or keys.trainable_token_indices or keys.use_dora or keys.pretrained_lora_path
@@ -50,7 +56,7 @@ def lora_of(keys: LoraKeys, model: ModelShape) -> LoraSpec:
         "rank_pattern": keys.rank_pattern,
         "exclude_modules": keys.exclude_modules,
         "modules_to_save": saved - _ENDS.keys(),
-        "target_modules": targets - known - {"all-linear"},
+        "target_modules": (targets & _ENDS.keys()) if adapted else targets - known - {"all-linear"},
     }
     return LoraSpec(
         round(keys.rank * (keys.eva_rho or 2)) if method == "eva" else keys.rank,
@@ -72,4 +78,4 @@ def lora_of(keys: LoraKeys, model: ModelShape) -> LoraSpec:
 def _last_names(names: _Names) -> set[str]:
     listed = names.split(",") if isinstance(names, str) else names or ()
     last = (name.strip().rpartition(".")[2] for name in listed)
-    return {part for name in last for part in _FUSED.get(name, (name,))}
+    return {part for name in last for part in SPELLINGS.get(name, (name,))}

@@ -168,7 +168,7 @@ def _job(run: _Settings) -> Job:
     gpt = run.source.startswith("korthikanti") or framework == "llm-foundry"
     config = {
         "model_type": "gpt2" if gpt else "llama",
-        "hidden_size": run.hidden,
+        "n_embd" if gpt else "hidden_size": run.hidden,
         "num_hidden_layers": run.layers,
         "num_attention_heads": run.heads,
         "num_key_value_heads": run.kv_heads,

@@ -43,6 +43,13 @@ from meshloom.core.api.data import (
     Tokenizer,
     images_of as images_of,
 )
+from meshloom.core.api.description import (
+    BlockDescription,
+    Heads,
+    Matrix,
+    ModelDescription,
+    Sublayer,
+)
 from meshloom.core.api.errors import RunError, UserError, did_you_mean, listing
 from meshloom.core.api.kernels import (
     Groups as Groups,
@@ -118,6 +125,7 @@ __all__ = [
     "Accelerator",
     "Anatomy",
     "AutogradFunction",
+    "BlockDescription",
     "Box",
     "Callback",
     "Capability",
@@ -135,6 +143,7 @@ __all__ = [
     "Experts",
     "Forecast",
     "Fraction",
+    "Heads",
     "Image",
     "ImageTokens",
     "Init",
@@ -145,7 +154,9 @@ __all__ = [
     "LiveModel",
     "Loss",
     "Machine",
+    "Matrix",
     "MicroBatch",
+    "ModelDescription",
     "ModelFamily",
     "ModelSpec",
     "Natural",
@@ -172,6 +183,7 @@ __all__ = [
     "StoredModel",
     "StoredTraining",
     "StoredWeights",
+    "Sublayer",
     "Tokenizer",
     "Tower",
     "Transform",

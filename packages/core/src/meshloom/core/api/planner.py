@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from meshloom.core.api.component import Component
+from meshloom.core.api.description import ModelDescription
 from meshloom.core.api.model import Config
 from meshloom.core.api.services import service
 
@@ -26,6 +27,8 @@ class Workload:
     mean_length: int
     longest: int
     _: KW_ONLY
+    model: ModelDescription
+    """The model that the trainer builds from that config."""
     label_share: float = 1.0
     """The share of the tokens that are trained on."""
     steps: int | None = None
@@ -34,6 +37,7 @@ class Workload:
     """The length of the vision tower's input, for an average example."""
     teacher: Config | None = None
     """The sizes of the objective's teacher, in the same words as `config`."""
+    teacher_model: ModelDescription | None = None
 
     @staticmethod
     def of(recipe: Recipe, *, read_data: bool) -> Workload:

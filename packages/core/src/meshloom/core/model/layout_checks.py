@@ -37,6 +37,18 @@ def check_layout(
     return layout
 
 
+def tp_sizes(spec: ModelSpec, state_block: int = 1) -> tuple[int, ...]:
+    """The values of `parallel.tp` that the model's heads, widths and quantised blocks allow."""
+    size = spec.family.dimensions(spec.config)
+    heads = math.gcd(size.heads, size.kv_heads)
+    return tuple(
+        tp
+        for tp in range(1, heads + 1)
+        if not (heads % tp or any(_width_faults(tp, spec)))
+        and not any(_tile_faults(tp, spec, state_block))
+    )
+
+
 def _ranks(count: int) -> str:
     return f"{count} rank{'s' * (count != 1)}"
 

@@ -49,10 +49,24 @@ def family_name(model: ModelSection, stored: api.StoredModel | None) -> str:
     return name
 
 
-def is_generic(model: ModelSection, stored: api.StoredModel | None) -> bool:
-    """Whether no family of its own describes the model."""
-    name = model.family or (stored.config.get("model_type") if stored else None)
-    return name == _ANY_MODEL or (isinstance(name, str) and name not in registry.MODELS.names())
+def is_generic(model: ModelSection) -> bool:
+    """Whether no family of its own describes the model, once `model.family` is settled."""
+    return model.family == _ANY_MODEL
+
+
+def configure(
+    recipe: Recipe, family: api.ModelFamily, stored: api.StoredModel | None
+) -> api.Config:
+    """The whole config of a new run's model."""
+    model, own = recipe.model, stored.config if stored else {}
+    check_limits(own, model.config)
+    tokenizer = None if own else recipe.data.tokenizer(recipe.data_context())
+    config = family.configure(own, model.overrides, tokenizer)
+    if own and model.new_tokens and "vocab_size" not in model.config:
+        needed = recipe.data.tokenizer(recipe.data_context()).vocab_size
+        if needed > family.dimensions(config).vocabulary:
+            return family.configure(own, {**model.overrides, "vocab_size": needed}, None)
+    return config
 
 
 def image_tokens(family: api.ModelFamily, config: api.Config) -> api.ImageTokens | None:

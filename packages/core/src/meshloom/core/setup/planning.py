@@ -17,13 +17,14 @@ from typing import TYPE_CHECKING, Any
 from meshloom.core import api
 from meshloom.core.distributed.rank_info import RankInfo, choose_accelerator
 from meshloom.core.model import sources
-from meshloom.core.model.config_limits import check_limits
+from meshloom.core.model.meta_model import build_meta_model
 from meshloom.core.recipe import registry
 from meshloom.core.recipe.changes import default_output
 from meshloom.core.recipe.loading import NO_DATA
 from meshloom.core.recipe.schema import Recipe
 from meshloom.core.recipe.sections import ModelSection, ParallelSection, Recompute
 from meshloom.core.setup import batch_size
+from meshloom.core.setup.description import describe_model
 from meshloom.core.utils.console import format_bytes, log
 
 if TYPE_CHECKING:
@@ -35,11 +36,9 @@ _PLANNER = "search"
 _SAMPLE = 64
 
 
-def describe(recipe: Recipe, *, read_data: bool, config: api.Config | None = None) -> api.Workload:
+def describe(recipe: Recipe, *, read_data: bool, spec: api.ModelSpec | None = None) -> api.Workload:
     """Describe a recipe's run, with the lengths of its data where that is wanted and there."""
-    workload = _at_length(recipe, config or _config(recipe), recipe.data.max_length)
-    if source := recipe.objective.teacher_source:
-        _check_priced(ModelSection(source=source), sources.open_model(source))
+    workload = _at_length(recipe, spec or _build(recipe), recipe.data.max_length)
     if not read_data or getattr(recipe.data, "train", None) == NO_DATA:
         return workload
     try:
@@ -56,11 +55,9 @@ def with_layout(recipe: Recipe, spec: api.ModelSpec, world_size: int) -> Recipe:
     """Return the recipe with `parallel: auto` or `parallel.plan` turned into sizes."""
     if recipe.parallel != "auto" and not recipe.sizes.plan:
         return recipe
-    if recipe.parallel == "auto" and sources.is_generic(recipe.model, None):
-        return recipe.with_values({"parallel": ParallelSection()})  # it cannot be priced
     planning = registry.PLANNERS.load(_PLANNER)().build()
     if path := recipe.sizes.plan:
-        workload = describe(recipe, read_data=False, config=spec.config)
+        workload = describe(recipe, read_data=False, spec=spec)
         plan = planning.read(Path(path).expanduser(), workload)
         _check_plan(recipe, plan, world_size)
         return _following(recipe, plan)
@@ -71,7 +68,7 @@ def with_layout(recipe: Recipe, spec: api.ModelSpec, world_size: int) -> Recipe:
     settled = recipe
     if recipe.train.precision == "auto" and not machine.cluster:
         settled = recipe.with_values({"train.precision": accelerator.usual_precision()})
-    workload = describe(settled, read_data=True, config=spec.config)
+    workload = describe(settled, read_data=True, spec=spec)
     workload = dataclasses.replace(workload, logits_per_slice=accelerator.logits_per_slice)
     return _following(recipe, planning.choose(workload, machine))
 
@@ -79,7 +76,9 @@ def with_layout(recipe: Recipe, spec: api.ModelSpec, world_size: int) -> Recipe:
 def least_recompute(setup: RunSetup, hardware: Hardware, longest: int) -> Recompute | None:
     """The least recompute with which the planner expects a run to fit, if it can tell."""
     kinds: tuple[Recompute, ...] = ("none", "selective")
-    workload = _at_length(setup.recipe, setup.spec.config, longest)
+    if _PLANNER not in registry.PLANNERS.names():
+        return None
+    workload = _at_length(setup.recipe, setup.spec, longest)
     for kind in kinds:
         recipe = setup.recipe.with_values({"train.recompute": kind})
         workload = dataclasses.replace(workload, recipe=recipe)
@@ -92,7 +91,9 @@ def least_recompute(setup: RunSetup, hardware: Hardware, longest: int) -> Recomp
 
 def forecast(setup: RunSetup, data: api.PreparedData, hardware: Hardware) -> dict[str, Any] | None:
     """Predict the memory and step time of a run without `auto`, and warn if it will not fit."""
-    workload = _at_length(setup.recipe, setup.spec.config, data.longest)
+    if _PLANNER not in registry.PLANNERS.names():
+        return None
+    workload = _at_length(setup.recipe, setup.spec, data.longest)
     workload = _with_data(workload, data, setup.image_tokens)
     if not (found := _predict(workload, setup, hardware, log.info)):
         return None
@@ -132,9 +133,7 @@ def compare(folder: RunFolder) -> None:
 def _predict(
     workload: api.Workload, setup: RunSetup, hardware: Hardware, report: Callable[..., None]
 ) -> api.Forecast | None:
-    """The forecast, or None if no planner is installed or it cannot price the run."""
-    if _PLANNER not in registry.PLANNERS.names() or sources.is_generic(setup.recipe.model, None):
-        return None
+    """The forecast, or None if the planner cannot price the run."""
     accelerator = hardware.accelerator
     workload = dataclasses.replace(workload, logits_per_slice=accelerator.logits_per_slice)
     machine = _machine(setup.recipe, accelerator, setup.layout.world_size)
@@ -145,38 +144,36 @@ def _predict(
         return None
 
 
-def _config(recipe: Recipe) -> api.Config:
+def _build(recipe: Recipe) -> api.ModelSpec:
     model = recipe.model
     stored = sources.open_model(model.source) if model.source else None
-    _check_priced(model, stored)
-    if stored and stored.config:
-        return {**stored.config, **model.config}
-    check_limits(model.config)
-    family = registry.MODELS.load(sources.family_name(model, None))()
-    return family.configure({}, model.overrides, recipe.data.tokenizer(recipe.data_context()))
+    family = registry.MODELS.load(sources.family_name(model, stored))()
+    config = sources.configure(recipe, family, stored)
+    base = sources.anchored(model.source) if model.pretrained else None
+    transforms, frozen = recipe.active_transforms, model.freezes_encoder
+    return build_meta_model(family, config, base, transforms, freeze_encoder=frozen)
 
 
-def _check_priced(model: ModelSection, stored: api.StoredModel | None) -> None:
-    if sources.is_generic(model, stored):
-        name = (stored.config if stored else model.config).get("model_type")
-        raise api.UserError(
-            f"The planner cannot price this {name!r} model, which has no family of its own here. "
-            "`meshloom summary` says which layouts it takes, and counts its parameters and the "
-            "memory that they take."
-        )
-
-
-def _at_length(recipe: Recipe, config: api.Config, length: int) -> api.Workload:
+def _at_length(recipe: Recipe, spec: api.ModelSpec, length: int) -> api.Workload:
     length *= 2 if recipe.objective.pairs else 1
     source = recipe.objective.teacher_source
-    teacher = _teacher_config(source) if source else None
-    recipe = batch_size.at_length(recipe, length)
-    return api.Workload(recipe, config, length, length, steps=recipe.train.steps, teacher=teacher)
+    teacher = _teacher(recipe, source) if source else None
+    return api.Workload(
+        batch_size.at_length(recipe, length),
+        spec.config,
+        length,
+        length,
+        model=describe_model(spec, recipe.optimizer.state_block),
+        steps=recipe.train.steps,
+        teacher=teacher.config if teacher else None,
+        teacher_model=describe_model(teacher) if teacher else None,
+    )
 
 
-def _teacher_config(source: str) -> api.Config:
+def _teacher(recipe: Recipe, source: str) -> api.ModelSpec:
+    own = {"model": ModelSection(source=source), "transforms": [], "lora": None}
     try:
-        return sources.open_model(source).config
+        return _build(recipe.with_values(own))
     except api.UserError as error:
         raise api.UserError(f"For the teacher {source}: {error}") from None
 

@@ -10,7 +10,6 @@ from meshloom.core import api
 from meshloom.core.distributed.parallel_dims import ParallelDims
 from meshloom.core.distributed.pipeline_stages import StagePlan, plan_stages
 from meshloom.core.model import sources
-from meshloom.core.model.config_limits import check_limits
 from meshloom.core.model.layout_checks import check_layout
 from meshloom.core.model.meta_model import build_meta_model
 from meshloom.core.model.parameters import ParamInfo, blocks_of, param_infos
@@ -74,14 +73,7 @@ def set_up_run(recipe: Recipe, world_size: int, config: api.Config | None = None
     _check_vision(recipe, family, name)
     is_new = config is None
     if config is None:
-        own = stored.config if stored else {}
-        check_limits(own, model.config)
-        tokenizer = None if own else recipe.data.tokenizer(recipe.data_context())
-        config = family.configure(own, model.overrides, tokenizer)
-        if own and model.new_tokens and "vocab_size" not in model.config:
-            needed = recipe.data.tokenizer(recipe.data_context()).vocab_size
-            if needed > family.dimensions(config).vocabulary:
-                config = family.configure(own, {**model.overrides, "vocab_size": needed}, None)
+        config = sources.configure(recipe, family, stored)
     else:
         recipe = resumed_recipe(recipe, recipe.as_dict())
     source = sources.anchored(model.source)

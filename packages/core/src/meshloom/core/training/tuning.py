@@ -42,7 +42,7 @@ def tuned(
     seconds = FlopCounter.of(setup).at_least(step_tokens * steps) / rate
     # Around a frozen base, fused blocks leave the compiler little but the residual sums.
     is_fused = train.fuse and spec.adapter and spec.shortcuts.norms and spec.shortcuts.gated_mlps
-    is_generic = sources.is_generic(setup.recipe.model, None)  # no probe covers compiling
+    is_generic = sources.is_generic(setup.recipe.model)  # no probe covers compiling
     gain = 0.0 if is_generic or is_fused else accelerator.compile_gain()
     is_worth_it = gain * seconds > COMPILE_SECONDS
     values: dict[str, Any] = {"train.compile": is_worth_it and _can_compile(device)}

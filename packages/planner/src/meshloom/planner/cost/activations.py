@@ -9,11 +9,16 @@ from collections.abc import Sequence
 from meshloom.planner.cost import sizes
 from meshloom.planner.cost.cluster import Cluster
 from meshloom.planner.cost.job import Job, Layout, Recompute, adapts
-from meshloom.planner.cost.model_shape import BlockShape, LinearShape
+from meshloom.planner.cost.model_shape import AttentionShape, BlockShape, LinearShape
 from meshloom.planner.pipeline.schedules import SPLIT_BACKWARD
 
 _LOGITS_PER_SLICE = {"cpu": 1 << 25, "accelerator": 1 << 28}
 _LONGEST_IN_CPU_KERNEL = 2048
+
+
+def _is_repeated(block: BlockShape, recompute: Recompute) -> bool:
+    """Whether the whole block runs again in the backward pass."""
+    return recompute == "full" or (recompute == "selective" and not block.recomputes_mlp)
 
 
 class Activations:
@@ -47,30 +52,32 @@ class Activations:
 
     def kept(self, block: BlockShape, recompute: Recompute) -> float:
         tokens = self._tokens(block)
-        if recompute == "full":
-            return tokens / self.layout.tp * block.hidden * self.residual
-        norms = (
-            2 * (1 + block.sandwich) * self._own_norm(block, tokens / self.layout.tp * block.hidden)
-        )
+        hidden = tokens / self.layout.tp * block.hidden
+        if _is_repeated(block, recompute):
+            return hidden * block.streams * self.residual
         mlp_input = tokens * block.hidden * self.residual
         mlp = mlp_input if recompute == "selective" else self._mlp(block)
-        return norms + self._attention(block) + mlp
+        mixing = self._attention(block) + self._mixer(block) + self._others(block)
+        return block.norms * self._own_norm(block, hidden) + mixing + mlp
 
     def spared(self, block: BlockShape, recompute: Recompute) -> float:
         """Nothing before the first norm is trained under LoRA, so that norm keeps nothing."""
         job = self.job
-        if job.trains("embedding") or (job.lora and job.lora.adapted_head) or recompute == "full":
+        if job.trains("embedding") or (job.lora and job.lora.adapted_head):
             return 0.0
-        if self.recomputes_input and self._groups(block, "attention", block.attention.linears[:-1]):
+        if _is_repeated(block, recompute) or not block.norms:
+            return 0.0
+        first = block.attention.linears[:-1] if block.attention else ()
+        if first and self.recomputes_input and self._groups(block, "attention", first):
             return 0.0  # Its output is kept instead.
         return self._own_norm(block, self.tokens / self.layout.tp * block.hidden)
 
     def working(self, block: BlockShape) -> float:
         """The gradients that backward adds to everything that the block keeps, at the worst."""
         tokens = self._tokens(block)
-        inner = tokens * block.inner_width / self.layout.tp * self.width
+        inner = tokens * block.inner_width(self.layout.tp) * self.width
         hidden = tokens * block.hidden * self.width
-        stream = tokens / self.layout.tp * block.hidden * self.residual
+        stream = tokens / self.layout.tp * block.hidden * block.streams * self.residual
         routed = block.chosen * hidden
         # The fused gate forms both gradients at once, and frees nothing before.
         third = (
@@ -83,7 +90,7 @@ class Activations:
     def no_grad_peak(self, block: BlockShape) -> float:
         """What a forward without gradients holds at its worst, which is in the MLP."""
         tokens = self._tokens(block)
-        inner = tokens * block.inner_width / self.layout.tp * self.width
+        inner = tokens * block.inner_width(self.layout.tp) * self.width
         hidden = tokens * block.hidden * self.width
         return 3 * self.message + (1 + block.chosen) * hidden + 3 * inner
 
@@ -105,12 +112,13 @@ class Activations:
         """The outputs' gradients that a split backward keeps for the weight gradients."""
         trained = [x for x in block.linears if not self.job.lora or adapts(self.job.lora, x)]
         outputs = sum(x.shape(self.layout.tp)[1] * block.uses(x) for x in trained)
-        norms = 0 if self.job.lora else 2 * block.hidden / self.layout.tp * self.residual
+        norms = 0 if self.job.lora else block.norms * block.hidden / self.layout.tp * self.residual
         return self._tokens(block) * (outputs * self.width + norms)
 
     def rotary(self) -> float:
-        attention = self.job.model.blocks[0].attention
-        return 2 * self.tokens * attention.key_size * self.residual * attention.rotary
+        found = (block.attention for block in self.job.model.blocks)
+        size = next((x.key_size * x.rotary for x in found if x), 0)
+        return 2 * self.tokens * size * self.residual
 
     def head_kept(self) -> float:
         """The final norm's tensors, and the gradients that the fused loss forms in its forward."""
@@ -122,6 +130,8 @@ class Activations:
     def loss(self) -> tuple[float, float]:
         """What the loss holds while it runs: logits, and the rest."""
         job, hidden = self.job, self.job.model.hidden
+        if not job.model.allows("fused_loss"):  # Every token's logits, a copy, and the gradient.
+            return (4 + 2 * self.width) * self.tokens * job.model.vocabulary, self.message
         logits = self._labels * job.model.vocabulary / self.layout.tp
         taught = logits / max(1, math.ceil(2 * logits / self.slice)) * bool(job.teacher)
         logits /= max(1, math.ceil(logits / self.slice))
@@ -177,22 +187,25 @@ class Activations:
         )
         return self._fuses(block, part) and not any(apart)
 
-    def _in_bands(self, block: BlockShape) -> float:
+    def _in_bands(self, attention: AttentionShape) -> float:
         """What a sliding window adds: the bands' outputs are kept beside their join."""
-        attention, length = block.attention, self.job.longest or self.job.seq_len
+        length = self.job.longest or self.job.seq_len
         if self.has_kernel or not attention.windowed or length <= attention.window:
             return 0.0
-        output = self.tokens * attention.widths[-1] / self.layout.tp
+        output = self.tokens * attention.widths[-1] / attention.ranks(self.layout.tp)
         return attention.windowed * self.width * output * self._keeps_input(attention.linears[-1])
 
     def _attention(self, block: BlockShape) -> float:
         attention, layout, tokens = block.attention, self.layout, self._tokens(block)
-        query, key, value, output = (tokens * width / layout.tp for width in attention.widths)
-        kv_heads = max(1, attention.kv_heads // layout.tp)
+        if attention is None:
+            return 0.0
+        tp = attention.ranks(layout.tp)
+        query, key, value, output = (tokens * width / tp for width in attention.widths)
+        kv_heads = max(1, attention.kv_heads // tp)
         repeats = layout.cp // math.gcd(layout.cp, kv_heads)
         padded = max(1, attention.key_size / attention.value_size)  # Kernels want equal sizes.
         kept = self.width * (query + repeats * (key + padded * value) + padded * output)
-        kept += 4 * tokens * attention.heads / layout.tp
+        kept += 4 * tokens * attention.heads / tp + self.width * output * attention.gated
         if attention.latent:
             latents = tokens * attention.norm_parameters
             kept += self._own_norm(block, latents, self.width) + self.width * latents
@@ -201,13 +214,28 @@ class Activations:
         *projections, last = attention.linears
         # The last product's input is the attention's output, unless that had to be put together.
         joined = self.job.pairs or self.job.longest not in (None, self.job.seq_len)
-        copied = (
-            layout.cp > 1 or padded > 1 or (joined and not self._groups(block, "attention", [last]))
-        )
+        copied = layout.cp > 1 or padded > 1 or attention.gated
+        copied |= joined and not self._groups(block, "attention", [last])
         kept += self.width * output * (copied and self._keeps_input(last))
         first = [x for x in projections if x.inputs == block.hidden]
-        kept += self._inputs(block, "attention", first) + self._in_bands(block)
+        kept += self._inputs(block, "attention", first) + self._in_bands(attention)
         return kept + self._extras(block, attention.linears)
+
+    def _mixer(self, block: BlockShape) -> float:
+        if (mixer := block.mixer) is None:
+            return 0.0
+        *projections, last = mixer.linears
+        # The projections' outputs, and the convolution's input and output.
+        numbers = sum(x.outputs for x in projections) + 2 * mixer.channels
+        numbers += last.inputs * self._keeps_input(last)
+        each = (self.width * numbers + 4 * mixer.scanned) / mixer.ranks(self.layout.tp)
+        inputs = self._inputs(block, "mixer", [x for x in projections if x.inputs == block.hidden])
+        return self._tokens(block) * each + inputs + self._extras(block, mixer.linears)
+
+    def _others(self, block: BlockShape) -> float:
+        """Whatever surrounds these matrices is taken to keep the input and the output of each."""
+        numbers = sum(x.inputs + x.outputs for x in block.others)
+        return self._tokens(block) * numbers * self.residual + self._extras(block, block.others)
 
     def _mlp(self, block: BlockShape) -> float:
         tokens = self._tokens(block)
@@ -220,14 +248,13 @@ class Activations:
         return kept + self._inputs(block, "mlp", first) + self._extras(block, block.mlp)
 
     def _inner(self, block: BlockShape, routed: bool) -> float:
-        # SwiGLU keeps gate, its activation and up; GELU's tanh form keeps four terms.
-        is_fused = self.fused if routed else self._fuses(block, "mlp")
-        terms = 2 if is_fused else 3 if block.gated else 4
+        terms = 2 if self._fuses(block, "experts" if routed else "mlp") else block.terms
         downs = (x for x in block.mlp if x.split == "inputs" and x.routed == routed)
         numbers = sum(
-            block.uses(x) * x.inputs * (terms + self._keeps_inner(block, x)) for x in downs
+            block.uses(x) * x.shape(self.layout.tp)[0] * (terms + self._keeps_inner(block, x))
+            for x in downs
         )
-        return self.width * self._tokens(block) * numbers / self.layout.tp
+        return self.width * self._tokens(block) * numbers
 
     def _keeps_inner(self, block: BlockShape, down: LinearShape) -> bool:
         return self._keeps_input(down) and (down.routed or not self._groups(block, "mlp", [down]))
@@ -251,6 +278,8 @@ class Activations:
 
     def _inputs(self, block: BlockShape, part: str, linears: list[LinearShape]) -> float:
         """Products share one input, but autocast makes each a copy of its own."""
+        if not linears:
+            return 0.0
         users = sum(map(self._keeps_input, linears))
         copies = users if self.casts else min(users, 1)
         if self._groups(block, part, linears):

@@ -1,6 +1,7 @@
 """From a Hugging Face `config.json`, or a description in the same words, to a `ModelShape`."""
 
 import itertools
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +9,13 @@ from typing import Annotated, Any
 
 from pydantic import AliasChoices, BaseModel, Field
 
-from meshloom.planner.cost.model_shape import AttentionShape, BlockShape, LinearShape, ModelShape
+from meshloom.planner.cost.model_shape import (
+    GELU_TERMS,
+    AttentionShape,
+    BlockShape,
+    LinearShape,
+    ModelShape,
+)
 from meshloom.planner.errors import PlanError
 from meshloom.planner.files import read_mapping, validate
 
@@ -16,22 +23,15 @@ _Size = Annotated[int, Field(gt=0, le=1 << 30)]
 _Depth = Annotated[int, Field(gt=0, le=4096)]
 _Count = Annotated[int, Field(ge=0, le=1 << 30)]
 
-# What each architecture's code fixes and its config therefore leaves out.
-_GPT = {"gated_mlp": False, "layer_norm": True, "learned_positions": True}
+_GPT = {"gated_mlp": False, "layer_norm": True, "learned_positions": True, "fused_qkv": True}
 _GPT |= dict.fromkeys(("attention_bias", "mlp_bias", "tie_word_embeddings"), True)
-_TRAITS: dict[str, Mapping[str, Any]] = {
-    "gpt2": _GPT | {"fused_qkv": True},
-    "qwen2": {"qkv_bias": True},
-    **{f"qwen3{x}": {"qk_norm": True} for x in ("", "_moe", "_vl_text")},
-    "gemma3_text": {"qk_norm": True, "sandwich": True},
-}
-_LIKE_LLAMA = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "qwen3_vl_text")
-_FUSABLE = {
-    **dict.fromkeys(_LIKE_LLAMA, frozenset({"norms", "mlp", "attention"})),
-    "deepseek_v3": frozenset({"norms", "mlp"}),
-    "phi3": frozenset({"norms"}),
-}
-_KNOWN = {*_FUSABLE, "gpt2", "gemma3", "gemma3_text", "qwen3_vl", "idefics3"}
+_BEYOND_THE_KEYS = re.compile(
+    r"(mamba|ssm|conv|linear|hc|index|indexer|swiglu)_\w+|hybrid_\w+|layers_block_type|state_size"
+    r"|hidden_size_per_layer_input|num_kv_shared_layers|global_head_dim|per_layer_config"
+    r"|layer_norm_eps(ilon)?"
+)
+"""Keys of blocks that are not attention and an MLP as the other keys describe them."""
+_ATTENTION = {"full_attention", "sliding_attention"}
 
 
 def _named(*names: str, default: Any = ...) -> Any:
@@ -58,6 +58,7 @@ class _Text(BaseModel):
     layer_norm: bool = False
     learned_positions: bool = False
     sandwich: bool = False
+    fused_gate: bool = False
     final_logit_softcapping: float = 0.0
     sliding_window: _Count = 0
     use_sliding_window: bool = True
@@ -99,23 +100,20 @@ def read_config(path: str | Path) -> dict[str, Any]:
 def read_model(source: str | Path | Mapping[str, Any], *, any_type: bool = False) -> ModelShape:
     """Describe a model from its `config.json`, the folder that holds it, or its parsed content.
 
-    A `model_type` whose blocks the cost model does not know is refused. With `any_type`, or
-    without a `model_type`, the caller vouches that the config's keys describe the blocks.
+    Each block is taken to be attention and an MLP, of the sizes that the keys give. A config with
+    keys of other blocks is refused, unless with `any_type` the caller vouches for it.
     """
     if isinstance(source, Mapping):
         config, where = source, "The model's config"
     else:
         config, where = read_config(source), str(source)
-    if (kind := config.get("model_type")) and not (any_type or str(kind) in _KNOWN):
-        raise PlanError(
-            f"{where}: the planner cannot price a {kind!r} model. It knows "
-            f"{', '.join(sorted(_KNOWN))}."
-        )
     inner = validate(dict[str, Any], config.get("text_config") or config, where)
-    traits = _TRAITS.get(str(inner.get("model_type")), {})
+    traits = _implied(config, inner) if inner.get("model_type") else {}
     given = {"tie_word_embeddings": config.get("tie_word_embeddings")}
     values = {k: v for part in (traits, inner, given) for k, v in part.items() if v is not None}
     text = validate(_Text, values, where)
+    if not any_type:
+        _check_described(inner, text, where)
     if text.experts and text.num_experts_per_tok > text.experts:
         raise PlanError(f"{where}: num_experts_per_tok exceeds the {text.experts} experts.")
     runs = itertools.groupby(_is_sparse(text, layer) for layer in range(text.layers))
@@ -126,14 +124,49 @@ def read_model(source: str | Path | Mapping[str, Any], *, any_type: bool = False
         blocks=tuple(_block(text, sparse, len(list(run))) for sparse, run in runs),
         tied=text.tie_word_embeddings,
         capped_logits=bool(text.final_logit_softcapping),
-        positions=text.positions if text.learned_positions else 0,
+        heads=text.heads,
+        kv_heads=text.heads if text.kv_lora_rank else text.num_key_value_heads or text.heads,
+        final_norm=text.hidden_size * (1 + text.layer_norm),
+        stem=text.positions * text.hidden_size * text.learned_positions,
     )
     if not config.get("vision_config"):
         return model
     vision = validate(_Vision, config["vision_config"], f"{where}, vision_config")
     merge = validate(_Size, config.get("scale_factor", 1), f"{where}, scale_factor")
     stem = _vision_stem(vision, text.hidden_size, merge)
-    return replace(model, vision=_vision_block(vision), vision_stem=stem)
+    return replace(model, vision=_vision_block(vision), stem=model.stem + stem)
+
+
+def _implied(config: Mapping[str, Any], text: Mapping[str, Any]) -> dict[str, bool]:
+    """What an architecture's code fixes, known by the keys that come with that code."""
+    if "n_embd" in text:
+        return _GPT
+    vision = config.get("vision_config")
+    keys = {*config, *text, *(vision if isinstance(vision, Mapping) else ())}
+    if keys & {"query_pre_attn_scalar", "mm_tokens_per_image"}:  # Gemma's
+        return {"qk_norm": True, "sandwich": True}
+    if keys & {"use_sliding_window", "deepstack_visual_indexes"} and "mlp_bias" not in keys:
+        # Qwen's. Its norms on queries and keys came with the key that switches its biases off.
+        return {"qk_norm" if "attention_bias" in keys else "qkv_bias": True}
+    return {"fused_gate": "resid_pdrop" in keys}  # Phi-3's
+
+
+def _check_described(keys: Mapping[str, Any], text: _Text, where: str) -> None:
+    strange = [key for key, value in keys.items() if value and _BEYOND_THE_KEYS.fullmatch(str(key))]
+    strange = [key for key in strange if not (text.layer_norm and key.startswith("layer_norm"))]
+    if strange := strange + ["layer_types"] * (not _ATTENTION.issuperset(text.layer_types)):
+        raise PlanError(
+            f"{where}: with its {strange[0]}, the keys alone do not describe this model's blocks. "
+            "Use `meshloom plan`, which builds the model to describe it."
+        )
+
+
+def _fusable(text: _Text) -> frozenset[str]:
+    """What our trainer fuses in such a block. Nothing is assumed of a model that has no type."""
+    parts = {"experts"}
+    if text.model_type and not (text.layer_norm or text.sandwich):
+        parts |= {"norms"} if text.fused_gate else {"norms", "mlp", "attention"}
+    return frozenset(parts - ({"attention"} if text.kv_lora_rank else set()))
 
 
 def _is_sparse(text: _Text, layer: int) -> bool:
@@ -146,8 +179,8 @@ def _block(text: _Text, sparse: bool, count: int) -> BlockShape:
     attention = _latent_attention(text) if text.kv_lora_rank else _attention(text)
     mlp = _mlp(hidden, inner, text.gated_mlp, text.mlp_bias)
     block = BlockShape("dense", count, hidden, attention, mlp, text.gated_mlp, text.layer_norm)
-    fusable = _FUSABLE.get(text.model_type, frozenset())
-    block = replace(block, sandwich=text.sandwich, fusable=fusable)
+    terms, norms = 3 if text.gated_mlp else GELU_TERMS, 4 if text.sandwich else 2
+    block = replace(block, norms=norms, terms=terms, fusable=_fusable(text))
     if not sparse:
         return block
     inner = text.moe_intermediate_size or inner
@@ -215,7 +248,16 @@ def _vision_block(vision: _Vision) -> BlockShape:
     )
     attention = AttentionShape(vision.heads, vision.heads, size, size, linears, rotary=False)
     mlp = _mlp(hidden, vision.intermediate_size, gated=False, bias=True)
-    return BlockShape("vision", vision.layers, hidden, attention, mlp, gated=False, layer_norm=True)
+    return BlockShape(
+        "vision",
+        vision.layers,
+        hidden,
+        attention,
+        mlp,
+        gated=False,
+        layer_norm=True,
+        terms=GELU_TERMS,
+    )
 
 
 def _vision_stem(vision: _Vision, text_hidden: int, merge: int) -> int:

@@ -90,7 +90,8 @@ def model_flops(job: Job) -> float:
     for block in (*model.blocks, model.vision) if model.vision else model.blocks:
         length = job.image_patches if block.kind == "vision" else job.seq_len
         seen = length if block.kind == "vision" else length / (4 if job.pairs else 2)
-        query, _, _, output = block.attention.widths
+        query, _, _, output = block.attention.widths if block.attention else (0, 0, 0, 0)
         per_token = 2 * passes * block.active_parameters + 6 * seen * (query + output)
+        per_token += 3 * block.mixer.flops if block.mixer else 0
         flops += block.count * job.batch_size * length * per_token
     return flops

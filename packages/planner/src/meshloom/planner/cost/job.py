@@ -128,6 +128,11 @@ class Job:
         )
 
     @property
+    def packs(self) -> bool:
+        """Otherwise a micro-batch is one example."""
+        return all(model.allows("packing") for model in (self.model, self.teacher) if model)
+
+    @property
     def width(self) -> int:
         """Bytes per number in the forward pass."""
         return 4 if self.precision == "fp32" else 2
@@ -210,7 +215,7 @@ def teacher_of(job: Job, layout: Layout) -> tuple[Job, Layout] | None:
 
 
 def _cuts_blocks(linear: LinearShape, tp: int) -> bool:
-    if tp == 1 or linear.split == "none":
+    if tp == 1 or linear.whole or linear.split == "none":
         return False
     if linear.split == "inputs":
         return linear.inputs % (tp * QUANTISATION_BLOCK) > 0
@@ -219,23 +224,30 @@ def _cuts_blocks(linear: LinearShape, tp: int) -> bool:
 
 def _cuts_state(job: Job, linear: LinearShape, tp: int) -> bool:
     is_cut = tp > 1 and linear.split == "inputs" and linear.inputs >= job.optimizer_block > 1
-    return is_cut and linear.inputs % (tp * job.optimizer_block) > 0
+    return is_cut and not linear.whole and linear.inputs % (tp * job.optimizer_block) > 0
 
 
 def why_invalid(job: Job, layout: Layout) -> str | None:
     """Say why a layout cannot run the job, if it cannot."""
     model = job.model
-    for block in model.blocks:
-        if block.attention.heads % (layout.tp * layout.cp):
-            return "tp x cp must divide the attention heads"
-        if job.framework == "meshloom" and block.attention.kv_heads % layout.tp:
-            return "tp must divide the key-value heads"
+    for name, cause in model.lacks:
+        if name in ("tp", "pp", "cp", "ep") and getattr(layout, name) > 1:
+            return f"the model cannot use {name}: {cause}"
+    if model.heads % (layout.tp * layout.cp):
+        return "tp x cp must divide the attention heads"
+    if job.framework == "meshloom" and model.kv_heads % layout.tp:
+        return "tp must divide the key-value heads"
+    for block in (model.blocks[kind] for kind in dict.fromkeys(model.kinds)):
         if job.lora and any(
             _cuts_blocks(x, layout.tp) for x in block.linears if quantises(job.lora, x)
         ):
             return "tp must not cut through the blocks of quantised weights"
         if not job.lora and any(_cuts_state(job, x, layout.tp) for x in block.linears):
             return "tp must not cut through the blocks of the optimizer's state"
+    if model.tp_sizes is not None and layout.tp not in model.tp_sizes:
+        return "tp must divide the widths of the layers that it splits"
+    if model.vision and layout.dp * layout.cp % (job.tower_shards or 1):
+        return "vision.dp_shard must divide the data- and context-parallel ranks"
     if layout.ep > 1 and (not model.experts or model.experts % layout.ep):
         return "ep must divide the experts"
     if layout.dp * layout.cp % layout.ep:

@@ -1,8 +1,11 @@
 """A model as the cost model sees it: runs of equal blocks, each a list of matrices."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from typing import Literal
+
+GELU_TERMS = 4
+"""The tensors that GELU's tanh form keeps, where it is written out."""
 
 
 @dataclass(frozen=True)
@@ -16,9 +19,14 @@ class LinearShape:
     bias: bool = False
     routed: bool = False
     """Whether each expert has one."""
+    whole: bool = False
+    """Whether its sublayer runs whole on every rank. `split` then only tells its role."""
+    adapted: bool = False
+    """Whether the trainer has said that the recipe's transforms adapt it."""
 
     def shape(self, tp: int) -> tuple[float, float]:
         """Return (inputs, outputs) on one of `tp` ranks."""
+        tp = 1 if self.whole else tp
         return (
             self.inputs / (tp if self.split == "inputs" else 1),
             self.outputs / (tp if self.split == "outputs" else 1),
@@ -45,6 +53,12 @@ class AttentionShape:
     window: int = 0
     windowed: float = 0.0
     """The share of the layers that attend within `window`."""
+    gated: bool = False
+    """Whether the projections also yield a gate for the output."""
+
+    def ranks(self, tp: int) -> int:
+        """How many of `tp` ranks divide its heads."""
+        return 1 if self.linears[-1].whole else tp
 
     @property
     def widths(self) -> tuple[int, int, int, int]:
@@ -54,34 +68,85 @@ class AttentionShape:
 
 
 @dataclass(frozen=True)
+class MixerShape:
+    """A short convolution, and perhaps a recurrence over a state of `key_size` by `value_size`."""
+
+    kind: Literal["delta_net", "state_space", "convolution"]
+    linears: tuple[LinearShape, ...]
+    channels: int
+    heads: int = 0
+    key_size: int = 0
+    value_size: int = 0
+    chunk: int = 1
+
+    def ranks(self, tp: int) -> int:
+        """How many of `tp` ranks divide its heads."""
+        return 1 if self.linears[-1].whole else tp
+
+    @property
+    def flops(self) -> int:
+        """Of the recurrence, for a token's forward: within its chunk, and with the state."""
+        key, value = self.key_size, self.value_size
+        passes = 3 if self.kind == "delta_net" else 2
+        return self.heads * passes * (self.chunk * (key + value) + 2 * key * value)
+
+    @property
+    def scanned(self) -> float:
+        """The fp32 numbers that the recurrence and its gated norm keep of a token, in torch."""
+        key, value, state = self.key_size, self.value_size, self.key_size * self.value_size
+        if self.kind == "delta_net":
+            return self.heads * (8 * key + 8 * value + 5 * self.chunk + state / self.chunk)
+        return self.heads * (5 * key + 8 * value + 3 * self.chunk + 2 * state / self.chunk)
+
+
+@dataclass(frozen=True)
 class BlockShape:
-    """`count` equal transformer blocks in a row."""
+    """`count` equal blocks in a row. Each may lack any of attention, a mixer and an MLP."""
 
     kind: Literal["dense", "moe", "vision"]
     count: int
     hidden: int
-    attention: AttentionShape
+    attention: AttentionShape | None
     mlp: tuple[LinearShape, ...]
     gated: bool = True
     layer_norm: bool = False
     """LayerNorm, with a bias, in place of RMSNorm."""
+    _: KW_ONLY
+    mixer: MixerShape | None = None
+    others: tuple[LinearShape, ...] = ()
+    """Matrices outside those three, such as the gates of a residual connection."""
     experts: int = 0
     chosen: int = 0
     """Experts per token."""
-    sandwich: bool = False
-    """As in Gemma 3: norms also follow the attention and the MLP, and all compute in fp32."""
+    norms: int = 2
+    """Between its sublayers."""
+    streams: int = 1
+    """The hidden states that each token has between blocks."""
+    terms: int = 3
+    """Tensors of the inner width that an unfused activation keeps. SwiGLU keeps the gate, its
+    activation and up."""
+    other_parameters: int = 0
+    """In no matrix and no norm: convolutions, decays, sinks."""
     fusable: frozenset[str] = frozenset()
-    """Which of `norms`, `mlp` and `attention` our trainer has a fused form of."""
+    """Which of `norms`, `mlp`, `attention` and `experts` our trainer has a fused form of."""
+    recomputes_mlp: bool = True
+    """Otherwise our trainer's selective recompute repeats the whole block."""
 
-    @property
+    @cached_property
     def linears(self) -> tuple[LinearShape, ...]:
-        return self.attention.linears + self.mlp
+        mixing = (part.linears for part in (self.attention, self.mixer) if part)
+        return sum(mixing, ()) + self.mlp + self.others
 
     @property
-    def norm_parameters(self) -> int:
-        return (
-            2 * self.hidden * (1 + self.layer_norm + self.sandwich) + self.attention.norm_parameters
-        )
+    def sandwich(self) -> bool:
+        """As in Gemma 3: norms also follow the attention and the MLP, and all compute in fp32."""
+        return self.norms >= 4
+
+    @property
+    def small_parameters(self) -> int:
+        """All that are in no matrix."""
+        inside = self.attention.norm_parameters if self.attention else 0
+        return self.norms * self.hidden * (1 + self.layer_norm) + inside + self.other_parameters
 
     def uses(self, linear: LinearShape) -> int:
         """How many times a token meets this matrix."""
@@ -90,17 +155,16 @@ class BlockShape:
     @cached_property
     def parameters(self) -> int:
         copies = sum(x.parameters() * (self.experts if x.routed else 1) for x in self.linears)
-        return round(copies) + self.norm_parameters
+        return round(copies) + self.small_parameters
 
     @cached_property
     def active_parameters(self) -> int:
         used = sum(x.parameters() * self.uses(x) for x in self.linears)
-        return round(used) + self.norm_parameters
+        return round(used) + self.small_parameters
 
-    @cached_property
-    def inner_width(self) -> int:
-        """Numbers per token at the MLP's widest, over all the experts that it meets."""
-        return sum(x.inputs * self.uses(x) for x in self.mlp if x.split == "inputs")
+    def inner_width(self, tp: int) -> float:
+        """A rank's numbers per token at the MLP's widest, over all the experts that it meets."""
+        return sum(x.shape(tp)[0] * self.uses(x) for x in self.mlp if x.split == "inputs")
 
 
 @dataclass(frozen=True)
@@ -112,31 +176,45 @@ class ModelShape:
     vocabulary: int
     blocks: tuple[BlockShape, ...]
     """The decoder, in order."""
+    _: KW_ONLY
+    heads: int
+    kv_heads: int
+    """With `heads`, the counts that a layout must divide."""
+    final_norm: int
+    """Parameters after the last block, without the head's weight."""
     tied: bool = False
-    positions: int = 0
-    """Rows of a learned position embedding."""
     capped_logits: bool = False
     vision: BlockShape | None = None
-    vision_stem: int = 0
-    """Parameters of the vision tower outside its blocks: patch embedding and projectors."""
+    stem: int = 0
+    """Other parameters outside the blocks: further embeddings, and a tower's projectors."""
+    lacks: tuple[tuple[str, str], ...] = ()
+    """Each capability that the trainer refuses, such as `packing` or `tp`, with the reason."""
+    tp_sizes: tuple[int, ...] | None = None
+    """Those that the trainer accepts, if it has said."""
+
+    @cached_property
+    def kinds(self) -> tuple[int, ...]:
+        """For each of `blocks`, the index of the first that differs from it only in `count`."""
+        first: dict[BlockShape, int] = {}
+        return tuple(first.setdefault(replace(x, count=1), i) for i, x in enumerate(self.blocks))
 
     @cached_property
     def layers(self) -> tuple[int, ...]:
-        """For each decoder layer, its index in `blocks`."""
-        return tuple(i for i, block in enumerate(self.blocks) for _ in range(block.count))
+        """For each decoder layer, the index in `blocks` of its kind."""
+        runs = zip(self.kinds, self.blocks, strict=True)
+        return tuple(kind for kind, block in runs for _ in range(block.count))
 
     @property
     def experts(self) -> int:
         return max(block.experts for block in self.blocks)
 
-    @property
-    def final_norm(self) -> int:
-        return self.hidden * (1 + self.blocks[-1].layer_norm)
+    def allows(self, capability: str) -> bool:
+        return all(name != capability for name, _ in self.lacks)
 
     @property
     def parameters(self) -> int:
         """Every parameter, a tied one once."""
         blocks = (*self.blocks, self.vision) if self.vision else self.blocks
-        rows = self.vocabulary * (1 if self.tied else 2) + self.positions
+        rows = self.vocabulary * (1 if self.tied else 2)
         inside = sum(block.count * block.parameters for block in blocks)
-        return inside + rows * self.hidden + self.final_norm + self.vision_stem
+        return inside + rows * self.hidden + self.final_norm + self.stem

@@ -63,6 +63,7 @@ class ModuleSizer:
         self._blocks: dict[tuple[int, Recompute], ModuleMemory] = {}
 
     def block(self, index: int, recompute: Recompute) -> ModuleMemory:
+        index = self.job.model.kinds[index]
         if (index, recompute) not in self._blocks:
             self._blocks[index, recompute] = self._block(self.job.model.blocks[index], recompute)
         return self._blocks[index, recompute]
@@ -150,7 +151,7 @@ class ModuleSizer:
         if sizes.is_frozen(job, block):  # Its forward holds one block's tensors at a time.
             return ModuleMemory(self._fixed(held, shards), busy=whole * TEMPORARY)
         trained = held.trained + held.trained_experts
-        matrix = max(x.parameters(layout.tp) for x in block.linears) * (not job.lora)
+        matrix = max((x.parameters(layout.tp) for x in block.linears), default=0) * (not job.lora)
         early = (whole - kept + activations.working(block)) * ACTIVATIONS
         early += job.width * matrix * TEMPORARY + activations.formed(block) * TEMPORARY
         # The experts' gradients are stacked from one tensor each, two thirds of them at once.

@@ -63,10 +63,9 @@ class ModuleTimer:
         length = job.image_patches if block.kind == "vision" else job.seq_len
         tokens = self.tokens * length / job.seq_len
         core = self._core(block, tokens, length // 2 if job.pairs else length)
-        attention = self._sublayer(
-            block, block.attention.linears, tokens, sum(block.attention.widths)
-        )
-        mlp = self._sublayer(block, block.mlp, tokens, (2 + block.gated) * block.inner_width)
+        attention = self._mixing(block, tokens)
+        inner = (2 + block.gated) * block.inner_width(layout.tp)
+        mlp = self._sublayer(block, block.mlp, tokens, inner)
         tp, cp, ep = self._collectives(block, tokens)
         forward = core.forward + attention.forward + mlp.forward + tp + cp + ep
         backward = core.backward + attention.backward + mlp.backward + tp + cp + ep
@@ -81,6 +80,7 @@ class ModuleTimer:
         spared = self._not_repeated(block, tokens)
         selective = mlp.forward + ep - spared if self.eager else core.forward
         full = base.forward - spared
+        selective = selective if block.recomputes_mlp else full
         again: dict[Recompute, float] = {"none": 0.0, "selective": selective, "full": full}
         traffic = self._traffic(sizes.held_by_block(job, layout, block))
         if sizes.is_frozen(job, block):
@@ -176,10 +176,26 @@ class ModuleTimer:
         waits = rates.shard_sync_ms * math.log2(self.nodes) * sharded
         return moved / speed + (rates.step_ms + waits) * 1e-3
 
+    def _mixing(self, block: BlockShape, tokens: float) -> _SublayerTime:
+        """All but the MLP and attention's scores."""
+        tp, parts = self.layout.tp, [self._sublayer(block, block.others, tokens, 0)]
+        if attention := block.attention:
+            wide = sum(attention.widths) / attention.ranks(tp)
+            parts.append(self._sublayer(block, attention.linears, tokens, wide))
+        if mixer := block.mixer:
+            wide = (3 * mixer.channels + mixer.scanned * 4 / self.job.width) / mixer.ranks(tp)
+            rate = self.cluster.peak_flops("fp32") * self.rates.matmul
+            scan = tokens * mixer.flops / mixer.ranks(tp) / rate
+            parts.append(self._sublayer(block, mixer.linears, tokens, wide))
+            parts.append(_SublayerTime(scan, 2 * scan, 0.0))
+        return _SublayerTime(*map(sum, zip(*parts, strict=True)))
+
     def _sublayer(
-        self, block: BlockShape, linears: tuple[LinearShape, ...], tokens: float, wide: int
+        self, block: BlockShape, linears: tuple[LinearShape, ...], tokens: float, wide: float
     ) -> _SublayerTime:
         """Products, and the elementwise work on the hidden state and on `wide` inner numbers."""
+        if not linears:
+            return _SublayerTime(0.0, 0.0, 0.0)
         job, layout, peak = self.job, self.layout, self.block_peak
         products = weight = 0.0
         for linear in linears:
@@ -200,23 +216,25 @@ class ModuleTimer:
                 )
                 products, weight = products + low_rank, weight + low_rank
         routed = 4 * block.chosen * any(x.routed for x in linears)
-        numbers = (6 + routed) * block.hidden / self.sequence_shards + wide / layout.tp
+        numbers = (6 + routed) * block.hidden / self.sequence_shards + wide
         # Eager norms and rotary embeddings are chains of small operations.
         passes = self._stream(tokens * numbers * job.width * (2 if self.eager else 1))
         return _SublayerTime(products + passes, products + weight + 1.5 * passes, weight)
 
     def _not_repeated(self, block: BlockShape, tokens: float) -> float:
         """torch stops recomputing once it has the inputs of a dense block's last product."""
-        if self.job.framework == "megatron" or block.experts:
+        if self.job.framework == "megatron" or block.experts or not block.mlp:
             return 0.0
         return self._product(tokens, *block.mlp[-1].shape(self.layout.tp), self.block_peak)
 
     def _core(self, block: BlockShape, tokens: float, length: int) -> _SublayerTime:
         attention, flash = block.attention, self.job.flash_attention
+        if attention is None:
+            return _SublayerTime(0.0, 0.0, 0.0)
         causal = flash and block.kind != "vision"
         # Kernels work in tiles, so the diagonal of a causal mask is paid in full.
         seen = min(length, length / 2 + 128) if causal else length
-        scores = tokens * seen * attention.heads / self.layout.tp
+        scores = tokens * seen * attention.heads / attention.ranks(self.layout.tp)
         flops = 2 * (attention.key_size + attention.value_size) + self.rates.softmax
         forward = scores * flops / (self.peak * self.rates.attention)
         if flash:
@@ -227,9 +245,11 @@ class ModuleTimer:
     def _collectives(self, block: BlockShape, tokens: float) -> tuple[float, float, float]:
         """One pass's tensor-, context- and expert-parallel traffic."""
         layout, network, size = self.layout, self.network, tokens * self.job.width
-        tp = 4 * network.gather(RankGroup(layout.tp, 1), size * block.hidden)
-        heads = size * sum(block.attention.widths) / layout.tp
-        cp = 4 * network.all_to_all(RankGroup(layout.cp, layout.tp), heads / 4)
+        regions = sum(map(bool, (block.attention, block.mixer, block.mlp)))
+        tp, cp = 2 * regions * network.gather(RankGroup(layout.tp, 1), size * block.hidden), 0.0
+        if attention := block.attention:
+            heads = size * sum(attention.widths) / attention.ranks(layout.tp)
+            cp = 4 * network.all_to_all(RankGroup(layout.cp, layout.tp), heads / 4)
         if not block.experts:
             return tp, cp, 0.0
         routed = size * block.chosen * block.hidden / (1 if self.eager else layout.tp)

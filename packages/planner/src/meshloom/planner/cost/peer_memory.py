@@ -66,9 +66,10 @@ def _kept(job: Job, layout: Layout, block: BlockShape, recompute: Recompute) -> 
     if recompute == "full":
         return job.width * hidden
     attention = block.attention
+    assert attention, "a table of runs has only blocks with attention"
     # Context parallelism keeps the attention's output both before and after its all-to-all.
     inner = sum(attention.widths) + attention.widths[3] * (layout.cp > 1)
-    inner += (2 + block.gated) * block.inner_width
+    inner += (2 + block.gated) * block.inner_width(1)
     numbers = (4 + block.chosen) * hidden + inner / layout.tp
     if attention.latent:
         numbers += 2 * attention.norm_parameters + attention.widths[2] / layout.tp
@@ -85,7 +86,7 @@ def _temporary(
     model = job.model
     hidden = 4 * tokens * model.hidden * job.width
     table = job.width * model.vocabulary * model.hidden / layout.tp * (first or last)
-    inner = max((job.width * tokens * 2 * x.inner_width / layout.tp for x in blocks), default=0)
+    inner = max((job.width * tokens * 2 * x.inner_width(layout.tp) for x in blocks), default=0)
     if layout.recompute == "full":
         inner += max((tokens * _kept(job, layout, x, "none") for x in blocks), default=0)
     # Transformer Engine hands autograd a stand-in gradient, and keeps one of each shape.

@@ -45,6 +45,8 @@ class RankBatch(NamedTuple):
 
 def batch_of(job: Job, layout: Layout) -> RankBatch:
     examples, longest = math.ceil(job.batch_size / layout.dp), job.longest or job.seq_len
+    if not job.packs:
+        return RankBatch(examples, job.seq_len, longest)
     budget = max(layout.micro_batch_tokens, longest)
     if longest == job.seq_len:
         wanted = math.ceil(examples / (budget // longest))
@@ -63,9 +65,9 @@ def held_by_block(job: Job, layout: Layout, block: BlockShape) -> LocalParams:
     dense = sum(x.parameters(layout.tp) for x in block.linears if not x.routed)
     experts = local * sum(x.parameters(layout.tp) for x in block.linears if x.routed)
     if is_frozen(job, block):
-        return LocalParams(frozen_bytes=job.width * (dense + block.norm_parameters))
+        return LocalParams(frozen_bytes=job.width * (dense + block.small_parameters))
     if job.lora is None:
-        return LocalParams(dense + block.norm_parameters, 0, experts, 0)
+        return LocalParams(dense + block.small_parameters, 0, experts, 0)
     copies = {x: local if x.routed else 1 for x in block.linears}
     adapters = {x: n * adapter_parameters(job, layout, block, x) for x, n in copies.items()}
     frozen = {
@@ -75,7 +77,8 @@ def held_by_block(job: Job, layout: Layout, block: BlockShape) -> LocalParams:
     }
     return LocalParams(
         sum(size for x, size in adapters.items() if not x.routed),
-        sum(size for x, size in frozen.items() if not x.routed) + job.width * block.norm_parameters,
+        sum(size for x, size in frozen.items() if not x.routed)
+        + job.width * block.small_parameters,
         sum(size for x, size in adapters.items() if x.routed),
         sum(size for x, size in frozen.items() if x.routed),
     )
@@ -119,9 +122,7 @@ def has_whole_backward(layout: Layout, kinds: Iterable[Recompute]) -> bool:
 def held_by_embedding(job: Job, layout: Layout) -> LocalParams:
     model = job.model
     rows = math.ceil(model.vocabulary / layout.tp)
-    return _end(
-        job, "embedding", rows * model.hidden, model.positions * model.hidden + model.vision_stem
-    )
+    return _end(job, "embedding", rows * model.hidden, model.stem)
 
 
 def held_by_head(job: Job, layout: Layout) -> LocalParams:

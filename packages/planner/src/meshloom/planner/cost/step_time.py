@@ -43,7 +43,8 @@ class StepTimer:
         self.rates = rates or fitted_rates(job.framework, cluster.name)._replace(**cluster.rates)
         self.batch = sizes.batch_of(job, layout)
         self.timer = ModuleTimer(job, layout, cluster, self.rates, self.batch.tokens)
-        self.blocks = [self.timer.block(block) for block in job.model.blocks]
+        timed = {kind: self.timer.block(job.model.blocks[kind]) for kind in set(job.model.kinds)}
+        self.blocks = [timed[kind] for kind in job.model.kinds]
         self.stages = [
             stage_cells(layout.schedule, layout.pp, layout.interleave, stage)
             for stage in range(layout.pp)
@@ -125,7 +126,8 @@ class StepTimer:
     @cached_property
     def ending(self) -> tuple[float, float]:
         """What follows the last backward: unhidden data-parallel traffic, and the update."""
-        held = [sizes.held_by_block(self.job, self.layout, x) for x in self.job.model.blocks]
+        blocks, kinds = self.job.model.blocks, set(self.job.model.kinds)
+        held = {kind: sizes.held_by_block(self.job, self.layout, blocks[kind]) for kind in kinds}
         syncs, updates = [], []
         # A middle stage ends earlier than the first, and holds less than the last.
         for cells in self.stages[:: max(1, len(self.stages) - 1)]:

@@ -190,4 +190,5 @@ def _tidy(layout: Layout, layers: int) -> Layout:
     plain = replace(layout, stages=None, recompute=kinds.most_common(1)[0][0])
     if not layout.zero_stage:
         plain = replace(plain, dp_replicate=layout.dp, dp_shard=1)
-    return plain if plain.cells(layers) == layout.stages else replace(plain, stages=layout.stages)
+    is_even = plain.cells(layers) == layout.stages and layout.pp <= layers
+    return plain if is_even else replace(plain, stages=layout.stages)

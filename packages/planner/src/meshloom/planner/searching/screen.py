@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import Counter
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -24,8 +25,8 @@ class RoughEstimate(NamedTuple):
 
 def state_bytes(job: Job, layout: Layout, cluster: Cluster) -> float:
     """Bytes of weights, gradients and optimizer state on the mean device: no plan needs less."""
-    parts, blocks = ModuleSizer(job, layout, cluster), enumerate(job.model.blocks)
-    own = sum(block.count * parts.states(index) for index, block in blocks) / layout.pp
+    parts, layers = ModuleSizer(job, layout, cluster), Counter(job.model.layers)
+    own = sum(count * parts.states(index) for index, count in layers.items()) / layout.pp
     teacher = teacher_of(job, layout)
     return own + (state_bytes(*teacher, cluster) if teacher else 0)
 

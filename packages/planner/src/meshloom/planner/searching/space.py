@@ -57,7 +57,7 @@ def read_pins(pins: Mapping[str, Any]) -> Pins:
 def meshes(job: Job, cluster: Cluster, pins: Pins) -> Iterator[Layout]:
     """Yield each way to divide the devices, under 1F1B and with the smallest micro-batch."""
     devices, model = cluster.devices, job.model
-    heads = model.blocks[0].attention.heads
+    heads = model.heads
     tps = _or(pins.tp, _divisors(math.gcd(devices, heads), cluster.devices_per_node))
     cps = _or(pins.cp, _divisors(math.gcd(devices, heads), job.seq_len))
     pps = _or(pins.pp, _divisors(devices, len(model.layers)))
@@ -93,7 +93,8 @@ def micro_batch_sizes(job: Job, mesh: Layout, pins: Pins) -> list[int]:
     """Return the longest example's tokens, doubled while that leaves enough micro-batches."""
     sizes = [mesh.micro_batch_tokens]
     share = math.ceil(job.batch_size / mesh.dp / mesh.pp) * job.seq_len
-    while not pins.micro_batch_tokens and sizes[-1] < min(share, _MOST_TOKENS * mesh.cp):
+    is_free = job.packs and not pins.micro_batch_tokens
+    while is_free and sizes[-1] < min(share, _MOST_TOKENS * mesh.cp):
         sizes.append(2 * sizes[-1])
     return sizes
 

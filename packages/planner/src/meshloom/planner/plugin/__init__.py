@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
@@ -56,12 +56,12 @@ class _PlannerAdapter:
 
     def read(self, path: Path, workload: api.Workload) -> api.Forecast:
         with _as_user_error():
-            plan, model = planner.Plan.read(path), _shape(workload.config)
-        made_for = plan.made_for
-        if (made_for.layers, made_for.parameters) != (len(model.layers), model.parameters):
+            plan = planner.Plan.read(path)
+        made_for, model = plan.made_for, workload.model
+        if made_for.layers != len(model.blocks) or made_for.parameters not in _counts(workload):
             raise api.UserError(
                 f"The plan {path} is for a model of {made_for.layers} layers and "
-                f"{made_for.parameters:,} parameters; this one has {len(model.layers)} and "
+                f"{made_for.parameters:,} parameters; this one has {len(model.blocks)} and "
                 f"{model.parameters:,}. Plan again, or set parallel=auto."
             )
         return _forecast(plan)
@@ -81,7 +81,7 @@ def _request(workload: api.Workload, fast_bf16: bool) -> SearchRequest:
         "transforms": [x.model_dump(mode="json") for x in recipe.active_transforms],
         "parallel": recipe.sizes.model_dump(exclude_unset=True),
     }
-    job, pins = request_of(keys, _shape(workload.config), fast_bf16)
+    job, pins = request_of(keys, _shape(workload.model), fast_bf16)
     frozen = recipe.model.freezes_encoder
     job = replace(
         job,
@@ -98,23 +98,24 @@ def _request(workload: api.Workload, fast_bf16: bool) -> SearchRequest:
         logits_per_slice=workload.logits_per_slice,
         pairs=objective.pairs,
         reference=objective.needs_reference,
-        teacher=_teacher(workload),
+        teacher=_shape(workload.teacher_model) if workload.teacher_model else None,
         mixed_loss=bool(workload.teacher and getattr(objective, "label_weight", 0)),
     )
     return SearchRequest(job, pins)
 
 
-def _shape(config: api.Config) -> ModelShape:
-    """The trainer asks only about models with a family, which may be a plugin's."""
-    return planner.read_model(config, any_type=True)
+def _shape(model: api.ModelDescription) -> ModelShape:
+    from meshloom.planner.plugin.shapes import shape_of
+
+    return shape_of(model)
 
 
-def _teacher(workload: api.Workload) -> ModelShape | None:
-    try:
-        return None if workload.teacher is None else _shape(workload.teacher)
-    except PlanError as error:
-        source = workload.recipe.objective.teacher_source
-        raise PlanError(f"For the teacher {source}: {error}") from None
+def _counts(workload: api.Workload) -> set[int]:
+    """The model's parameters as a stored plan may have them: exact, or from the config's keys."""
+    counts = {workload.model.parameters}
+    with suppress(PlanError):
+        counts.add(planner.read_model(workload.config, any_type=True).parameters)
+    return counts
 
 
 def _cluster(machine: api.Machine) -> Cluster:
