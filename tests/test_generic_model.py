@@ -236,9 +236,10 @@ def test_other_layouts_are_refused_without_packing(tmp_path, key):
         support.train(recipe, 2)
 
 
-def test_the_planner_is_not_asked_and_a_dry_run_counts_experts(tmp_path):
+def test_the_planner_is_asked_and_a_dry_run_counts_experts(tmp_path):
     recipe = support.tiny_recipe(tmp_path, "parallel=auto", family="transformers")
-    assert set_up_run(recipe, 4).layout.describe() == "dp_shard=4"
+    chosen = set_up_run(recipe, 4).recipe.train
+    assert "auto" not in (chosen.micro_batch_tokens, chosen.recompute)
     source = save(tmp_path, config_of("olmoe"))
     assert dry_run(oracles.from_source(tmp_path, source, "data.max_length=8"))
 

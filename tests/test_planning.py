@@ -196,16 +196,13 @@ def test_a_run_needs_no_prediction(tmp_path, capsys):
     assert "No prediction for this run. Unknown cluster 'abacus'" in messages
 
 
-@pytest.mark.parametrize(
-    ("kind", "keys"), [("novel", ()), ("gpt_oss", ()), ("llama", ("model.family=transformers",))]
-)
-def test_a_model_without_a_family_is_not_priced(tmp_path, capsys, kind, keys):
+def test_a_model_that_the_trainer_refuses_is_not_priced(tmp_path, capsys):
     sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 99}
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": kind, **sizes}))
-    words = ["plan", f"model.source={tmp_path}", *keys, "--cluster", "h100:2", "--json"]
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "novel", **sizes}))
+    words = ["plan", f"model.source={tmp_path}", "--cluster", "h100:2", "--json"]
     code, output, messages = support.command(capsys, *words)
     assert (code, output) == (2, "")
-    assert f"cannot price this {kind!r} model" in messages
+    assert "'novel'" in messages
 
 
 def test_the_command_loads_without_heavy_libraries():

@@ -94,7 +94,9 @@ def test_a_folder_and_a_file_give_the_same_model(llama, stored, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "gemma2"}, "cannot price a 'gemma2' model"),
+        ({"mamba_n_heads": 8}, "with its mamba_n_heads, the keys alone do not describe"),
+        ({"layer_types": ["conv", "full_attention"]}, "with its layer_types"),
+        ({"layer_norm_eps": 1e-5}, "with its layer_norm_eps"),
         ({"hidden_size": None}, "hidden_size: Field required"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
         ({"num_experts": 2, "num_experts_per_tok": 3}, "exceeds the 2 experts"),

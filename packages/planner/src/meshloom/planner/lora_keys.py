@@ -45,7 +45,9 @@ def lora_of(keys: LoraKeys, model: ModelShape) -> LoraSpec:
     known, adapted = {x.name for x in linears}, {x.name for x in linears if x.adapted}
     targets, saved = _last_names(keys.target_modules), _last_names(keys.modules_to_save)
     inside = adapted or ((targets - _ENDS.keys()) if targets else known & _USUAL_TARGETS)
-    is_all = "all-linear" in targets and inside >= {x.name for x in linears if not x.routed} - {"gate"}
+    is_all = "all-linear" in targets and inside >= {x.name for x in linears if not x.routed} - {
+        "gate"
+    }
     is_known = inside <= known and bool(targets or inside) and not is_all
     method = str(keys.init_lora_weights).lower().partition("_")[0]
     kind = keys.quantize or ("nf4" if method == "loftq" else None)

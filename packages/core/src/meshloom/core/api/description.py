@@ -92,6 +92,8 @@ class ModelDescription:
     """All of them, a tied one once."""
     final_parameters: int
     """Those after the last block, without the head's weight."""
+    idle_parameters: int
+    """Those of the modules that never run, and so are never trained."""
     tied: bool
     learned_positions: bool
     linear_head: bool

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any, Literal
+from typing import Literal
 
 from torch import Tensor, nn
 
@@ -22,7 +22,7 @@ _ACTIVATION = re.compile("GELU|ReLU|SiLU|Activation")
 _OUTPUT = re.compile(r"(o|out|c|down)_proj|(output_)?linear|dense(_4h_to_h)?|proj|w2|wo|\w*fc2")
 _ROUTERS = {"gate", "router"}
 _CHOSEN = ("top_k", "num_experts_per_tok", "top_k_experts", "moe_topk")
-_USUAL_CHUNK = 64
+_USUAL_CHOSEN, _USUAL_CHUNK = 2, 64
 
 _Parts = dict[str, nn.Module]
 """Modules by their names in a block."""
@@ -46,6 +46,9 @@ def describe_model(spec: api.ModelSpec, state_block: int = 1) -> api.ModelDescri
             weight
             for weight, name in own.items()
             if name.startswith(last) and name != f"{anatomy.head}.weight"
+        ),
+        idle_parameters=_count(
+            weight for name in anatomy.idle for weight in model.get_submodule(name).parameters()
         ),
         tied=not {*embedding.parameters()}.isdisjoint(head.parameters()),
         learned_positions=bool(anatomy.positions),
@@ -73,15 +76,14 @@ class _Reader:
         fused = self._fused_modules(block) if in_decoder else set()
         norms = {name: part for name, part in block.named_children() if _is_norm(part)}
         hidden = self._size.hidden if in_decoder else _widest(norms.values()) or self._size.hidden
-        sublayers = []
+        group, sublayers = self._size.heads // self._size.kv_heads if in_decoder else 1, []
         for kind, parts in _sublayers(block, anatomy):
             if matrices := self._matrices(path, parts, kind, hidden):
                 sublayer = _sublayer(kind, parts, matrices, fused)
-                heads = self._heads(sublayer, next(iter(parts.values())), index)
+                heads = self._heads(sublayer, next(iter(parts.values())), index, group)
                 sublayers.append(dataclasses.replace(sublayer, heads=heads))
         stacks = {name for name, part in block.named_modules() if _holds_experts(part)}
-        chosen = [_number(part, *_CHOSEN) for part in block.modules()] if stacks else []
-        chosen += [self._text.get(key) for key in _CHOSEN] if stacks else []
+        is_sparse = any(matrix.experts for part in sublayers for matrix in part.matrices)
         return api.BlockDescription(
             tuple(sublayers),
             hidden=hidden,
@@ -90,9 +92,14 @@ class _Reader:
             layer_norm=any(isinstance(norm, nn.LayerNorm) for norm in norms.values()),
             fuses_norms=not fused.isdisjoint(norms),
             fuses_experts=not fused.isdisjoint(stacks),
-            chosen=next((n for n in chosen if n and isinstance(n, int)), 2 * bool(stacks)),
+            chosen=self._chosen(block) if is_sparse else 0,
             recomputes_mlp=bool(anatomy.mlp) and submodule(block, anatomy.mlp) is not None,
         )
+
+    def _chosen(self, block: nn.Module) -> int:
+        own = (_number(part, *_CHOSEN) for part in block.modules())
+        stated = (*own, *map(self._text.get, _CHOSEN))
+        return next((count for count in stated if count and isinstance(count, int)), _USUAL_CHOSEN)
 
     def _fused_modules(self, block: nn.Module) -> set[str]:
         """Fuse a copy of each kind of block, and see which modules that changes."""
@@ -128,7 +135,7 @@ class _Reader:
     ) -> Iterator[api.Matrix]:
         if isinstance(layer, nn.Embedding | nn.Conv1d | nn.Conv2d):
             return
-        is_stack = _holds_experts(layer)
+        is_stack = kind == "mlp" and _holds_experts(layer)
         # GPT-2's layers, which have `nf` outputs, and some experts store [inputs, outputs].
         is_transposed = hasattr(layer, "nf") or bool(getattr(layer, "is_transposed", False))
         is_router = kind == "mlp" and not _ROUTERS.isdisjoint(path[len(block) :].split("."))
@@ -157,16 +164,17 @@ class _Reader:
                 is_adapted=not (is_stack or self._added.isdisjoint(layer.parameters())),
             )
 
-    def _heads(self, sublayer: api.Sublayer, module: Any, index: int) -> api.Heads | None:
+    def _heads(
+        self, sublayer: api.Sublayer, module: nn.Module, index: int, group: int
+    ) -> api.Heads | None:
+        """`group` is the query heads for each key head, where the module does not say."""
         width = sublayer.matrices[-1].inputs
         value = _number(module, "v_head_dim", "head_v_dim", "head_dim", "head_size")
         if sublayer.kind == "attention":
             count = _number(module, "num_heads", "num_attention_heads") or self._size.heads
             value = value or max(1, width // count)
             count = max(1, width // value)
-            group = (
-                _number(module, "num_key_value_groups") or self._size.heads // self._size.kv_heads
-            )
+            group = _number(module, "num_key_value_groups") or group
             key = _number(module, "qk_head_dim") or value
             return api.Heads(count, max(1, count // group), key, value, self._window(module, index))
         if sublayer.kind not in ("delta_net", "state_space"):

@@ -26,8 +26,8 @@ class TensorMemory(DispatchMode):
             return NotImplemented  # it comes back as an operation on the local tensors
         result = func(*args, **(kwargs or {}))
         for value in () if self._planning else leaves(result):
-            plain = type(value) is torch.Tensor and not value.is_meta
-            if plain or (isinstance(value, torch.Tensor) and is_fake(value)):
+            is_held = isinstance(value, torch.Tensor) and value.device.type != "meta"
+            if is_held and (type(value) is torch.Tensor or is_fake(value)):
                 self._count(value.untyped_storage())
         return result
 

@@ -234,8 +234,9 @@ class Activations:
 
     def _others(self, block: BlockShape) -> float:
         """Whatever surrounds these matrices is taken to keep the input and the output of each."""
-        numbers = sum(x.inputs + x.outputs for x in block.others)
-        return self._tokens(block) * numbers * self.residual + self._extras(block, block.others)
+        numbers = sum({x.inputs for x in block.others}) + sum(x.outputs for x in block.others)
+        each = numbers * self.residual + self._norm(block.other_norms, block.layer_norm)
+        return self._tokens(block) * each + self._extras(block, block.others)
 
     def _mlp(self, block: BlockShape) -> float:
         tokens = self._tokens(block)

@@ -115,6 +115,8 @@ class BlockShape:
     mixer: MixerShape | None = None
     others: tuple[LinearShape, ...] = ()
     """Matrices outside those three, such as the gates of a residual connection."""
+    other_norms: int = 0
+    """The total width of the norms among those."""
     experts: int = 0
     chosen: int = 0
     """Experts per token."""
@@ -126,7 +128,7 @@ class BlockShape:
     """Tensors of the inner width that an unfused activation keeps. SwiGLU keeps the gate, its
     activation and up."""
     other_parameters: int = 0
-    """In no matrix and no norm: convolutions, decays, sinks."""
+    """The rest, such as convolutions, decays and sinks."""
     fusable: frozenset[str] = frozenset()
     """Which of `norms`, `mlp`, `attention` and `experts` our trainer has a fused form of."""
     recomputes_mlp: bool = True
@@ -187,6 +189,8 @@ class ModelShape:
     vision: BlockShape | None = None
     stem: int = 0
     """Other parameters outside the blocks: further embeddings, and a tower's projectors."""
+    idle: int = 0
+    """Parameters that are held, frozen, and never run."""
     lacks: tuple[tuple[str, str], ...] = ()
     """Each capability that the trainer refuses, such as `packing` or `tp`, with the reason."""
     tp_sizes: tuple[int, ...] | None = None
@@ -217,4 +221,4 @@ class ModelShape:
         blocks = (*self.blocks, self.vision) if self.vision else self.blocks
         rows = self.vocabulary * (1 if self.tied else 2)
         inside = sum(block.count * block.parameters for block in blocks)
-        return inside + rows * self.hidden + self.final_norm + self.stem
+        return inside + rows * self.hidden + self.final_norm + self.stem + self.idle

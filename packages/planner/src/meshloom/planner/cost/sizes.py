@@ -122,7 +122,8 @@ def has_whole_backward(layout: Layout, kinds: Iterable[Recompute]) -> bool:
 def held_by_embedding(job: Job, layout: Layout) -> LocalParams:
     model = job.model
     rows = math.ceil(model.vocabulary / layout.tp)
-    return _end(job, "embedding", rows * model.hidden, model.stem)
+    held = _end(job, "embedding", rows * model.hidden, model.stem)
+    return held._replace(frozen_bytes=held.frozen_bytes + job.width * model.idle)
 
 
 def held_by_head(job: Job, layout: Layout) -> LocalParams:

@@ -40,6 +40,7 @@ def shape_of(model: api.ModelDescription) -> ModelShape:
         tied=model.tied,
         capped_logits=not model.linear_head,
         vision=_tower(model.tower) if model.tower else None,
+        idle=model.idle_parameters,
         lacks=tuple(model.lacks.items()),
         tp_sizes=model.tp_sizes,
     )
@@ -76,6 +77,7 @@ def _block(block: api.BlockDescription, window: tuple[int, float], rotary: bool)
         block.layer_norm,
         mixer=mixer,
         others=tuple(others),
+        other_norms=sum(part.norm_parameters for part in block.sublayers if part.kind == "other"),
         experts=experts,
         chosen=block.chosen,
         norms=block.norms,
@@ -135,7 +137,7 @@ def _tower(blocks: Sequence[api.BlockDescription]) -> BlockShape:
     mlp = tuple(replace(x, whole=False) for x in block.mlp)
     if attention := block.attention:
         *first, last = (replace(x, whole=False) for x in attention.linears)
-        joined = [replace(x, outputs=sum(x.outputs for x in first)) for x in first[:1]]
+        joined = [replace(x, name="qkv", outputs=sum(x.outputs for x in first)) for x in first[:1]]
         attention = replace(attention, linears=(*joined, last), window=0)
     terms = block.terms if block.gated else GELU_TERMS
     return replace(
