@@ -46,7 +46,7 @@ def passed(name, kind=None, options=None, **settings):
 def test_family(name):
     family = registry.MODELS.load(name)
     required = {"meta_init", "first_step", "shortcuts", "resume", "export", "lora", "dp"}
-    required |= {"packing", "tp", "pp", "cp"} | (set() if name == "transformers" else {"memory"})
+    required |= {"packing", "tp", "pp", "cp", "memory"}
     required |= {"ep"} if family.anatomy.experts else set()
     assert passed(name, "models") >= required
 

@@ -135,7 +135,7 @@ def test_without_packing_a_micro_batch_is_one_example(tmp_path, monkeypatch):
     monkeypatch.setattr(family, "anatomy", dataclasses.replace(family.anatomy, lacks=lacks))
     assert predicted(recipe).peak_memory_mb == alone.peak_memory_mb
     free = support.tiny_recipe(tmp_path, *STEP, "train.micro_batch_tokens=auto", "parallel=auto")
-    assert set_up_run(free, 1).recipe.train.micro_batch_tokens == 256
+    assert set_up_run(free, 1).recipe.train.micro_batch_tokens == 29  # the longest example
 
 
 def test_a_generic_model_is_planned_and_its_plan_is_taken(tmp_path, capsys):
@@ -195,7 +195,7 @@ def measured(folder, config, ranks, overrides):
     ids = torch.randint(3, 257, (8, 256), generator=torch.Generator().manual_seed(0))
     support.write_rows(folder / "long.jsonl", ({"input_ids": row} for row in ids.tolist()))
     data = f"data={json.dumps({'train': str(folder / 'long.jsonl'), 'max_length': 256})}"
-    recipe = stored(folder, config, *overrides, data, "model.pretrained=false", "train.steps=2")
+    recipe = stored(folder, config, *overrides, data, "model.init=random", "train.steps=2")
     return allocator_peak(lambda: support.train(recipe)) / 2**20
 
 

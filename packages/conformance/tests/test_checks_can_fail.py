@@ -151,5 +151,5 @@ def test_the_layouts_after_one_that_crashes_are_still_checked(broken):
 def test_what_a_plugin_does_not_declare_is_skipped_with_the_reason(broken):
     memory, tp = check_plugin("NothingToSplit", only=["memory", "tp"])
     assert (tp.status, tp.detail) == ("skipped", "it declares no splits")
-    assert (memory.status, "num_hidden_layers" in memory.detail) == ("skipped", True)
+    assert memory.status == "passed"  # the planner needs no key of its config
     assert {outcome.status for outcome in check_plugin("Absent")} == {"skipped"}

@@ -186,7 +186,7 @@ class MiscountedExperts(Qwen3Moe):
 
 
 class NothingToSplit(Sound):
-    """No mistake: it declares less, and its config is in words that the planner does not know."""
+    """No mistake: it declares less, and its config lacks one of the usual keys."""
 
     anatomy: ClassVar = dataclasses.replace(Family.anatomy, splits={})
 

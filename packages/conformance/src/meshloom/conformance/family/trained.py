@@ -137,7 +137,7 @@ def _predicted_mb(subject: Subject, recipe: Any) -> float:
     try:
         return planning.predict(workload, machine).peak_memory_mb
     except api.UserError as error:
-        raise NotApplicable(f"the planner cannot read its config. {error}") from None
+        raise NotApplicable(f"the planner cannot price it. {error}") from None
 
 
 def _long_steps(subject: Subject, length: int, file: Path) -> tuple[str, ...]:

@@ -97,7 +97,7 @@ class ModelDescription:
     tied: bool
     learned_positions: bool
     linear_head: bool
-    """Whether the logits are the output of the head's layer, with no cap or scale."""
+    """Whether the logits are one product, with no bias, cap or scale."""
     lacks: Mapping[Capability, str]
     """The reason for each capability that the model lacks."""
     tp_sizes: tuple[int, ...]

@@ -52,7 +52,7 @@ def describe_model(spec: api.ModelSpec, state_block: int = 1) -> api.ModelDescri
         ),
         tied=not {*embedding.parameters()}.isdisjoint(head.parameters()),
         learned_positions=bool(anatomy.positions),
-        linear_head=family.head(model) is head,
+        linear_head=family.head(model) is head and getattr(head, "bias", None) is None,
         lacks=lacking(spec),
         tp_sizes=tp_sizes(spec, state_block),
     )
