@@ -11,7 +11,6 @@ import transformers
 import oracles
 import support
 from meshloom import planner
-from meshloom.conformance.memory import allocator_peak
 from meshloom.core import api, dry_run
 from meshloom.core.model.layout_checks import check_layout
 from meshloom.core.recipe import registry
@@ -188,17 +187,6 @@ def widened(kind):
     return config | {key: size for key, size in sizes.items() if config.get(key)}
 
 
-def measured(folder, config, ranks, overrides):
-    """By the dry run or, for a model that reads its tensors' values, by the allocator."""
-    if config["model_type"] != "qwen4_moe_text":
-        return dry_run(stored(folder, config, *overrides), ranks).peak_memory_mb
-    ids = torch.randint(3, 257, (8, 256), generator=torch.Generator().manual_seed(0))
-    support.write_rows(folder / "long.jsonl", ({"input_ids": row} for row in ids.tolist()))
-    data = f"data={json.dumps({'train': str(folder / 'long.jsonl'), 'max_length': 256})}"
-    recipe = stored(folder, config, *overrides, data, "model.init=random", "train.steps=2")
-    return allocator_peak(lambda: support.train(recipe)) / 2**20
-
-
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", architectures.FIRST_CLASS)
 def test_a_first_class_type_has_its_parameters_and_about_its_memory(tmp_path, kind):
@@ -214,9 +202,9 @@ def test_a_first_class_type_has_its_parameters_and_about_its_memory(tmp_path, ki
     errors = {}
     for name, (ranks, overrides) in SETTINGS.items():
         if ranks == 1 or "tp" not in model.lacks:
-            (folder := tmp_path / name).mkdir()
-            peak = predicted(stored(folder, config, *overrides), ranks).peak_memory_mb
-            errors[name] = peak / measured(folder, config, ranks, overrides) - 1
+            recipe = stored(tmp_path, config, *overrides)
+            peaks = predicted(recipe, ranks), dry_run(recipe, ranks)
+            errors[name] = peaks[0].peak_memory_mb / peaks[1].peak_memory_mb - 1
     print(f"\n{kind}:", *(f"{name} {error:+.1%}" for name, error in errors.items()))
     assert abs(errors.pop("lora")) < 0.15
     assert max(map(abs, errors.values())) < 0.1

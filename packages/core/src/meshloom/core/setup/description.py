@@ -17,7 +17,7 @@ from meshloom.core.model.layout_checks import tp_sizes
 from meshloom.core.model.parameters import submodule
 
 _ATTENTION = re.compile("attention|attn|mla$", re.IGNORECASE)
-_MLP = re.compile("mlp|moe|ffn|feedforward|experts|router", re.IGNORECASE)
+_MLP = re.compile("(mlp|moe|ffn|feedforward|experts|router)(block|layer|network)?$", re.IGNORECASE)
 _ACTIVATION = re.compile("GELU|ReLU|SiLU|Activation")
 _OUTPUT = re.compile(r"(o|out|c|down)_proj|(output_)?linear|dense(_4h_to_h)?|proj|w2|wo|\w*fc2")
 _ROUTERS = {"gate", "router"}
@@ -219,7 +219,7 @@ def _kind(name: str, part: nn.Module, anatomy: api.Anatomy) -> SublayerKind:
         if _number(part, "ssm_state_size"):
             return "state_space"
         return "delta_net" if _number(part, "head_k_dim") else "convolution"
-    return "mlp" if _MLP.search(own) else "other"
+    return "mlp" if _MLP.search(own) or any(map(_holds_experts, part.modules())) else "other"
 
 
 def _sublayer(

@@ -85,7 +85,9 @@ class Activations:
             and not block.experts
             and not self._keeps_inner(block, block.mlp[-1])
         )
-        return stream + (2 + third) * inner + routed
+        # The backward of an eager norm over several streams holds four terms in fp32.
+        wide = 4 * 4 * tokens * block.hidden * block.streams * (block.streams > 1)
+        return stream + max(wide, (2 + third) * inner + routed)
 
     def no_grad_peak(self, block: BlockShape) -> float:
         """What a forward without gradients holds at its worst, which is in the MLP."""

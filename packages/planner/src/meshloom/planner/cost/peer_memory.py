@@ -68,7 +68,7 @@ def _kept(job: Job, layout: Layout, block: BlockShape, recompute: Recompute) -> 
     attention = block.attention
     assert attention, "a table of runs has only blocks with attention"
     # Context parallelism keeps the attention's output both before and after its all-to-all.
-    inner = sum(attention.widths) + attention.widths[3] * (layout.cp > 1)
+    inner: float = sum(attention.widths) + attention.widths[3] * (layout.cp > 1)
     inner += (2 + block.gated) * block.inner_width(1)
     numbers = (4 + block.chosen) * hidden + inner / layout.tp
     if attention.latent:
