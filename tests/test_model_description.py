@@ -85,6 +85,14 @@ def test_a_family_costs_the_same_from_its_description_and_from_its_keys(tmp_path
         assert ours.time_by_cause == pytest.approx(theirs.time_by_cause)
 
 
+def test_a_workload_without_a_description_is_priced_from_its_config(tmp_path):
+    recipe = support.tiny_recipe(tmp_path, *STEP)
+    bare = api.Workload(recipe, described(recipe).config, 256, 256)
+    planning = registry.PLANNERS.load("search")().build()
+    found = planning.predict(bare, api.Machine("cpu", 1, 1, 16, cores=2))
+    assert found.peak_memory_mb == pytest.approx(predicted(recipe).peak_memory_mb)
+
+
 def test_a_hybrid_is_described_with_its_mixer_its_experts_and_its_adapters(tmp_path):
     model = described(stored(tmp_path, QWEN, "lora.target_modules=[in_proj_z]")).model
     (mixer, experts), (attention, _) = (block.sublayers for block in model.blocks)

@@ -27,8 +27,8 @@ class Workload:
     mean_length: int
     longest: int
     _: KW_ONLY
-    model: ModelDescription
-    """The model that the trainer builds from that config."""
+    model: ModelDescription | None = None
+    """The model that the trainer builds from that config. Core always gives it."""
     label_share: float = 1.0
     """The share of the tokens that are trained on."""
     steps: int | None = None

@@ -56,12 +56,12 @@ class _PlannerAdapter:
 
     def read(self, path: Path, workload: api.Workload) -> api.Forecast:
         with _as_user_error():
-            plan = planner.Plan.read(path)
-        made_for, model = plan.made_for, workload.model
-        if made_for.layers != len(model.blocks) or made_for.parameters not in _counts(workload):
+            plan, model = planner.Plan.read(path), _shape(workload.model, workload.config)
+        made_for, counts = plan.made_for, _counts(model, workload.config)
+        if made_for.layers != len(model.layers) or made_for.parameters not in counts:
             raise api.UserError(
                 f"The plan {path} is for a model of {made_for.layers} layers and "
-                f"{made_for.parameters:,} parameters; this one has {len(model.blocks)} and "
+                f"{made_for.parameters:,} parameters; this one has {len(model.layers)} and "
                 f"{model.parameters:,}. Plan again, or set parallel=auto."
             )
         return _forecast(plan)
@@ -81,7 +81,7 @@ def _request(workload: api.Workload, fast_bf16: bool) -> SearchRequest:
         "transforms": [x.model_dump(mode="json") for x in recipe.active_transforms],
         "parallel": recipe.sizes.model_dump(exclude_unset=True),
     }
-    job, pins = request_of(keys, _shape(workload.model), fast_bf16)
+    job, pins = request_of(keys, _shape(workload.model, workload.config), fast_bf16)
     frozen = recipe.model.freezes_encoder
     job = replace(
         job,
@@ -98,23 +98,24 @@ def _request(workload: api.Workload, fast_bf16: bool) -> SearchRequest:
         logits_per_slice=workload.logits_per_slice,
         pairs=objective.pairs,
         reference=objective.needs_reference,
-        teacher=_shape(workload.teacher_model) if workload.teacher_model else None,
+        teacher=_shape(workload.teacher_model, workload.teacher) if workload.teacher else None,
         mixed_loss=bool(workload.teacher and getattr(objective, "label_weight", 0)),
     )
     return SearchRequest(job, pins)
 
 
-def _shape(model: api.ModelDescription) -> ModelShape:
+def _shape(model: api.ModelDescription | None, config: api.Config) -> ModelShape:
+    """A workload that was not made by core may have only a config."""
     from meshloom.planner.plugin.shapes import shape_of
 
-    return shape_of(model)
+    return shape_of(model) if model else planner.read_model(config, any_type=True)
 
 
-def _counts(workload: api.Workload) -> set[int]:
+def _counts(model: ModelShape, config: api.Config) -> set[int]:
     """The model's parameters as a stored plan may have them: exact, or from the config's keys."""
-    counts = {workload.model.parameters}
+    counts = {model.parameters}
     with suppress(PlanError):
-        counts.add(planner.read_model(workload.config, any_type=True).parameters)
+        counts.add(_shape(None, config).parameters)
     return counts
 
 
