@@ -3,12 +3,14 @@
 import io
 import json
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import tokenizers
 import torch
 import transformers
 from PIL import Image
+from transformers.models.gemma4.processing_gemma4 import Gemma4Processor
 from transformers.models.idefics3.processing_idefics3 import Idefics3Processor
 
 import support
@@ -28,16 +30,17 @@ TEMPLATE = (
 )
 
 
-def source(folder, family):
+def source(folder, family, **changes):
     """Write a random model with transformers, and return its folder."""
     backend = tokenizers.Tokenizer.from_str(load_tokenizer("bytes").state)
-    backend.add_special_tokens(_SPECIAL)
+    marks = ["<|image>", "<image|>"] * (family == "gemma4_vision")
+    backend.add_special_tokens(_SPECIAL + marks)
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, eos_token="<|endoftext|>", chat_template=TEMPLATE
     )
     declared = registry.MODELS.load(family)()
     sizes = {"vocab_size": 281, "initializer_range": 0.1, "pad_token_id": None}
-    config = dict(declared.configure({}, {**declared.tiny, **sizes}, None))
+    config = dict(declared.configure({}, {**declared.tiny, **sizes, **changes}, None))
     processor = declared.processor(config)
     del config["image_processor"]
     torch.manual_seed(0)
@@ -101,10 +104,15 @@ def inputs(folder, family, messages, images, *, prompt=False):
         processor = Idefics3Processor(resizer, tokenizer, image_seq_len=4)
         found = processor(images=[images], text=text, return_tensors="pt")
         return {key: found[key] for key in ("input_ids", "pixel_values")}
-    # Qwen3-VL's whole processor needs torchvision, for videos.
+    # The whole processors of the others need torchvision, for videos.
     found, (first, *pieces) = dict(resizer(images, return_tensors="pt")), text.split("<image>")
-    counts = (found["image_grid_thw"].prod(1) // 4).tolist()
-    text = first + "".join("<image>" * n + piece for n, piece in zip(counts, pieces, strict=True))
+    if family == "gemma4_vision":
+        marks = SimpleNamespace(boi_token="<|image>", image_token="<image>", eoi_token="<image|>")
+        spelled = [Gemma4Processor.replace_image_token(marks, found, n) for n in range(len(images))]
+        del found["num_soft_tokens_per_image"]
+    else:
+        spelled = ["<image>" * n for n in (found["image_grid_thw"].prod(1) // 4).tolist()]
+    text = first + "".join(image + piece for image, piece in zip(spelled, pieces, strict=True))
     ids = tokenizer(text, return_tensors="pt").input_ids
     return {**found, "input_ids": ids, "mm_token_type_ids": (ids == IMAGE).int()}
 

@@ -14,7 +14,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import (
 )
 
 from meshloom.core.api import Config, Example, Image, MicroBatch, images_of
-from meshloom.hf.vision import SETTINGS, TransformersVision
+from meshloom.hf.vision import TransformersVision
 
 
 @dataclass(frozen=True)
@@ -88,17 +88,20 @@ class GriddedImages(TransformersVision):
             patches = [torch.zeros(side**2, 3 * tower["temporal_patch_size"] * area)]
             grids = [torch.tensor([[1, side, side]])]
         seen = model.model.visual(*(torch.cat(parts).to(like.device) for parts in (patches, grids)))
-        features = torch.stack([seen.pooler_output, *seen.deepstack_features])
+        features = torch.stack([seen.pooler_output, *seen.get("deepstack_features", ())])
         return features if outputs else features[:, :0]
 
-    def forward(self, model: Any, batch: MicroBatch) -> Tensor:
+    def positions(self, model: Any, batch: MicroBatch) -> Tensor:
+        """[3, 1, tokens]: each token's time, row and column."""
         positions = batch.position_ids.expand(3, -1, -1)
         if any(example.extras.get("images") for example in batch.examples):
-            config = {key: getattr(model.config, key) for key in (SETTINGS, "image_token_id")}
-            shifts = list(map(self.image_tokens(config).shifts, batch.examples))
+            shifts = list(map(self.tokens_of(model).shifts, batch.examples))
             padded = np.concatenate([*shifts, np.zeros((3, batch.held.stop), np.int64)], axis=1)
             positions = positions + torch.from_numpy(padded[:, None, batch.held]).to(positions)
-        body = self.body(model)
+        return positions
+
+    def forward(self, model: Any, batch: MicroBatch) -> Tensor:
+        body, positions = self.body(model), self.positions(model, batch)
         output = body(batch.input_ids, None, positions, use_cache=False, micro_batch=batch)
         hidden: Tensor = output[0]
         return hidden

@@ -34,7 +34,7 @@ class TransformersVision(TransformersFamily, api.VisionFamily):
     def configure(
         self, stored: api.Config, overrides: api.Config, tokenizer: api.Tokenizer | None
     ) -> api.Config:
-        config = super().configure(_without(stored), _without(overrides), tokenizer)
+        config = self.configure_model(_without(stored), _without(overrides), tokenizer)
         known = self.image_processor.valid_kwargs.__annotations__.keys() - _OF_ONE_CALL
         for key in (wanted := overrides.get(SETTINGS, {})).keys() - known:
             hint = api.did_you_mean(key, known)
@@ -49,6 +49,12 @@ class TransformersVision(TransformersFamily, api.VisionFamily):
             raise api.UserError(f"model.vision.processor is not valid: {error}") from error
         return config
 
+    def configure_model(
+        self, stored: api.Config, overrides: api.Config, tokenizer: api.Tokenizer | None
+    ) -> api.Config:
+        """`configure`, without the processor's settings."""
+        return super().configure(stored, overrides, tokenizer)
+
     def build(self, config: api.Config) -> nn.Module:
         attention = {"text_config": kernels.NAME, "vision_config": "sdpa"}
         values = {**config, "attn_implementation": attention}
@@ -58,6 +64,11 @@ class TransformersVision(TransformersFamily, api.VisionFamily):
     def processor(self, config: api.Config) -> Any:
         """The image processor with the run's settings."""
         return _processor(self.image_processor, json.dumps(config[SETTINGS]))
+
+    def tokens_of(self, model: Any) -> Any:
+        """`image_tokens`, for a model that is built."""
+        keys = SETTINGS, "image_token_id"
+        return self.image_tokens({key: getattr(model.config, key) for key in keys})
 
     def prepared(self, config: api.Config, images: Sequence[api.Image]) -> list[Any]:
         """The processor's output for each image alone, since a batch of them would be padded."""

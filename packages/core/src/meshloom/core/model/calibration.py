@@ -71,7 +71,7 @@ class Calibration:
             return nullcontext()
         blocks = dict(enumerate(model.get_submodule(family.anatomy.blocks).children()))
         vision_inputs = VisionInputs(family, self.spec.config, StagePlan(0, True, True, {}))
-        vision_inputs.connect(blocks)
+        vision_inputs.connect(model, blocks)
         blocks[0].register_forward_pre_hook(on_hidden(vision_inputs.embed), with_kwargs=True)
         return vision_inputs.inserting(vision_inputs.encode(model, batch), batch)
 

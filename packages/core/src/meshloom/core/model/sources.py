@@ -32,7 +32,8 @@ def _format_of(source: str) -> str:
 def family_name(model: ModelSection, stored: api.StoredModel | None) -> str:
     """The plugin that `model.family` names, else the one for the source's `model_type`.
 
-    A type without a family of its own goes to the one that runs any model of transformers.
+    A type without a family of its own goes to the one that runs any model of transformers, which
+    builds no tower. With `model.vision`, it goes to its `vision_family` if it has one.
     """
     if model.family:
         return model.family
@@ -42,11 +43,19 @@ def family_name(model: ModelSection, stored: api.StoredModel | None) -> str:
             f"{model.source} has no config.json with a model_type. "
             "Set model.family, and model.config if there is no config.json."
         )
+    if model.vision and (with_tower := vision_family(stored)):
+        return with_tower
     if name not in (installed := registry.MODELS.names()):
         if _ANY_MODEL in installed:
             return _ANY_MODEL
         raise api.UserError(f"{model.source} is a {name!r} model. {registry.MODELS.missing(name)}")
     return name
+
+
+def vision_family(stored: api.StoredModel | None) -> str | None:
+    """The plugin `TYPE_vision`, for a source whose tower trains only when a recipe asks for it."""
+    name = f"{stored.config.get('model_type')}_vision" if stored else None
+    return name if name in registry.MODELS.names() else None
 
 
 def is_generic(model: ModelSection, stored: api.StoredModel | None) -> bool:

@@ -147,7 +147,7 @@ class Stage(nn.Module):
     def connect(self) -> None:
         """Hook into the model. Called last, so that FSDP sees the hidden state that is used."""
         if self.vision_inputs:
-            self.vision_inputs.connect(self.blocks)
+            self.vision_inputs.connect(self.model, self.blocks)
         if self.tp or self.vision_inputs or not self.plan.first:
             hook = on_hidden(self._enter)
             self._all_blocks[0].register_forward_pre_hook(hook, with_kwargs=True, prepend=True)

@@ -49,7 +49,10 @@ class VisionInputs:
         """The levels that are still to be added after so many blocks."""
         return range(blocks_done + 1, self._levels)
 
-    def connect(self, blocks: dict[int, nn.Module]) -> None:
+    def connect(self, model: nn.Module, blocks: dict[int, nn.Module]) -> None:
+        if self._family.tower.in_embedding:
+            embedding = model.get_submodule(self._family.anatomy.embedding)
+            embedding.register_forward_hook(lambda _, ids, embedded: self.embed(embedded))
         for index, block in blocks.items():
             if index + 1 < self._levels:
                 block.register_forward_hook(partial(self._add_level, index + 1))

@@ -49,7 +49,7 @@ class ModelSection(Section):
     strict: bool = True
     """Whether missing, unexpected or mis-shaped weights are an error."""
     vision: VisionSection | None = None
-    """For a model with a vision tower."""
+    """For a model with a vision tower. Qwen3.5 and Gemma 4 need it, if only as {}, for images."""
 
     @model_validator(mode="after")
     def _names_a_model(self) -> Self:

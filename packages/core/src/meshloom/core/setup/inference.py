@@ -19,14 +19,15 @@ from meshloom.core.setup.trained_model import TrainedModel
 _EXACT = {"train.precision": "fp32", "train.accelerator": "cpu"}
 
 
-def recipe_for(source: str) -> Recipe:
-    """A recipe that only names a model."""
-    return parse_recipe({"model": {"source": source}, "data": {"train": NO_DATA}})
+def recipe_for(source: str, *, vision: bool = False) -> Recipe:
+    """A recipe that only names a model, and with `vision` asks for its tower."""
+    model = {"source": source, "vision": {} if vision else None}
+    return parse_recipe({"model": model, "data": {"train": NO_DATA}})
 
 
-def load_source(source: str, *, exact: bool = False) -> InferenceModel:
+def load_source(source: str, *, exact: bool = False, vision: bool = False) -> InferenceModel:
     """Load a `model.source`: with `exact`, in fp32 on the CPU."""
-    setup = set_up_run(recipe_for(source).with_values(_EXACT if exact else {}), 1)
+    setup = set_up_run(recipe_for(source, vision=vision).with_values(_EXACT if exact else {}), 1)
     run = setup.stored
     if isinstance(run, TrainedModel) and run.setup.spec.codecs and not exact:
         # Merged, a quantised model would take several times the memory that it trained in.

@@ -35,18 +35,30 @@ class Conversation:
             raise api.UserError(f"The temperature is {temperature}, and should be 0 or more.")
         source = str(source)
         self._chat = _was_trained_on_chats(source) if chat is None else chat
-        self._model = inference.load_base(source) if base else inference.load_source(source)
-        recipe = inference.recipe_for(source)
-        self._tokenizer = recipe.data.tokenizer(sources.data_context(recipe))
+        self._source, self._base = source, base
+        self._load(vision=False)
         self._most, self._temperature = max_new_tokens, temperature
         self._generator = torch.Generator().manual_seed(seed)
         self._turns: list[tuple[str, str]] = []
         self._images: list[str] = []
 
+    def _load(self, *, vision: bool) -> None:
+        source, recipe = self._source, inference.recipe_for(self._source, vision=vision)
+        context = sources.data_context(recipe)
+        self._model = (
+            inference.load_base(source)
+            if self._base
+            else inference.load_source(source, vision=vision)
+        )
+        self._tokenizer, self._sees = recipe.data.tokenizer(context), context.images is not None
+
     def say(self, text: str, images: Sequence[str | Path] = ()) -> str:
         """Return the reply. Only the first question may have images, and only a chat has a past."""
         if images and self._turns:
             raise api.UserError("Images go with the first question. Start a new conversation.")
+        if images and not self._sees and sources.vision_family(sources.open_model(self._source)):
+            vars(self).pop("_model", None)  # two models may not fit
+            self._load(vision=True)
         turns, files = [*self._turns, ("user", text)], self._images or words(images)
         reply = self._reply(self._encoded(turns, files))
         if self._chat:

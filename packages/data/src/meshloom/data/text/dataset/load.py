@@ -283,7 +283,8 @@ def _checked(corpus: TokenizedCorpus, tokenizer: TextTokenizer, options: TextOpt
     if facts.get("image_tokens") not in (None, tokenizer.images and tokenizer.images.fingerprint):
         raise DataError(
             f"{url} has images, and was prepared for another model or other settings of "
-            "model.vision.processor. Use those, or prepare it again."
+            "model.vision.processor. Use those, with model.vision={} if there are none, or "
+            "prepare it again."
         )
     if options.pairs and not facts["options"].get("pairs"):
         raise DataError(

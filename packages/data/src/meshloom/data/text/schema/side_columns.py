@@ -40,9 +40,10 @@ def check_side_columns(parts: Mapping[str, Any], mapping: ColumnMapping) -> None
         unseen.remove("boxes")
     if unseen:
         can_help = unseen == ["images"] and not mapping.sees_images
+        with_tower = "set model.vision={} if it has a vision tower, use a vision model, or "
         raise RowError(
             f"the column {quote(mapping.columns[unseen[0]])} holds {unseen[0]}, which the model "
-            f"would not be shown; {'use a vision model, or ' * can_help}add "
+            f"would not be shown; {with_tower * can_help}add "
             f"{mapping.setting(**dict.fromkeys(unseen))} if the text makes sense without them"
         )
 

@@ -174,7 +174,10 @@ class ChatLabeller:
 
     def _load_images(self, chat: Chat, folder: Path | None) -> list[StoredImage]:
         if self._tokenizer.images is None:
-            raise RowError("the row has an image, and the model takes none; use a vision model")
+            raise RowError(
+                "the row has an image, and the model takes none; set model.vision={} if it has a "
+                "vision tower, or use a vision model"
+            )
         if len(chat.images) > MAX_IMAGES:
             raise RowError(f"the row has more than the limit of {MAX_IMAGES} images; split it")
         if sum(message["content"].count(IMAGE) for message in chat.messages) != len(chat.images):
