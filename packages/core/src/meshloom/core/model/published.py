@@ -39,11 +39,18 @@ def published(
     whole -= {name for group in keys.rearranged for name in group.shapes}
     parts = {name: tensor for name, tensor in parameters.items() if name in whole}
     parts |= key_mapping.to_disk({n: t for n, t in parameters.items() if n not in whole}, keys)
-    tensors |= {_within(key_mapping.bare(key, keys), prefixes): t for key, t in parts.items()}
+    # A wrapper's files may name its language model otherwise than its class does.
+    spelled = {short: key for key in stored if (short := key_mapping.bare(key, keys)) != key}
+
+    def in_wrapper(key: str) -> str:
+        short = key_mapping.bare(key, keys)
+        return spelled.get(short) or _within(short, prefixes)
+
+    tensors |= {in_wrapper(key): tensor for key, tensor in parts.items()}
     text = {key: value for key, value in config.items() if key != "architectures"}
     kept = {k: v for k, v in outer.items() if k != "image_processor" and not _names_code(k)}
     config = kept | {"text_config": text, TIE: bool(config.get(TIE))}
-    exact = frozenset(_within(name, prefixes) for name in buffers)
+    exact = frozenset(map(in_wrapper, buffers))
     return Published(config, generation_config, tensors, exact)
 
 
