@@ -209,9 +209,10 @@ class LoraAdapter:
         if has_experts and any(name.endswith(_ALSO_OF_EXPERTS) for name in names):
             return names
         endings = sorted({name.rpartition(".")[2] for name in names})
-        suffixes = tuple(f".{ending}.weight" for ending in endings)
-        keys = [key for key in (*weights, *self.ties) if f".{key}".endswith(suffixes)]
-        return endings if {key.removesuffix(".weight") for key in keys} == set(names) else names
+        # PEFT also matches a module that only holds a layer, as those of Gemma 4's tower do.
+        paths = [key.split(".") for key in (*weights, *self.ties)]
+        meant = {".".join(p[:n]) for p in paths for n in range(1, len(p)) if p[n - 1] in endings}
+        return endings if meant == set(names) else names
 
     def merge(self, weights: api.Weights) -> api.Weights:
         """Return the weights of a plain model that computes the same as the adapted one."""
