@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 
 import peft
 import pictures
@@ -13,6 +14,8 @@ from safetensors.torch import load_file, save_file
 import oracles
 import support
 from meshloom.core import api, export, generate
+from meshloom.core.recipe import registry
+from meshloom.core.setup import inference
 from meshloom.core.setup.run_setup import set_up_run
 
 exhaustive = pytest.mark.exhaustive
@@ -20,7 +23,7 @@ UNFROZEN = "model.vision.freeze=false"
 LORA = "lora={rank: 3, alpha: 1.5, init_lora_weights: false, target_modules: all-linear}"
 STILL = "optimizer.lr=0", "train.steps=1"  # so the export is the starting point
 GEMMA = {"pad_token_id": 0, "final_logit_softcapping": 3.0}
-GEMMA_TOWER = pictures.registry.MODELS.load("gemma4_vision").tiny["vision_config"]
+GEMMA_TOWER = registry.MODELS.load("gemma4_vision").tiny["vision_config"]
 AUDIO = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
 AUDIO |= {"subsampling_conv_channels": [4, 4], "output_proj_dims": 8}
 MODELS = {
@@ -82,8 +85,10 @@ def source(tmp_path_factory):
             # With a quick decay or sharp attention, fp32's own rounding exceeds the tolerance.
             elif key.endswith("A_log"):
                 tensors[key] = -1 - torch.rand(tensors[key].shape)
-            elif key.endswith("q_norm.weight") and "gemma" in model:
+            elif "gemma" in model and re.search(r"(q_norm|post_\w+norm)\.weight", key):
                 tensors[key] /= 4
+            elif key.endswith("position_embedding_table"):
+                tensors[key] -= 1  # else all patches are nearly alike
         tensors |= {MTP: torch.randn(3, 5)} if "qwen" in model else {}
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
         return folder
@@ -179,15 +184,20 @@ def test_recomputing_changes_nothing(run, model):
 
 @pytest.mark.parametrize("lora", [(), pytest.param((LORA,), marks=exhaustive)], ids=len)
 @pytest.mark.parametrize("model", sampled("qwen"))
-def test_generating_with_an_image(run, source, data, model, lora):
+def test_generating_with_an_image(run, source, data, model, lora, monkeypatch):
     trained = run(model, UNFROZEN, *lora, *STILL, "train.micro_batch_tokens=400")
     folder, image = trained / "export", data.parent / "pictures/0-0.png"
     theirs = peft.PeftModel.from_pretrained(load(source(model)), folder) if lora else load(folder)
     question = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "what?"}]}]
     images = [pictures.Image.open(image)]
     given = pictures.inputs(folder, MODELS[model][0], question, images, prompt=True)
-    ids = theirs.generate(**given, max_new_tokens=4, do_sample=False)[0, -4:]
-    expected = transformers.AutoTokenizer.from_pretrained(folder).decode(ids)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    options = {"suppress_tokens": [*range(len(tokenizer), 281)], "eos_token_id": 256}
+    ids = theirs.generate(**given, **options, max_new_tokens=4, do_sample=False)
+    expected = tokenizer.decode(ids[0, given["input_ids"].shape[1] :], skip_special_tokens=True)
+    assert expected
+    in_fp32 = functools.partial(inference.load_source, exact=True)
+    monkeypatch.setattr(inference, "load_source", in_fp32)
     for one in (trained, folder):
         assert generate(one, "what?", images=[image], max_new_tokens=4) == expected
 
