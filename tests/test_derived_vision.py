@@ -51,12 +51,24 @@ MODELS = {
             "vision_config": {**GEMMA_TOWER, "standardize": True},
         },
     ),
+    "gemma-moe": (
+        "gemma4_vision",
+        {
+            **GEMMA,
+            "use_bidirectional_attention": "vision",
+            "enable_moe_block": True,
+            "num_experts": 4,
+            "top_k_experts": 2,
+            "moe_intermediate_size": 12,
+        },
+    ),
 }
 LAYOUTS = {
     "qwen": ("dp_shard", "tp", "pp"),
     "qwen-moe": ("dp_shard", "tp", "pp", "ep"),
     "gemma-per-layer": ("dp_shard", "cp"),
     "gemma-bidirectional": ("dp_shard", "tp", "pp"),
+    "gemma-moe": ("dp_shard", "tp", "pp", "ep"),
 }
 MTP = "mtp.fc.weight"
 
