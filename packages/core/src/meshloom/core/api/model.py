@@ -104,6 +104,9 @@ class Anatomy:
     regions: tuple[str, ...] = ()
     """Modules that, like `attention` and `mlp`, get all tokens under tensor parallelism. A region
     in which no parameter is split runs whole on every rank."""
+    token_inputs: int = 0
+    """How many of a block's positional arguments after the hidden state are [1, tokens, ...] too.
+    Tensor parallelism gives each rank those of its own tokens."""
     lacks: Mapping[Capability, str] = field(default_factory=dict)
     """The reason for each capability that the model lacks. Without `packing`, the model need not
     use `MicroBatch.attend`: a micro-batch is one document or one pair, and only data parallelism
@@ -334,3 +337,15 @@ class ModelFamily(Component):
     def reference_logits(self, folder: Path, input_ids: Tensor) -> Tensor | None:
         """Load an exported model with the library that defines it, and run it in fp32."""
         return None
+
+    def reference_model(self, folder: Path) -> nn.Module | None:
+        """Load a stored model with the library that defines it, for `meshloom check`.
+
+        It is in fp32 on the CPU, uses that library's plainest attention, and names its parameters
+        as `build` does. A family that implements this also implements `reference_forward`.
+        """
+        return None
+
+    def reference_forward(self, model: nn.Module, document: Example) -> Tensor:
+        """Run a `reference_model` on one document and its images: logits [tokens, vocabulary]."""
+        raise NotImplementedError(f"{type(self).__name__} has no reference_forward")

@@ -85,7 +85,7 @@ class AnyCausalModel(TransformersFamily):
         )
 
     def build(self, config: api.Config) -> nn.Module:
-        model: nn.Module = classes.build(config, packed=self.wiring.packs)
+        model: nn.Module = classes.build(config, self.wiring)
         blocks = model.get_submodule(self.anatomy.blocks)
         if self.wiring.packs:
             forward.wire(model, blocks, self.wiring)
@@ -134,6 +134,11 @@ class AnyCausalModel(TransformersFamily):
             return {}
         outer = classes.wrapper_ends(json.dumps({**source, "quantization_config": None}))
         return structure.prefixes(self.anatomy, *outer) if outer else {}
+
+    def reference_model(self, folder: Path) -> nn.Module:
+        model = super().reference_model(folder)
+        structure.as_arrays(model)
+        return model
 
     def reference_logits(self, folder: Path, input_ids: Tensor) -> Tensor:
         config = json.loads((folder / "config.json").read_text("utf-8"))
