@@ -47,11 +47,16 @@ def test_family(name):
     family = registry.MODELS.load(name)
     required = {"meta_init", "first_step", "shortcuts", "resume", "export", "lora", "dp"}
     required |= {"packing", "tp", "pp", "cp"} | (set() if name == "transformers" else {"memory"})
+    required -= {"cp"} if name.startswith("qwen3_5") else set()  # it has a recurrence
     required |= {"ep"} if family.anatomy.experts else set()
     assert passed(name, "models") >= required
 
 
-@pytest.mark.parametrize("name", ours(registry.MODELS))
+# The generic family, which these stand on, is in the gate. Their probes take seconds.
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=[exhaustive] * n.endswith("_vision")) for n in ours(registry.MODELS)],
+)
 def test_family_untrained(name):
     only = "declaration", "packing", "cached_decoding", "meta_init"
     assert passed(name, "models", only=only) >= {"declaration", "meta_init"}

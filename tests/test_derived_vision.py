@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+import shutil
 
 import peft
 import pictures
@@ -13,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 import oracles
 import support
-from meshloom.core import api, export, generate
+from meshloom.core import api, check, export, generate
 from meshloom.core.recipe import registry
 from meshloom.core.setup import inference
 from meshloom.core.setup.run_setup import set_up_run
@@ -51,6 +52,15 @@ MODELS = {
             "vision_config": {**GEMMA_TOWER, "standardize": True},
         },
     ),
+    "gemma-both": (
+        "gemma4_vision",
+        {
+            **GEMMA,
+            "hidden_size_per_layer_input": 4,
+            "vocab_size_per_layer_input": 281,
+            "use_bidirectional_attention": "vision",
+        },
+    ),
     "gemma-moe": (
         "gemma4_vision",
         {
@@ -66,10 +76,13 @@ MODELS = {
 LAYOUTS = {
     "qwen": ("dp_shard", "tp", "pp"),
     "qwen-moe": ("dp_shard", "tp", "pp", "ep"),
-    "gemma-per-layer": ("dp_shard", "cp"),
+    "gemma-per-layer": ("dp_shard", "tp", "cp"),
     "gemma-bidirectional": ("dp_shard", "tp", "pp"),
+    "gemma-both": ("dp_shard", "tp"),
     "gemma-moe": ("dp_shard", "tp", "pp", "ep"),
 }
+DYNAMIC = "model.config.rope_scaling={rope_type: dynamic, factor: 2.0}"
+EVERYWHERE = "model.config.use_bidirectional_attention=all"
 MTP = "mtp.fc.weight"
 
 
@@ -98,9 +111,11 @@ def source(tmp_path_factory):
             elif key.endswith("A_log"):
                 tensors[key] = -1 - torch.rand(tensors[key].shape)
             elif "gemma" in model and re.search(r"(q_norm|post_\w+norm)\.weight", key):
-                tensors[key] /= 4
+                tensors[key] /= 12 if "post_" in key else 2 if "tower" in key else 4
+            elif key.endswith("linear_attn.conv1d.weight"):
+                tensors[key] *= 2
             elif key.endswith("position_embedding_table"):
-                tensors[key] -= 1  # else all patches are nearly alike
+                tensors[key] = 3 * (tensors[key] - 1) + 0.2  # else all patches are nearly alike
         tensors |= {MTP: torch.randn(3, 5)} if "qwen" in model else {}
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
         return folder
@@ -141,7 +156,7 @@ def assert_first_step_is_that_of(theirs, trained, folder, model, data):
     support.assert_close(support.first_gradients(trained), expected, 1e-5)
 
 
-@pytest.mark.parametrize("model", sampled("qwen", "gemma-per-layer", "gemma-bidirectional"))
+@pytest.mark.parametrize("model", sampled("qwen", "gemma-both"))
 def test_loss_gradients_and_export(run, source, data, model):
     trained = run(model, UNFROZEN, *STILL, "train.micro_batch_tokens=400")
     assert_first_step_is_that_of(load(source(model)), trained, source(model), model, data)
@@ -180,7 +195,7 @@ def test_layout(run, source, data, model, size, lora):
         assert_first_step_is_that_of(load(source(model)), split, source(model), model, data)
 
 
-@pytest.mark.parametrize("model", sampled("qwen", "gemma-per-layer", "gemma-bidirectional"))
+@pytest.mark.parametrize("model", sampled("qwen", "gemma-both"))
 def test_the_other_layouts_are_refused(recipe, model):
     for size in ("tp", "pp", "cp"):
         if size not in LAYOUTS[model]:
@@ -214,6 +229,23 @@ def test_generating_with_an_image(run, source, data, model, lora, monkeypatch):
         assert generate(one, "what?", images=[image], max_new_tokens=4) == expected
 
 
+@exhaustive
+def test_experts_that_are_fused_on_disk_stay_so(tmp_path, source, data):
+    given = shutil.copytree(source("qwen-moe"), tmp_path / "fused")
+    load(given).save_pretrained(tmp_path / "saved", save_original_format=False)
+    before = load_file(shutil.copy(tmp_path / "saved/model.safetensors", given))
+    assert any(key.endswith("experts.gate_up_proj") for key in before)
+    trained = support.train(pictures.recipe(given, data, tmp_path / "run", UNFROZEN, *STILL))
+    support.assert_identical(load_file(trained / "export/model.safetensors"), before)
+
+
+@exhaustive
+@pytest.mark.parametrize("model", MODELS)
+def test_check_passes(recipe, model):
+    found = check(recipe(model, UNFROZEN))
+    assert found.passed, found.table()
+
+
 def test_the_tower_is_built_only_on_request_and_images_are_never_dropped(recipe, tmp_path):
     on_text, with_tower = (
         set_up_run(recipe("qwen"), 1),
@@ -235,11 +267,11 @@ def test_the_tower_is_built_only_on_request_and_images_are_never_dropped(recipe,
 @pytest.mark.parametrize(
     ("model", "key", "message"),
     [
-        ("qwen", "model.config.rope_scaling={rope_type: dynamic, factor: 2.0}", "'dynamic' cannot"),
-        ("gemma-bidirectional", "model.config.vision_config=null", "has no vision tower"),
-        ("gemma-bidirectional", "model.config.use_bidirectional_attention=all", "not causal"),
-        ("gemma-bidirectional", "model.vision.processor.max_soft_tokens=7", "is not valid"),
-        ("gemma-bidirectional", "model.vision.processor.do_resize=false", "do_resize"),
+        pytest.param("qwen", DYNAMIC, "'dynamic' cannot", marks=exhaustive),
+        ("gemma-both", "model.config.vision_config=null", "has no vision tower"),
+        pytest.param("gemma-both", EVERYWHERE, "not causal", marks=exhaustive),
+        ("gemma-both", "model.vision.processor.max_soft_tokens=7", "is not valid"),
+        ("gemma-both", "model.vision.processor.do_resize=false", "do_resize"),
     ],
 )
 def test_mistakes_are_refused_before_launch(recipe, model, key, message):

@@ -42,7 +42,9 @@ class DerivedVision(TransformersVision):
             raise api.UserError(
                 f"This {kind!r} model has no vision tower. Remove model.vision and model.family."
             )
-        if reason := self._language(config)[0].anatomy.lacks.get("packing"):
+        language: Any = self._language(config)[0]
+        reason = language.wiring.own_attention and "it does not run with meshloom's attention"
+        if reason := reason or language.anatomy.lacks.get("packing"):
             raise api.UserError(f"This {kind!r} model cannot take images, because {reason}.")
         return config
 
@@ -87,8 +89,9 @@ class DerivedVision(TransformersVision):
         return native_init.as_built(lambda: self.build(config), seed)
 
     def buffers(self, model: nn.Module) -> Mapping[str, Tensor]:
-        own = self.language.buffers(_alone(model))
-        return {**super().buffers(model), **{_wrapped(name): own[name] for name in own}}
+        own = {_wrapped(name): one for name, one in self.language.buffers(_alone(model)).items()}
+        computed = {n: one for n, one in own.items() if n not in self.anatomy.stored_buffers}
+        return {**super().buffers(model), **computed}
 
     def forward(self, model: nn.Module, batch: api.MicroBatch) -> Tensor:
         return self.language.forward(_alone(model), batch)

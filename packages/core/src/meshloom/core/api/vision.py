@@ -26,7 +26,7 @@ class Tower:
     """The parts that map to the language model's width. Freezing the encoder leaves them out."""
     in_embedding: bool = False
     """Whether the features must already be in the embedding's output, because more than the first
-    block reads it. The family must then declare that it lacks `tp` and `pp`."""
+    block reads it. It must be read token by token, and the family must lack `pp`."""
 
     def holds(self, name: str) -> bool:
         """Whether a parameter or module belongs to the tower."""

@@ -30,7 +30,12 @@ def published(
     config, generation_config = family.exported_config(config), for_readers(generation_config)
     if not (wrapper := _wrapper(spec)):
         exact = frozenset(map(keys.on_disk, buffers))
-        own = _carried(spec) | key_mapping.to_disk(parameters, keys)
+        stored = _source_tensors(spec)
+        # A model with a tower keeps its source's form, as its language model alone does.
+        has_tower = isinstance(family, api.VisionFamily)
+        fused = {n for n in parameters if has_tower and n in stored and keys.of_expert(n, 0)}
+        own = key_mapping.to_disk({n: t for n, t in parameters.items() if n not in fused}, keys)
+        own = _carried(spec, stored) | own | {name: parameters[name] for name in sorted(fused)}
         return Published(config, generation_config, own, exact)
     outer, stored = wrapper
     prefixes = family.wrapper_prefixes(outer)
@@ -59,14 +64,20 @@ def for_readers(generation_config: api.Config) -> api.Config:
     return {key: value for key, value in generation_config.items() if key != "_from_model_config"}
 
 
-def _carried(spec: api.ModelSpec) -> dict[str, api.LazyTensor]:
-    """The source's weights that the model lacks, such as those that predict further tokens."""
+def _source_tensors(spec: api.ModelSpec) -> api.Weights:
+    """The source's tensors, if an export may have to copy some of them."""
     if not (spec.source and spec.family.keys.carried):
         return {}
     try:
-        stored = sources.open_model(spec.source).weights().tensors
+        return sources.open_model(spec.source).weights().tensors
     except api.UserError as error:
         log.warning("Exporting without the source's weights for further tokens, if any. %s", error)
+        return {}
+
+
+def _carried(spec: api.ModelSpec, stored: api.Weights) -> dict[str, api.LazyTensor]:
+    """The source's weights that the model lacks, such as those that predict further tokens."""
+    if not stored:
         return {}
     keys = spec.family.keys
     return key_mapping.carried(key_mapping.match(param_infos(spec), stored, keys).unused, keys)

@@ -44,6 +44,7 @@ class VisionInputs:
         self._tokens, self._levels = family.image_tokens(config), family.levels(config)
         self._features: dict[int, Tensor] = {}
         self._slots: Tensor | None = None
+        self._tp_start = 0
 
     def pending(self, blocks_done: int) -> range:
         """The levels that are still to be added after so many blocks."""
@@ -52,7 +53,7 @@ class VisionInputs:
     def connect(self, model: nn.Module, blocks: dict[int, nn.Module]) -> None:
         if self._family.tower.in_embedding:
             embedding = model.get_submodule(self._family.anatomy.embedding)
-            embedding.register_forward_hook(lambda _, ids, embedded: self.embed(embedded))
+            embedding.register_forward_hook(self._embed_early)
         for index, block in blocks.items():
             if index + 1 < self._levels:
                 block.register_forward_hook(partial(self._add_level, index + 1))
@@ -77,16 +78,23 @@ class VisionInputs:
         """Within this, the model sees `features`: the last levels, from `encode` or received."""
         slots = self._view(batch).slots
         self._slots = torch.from_numpy(slots).to(batch.input_ids.device, non_blocking=True)
+        self._tp_start = batch.meshes.coords.tp * batch.tokens_between_blocks
         self._features = dict(enumerate(features[:, : len(slots)], self._levels - len(features)))
         try:
             yield
         finally:
             self._features, self._slots = {}, None
 
-    def embed(self, embedded: Tensor) -> Tensor:
+    def embed(self, embedded: Tensor, start: int = 0) -> Tensor:
+        """Insert level 0. This rank's own tokens begin at `start`."""
         if self._slots is None:
             return embedded
-        return embedded.index_copy(1, self._slots, self._features[0][None].to(embedded.dtype))
+        features = self._features[0][None].to(embedded.dtype)
+        return embedded.index_copy(1, self._slots + start, features)
+
+    def _embed_early(self, embedding: nn.Module, args: Any, embedded: Tensor) -> Tensor:
+        """The embedding's output still has the tokens of all tensor-parallel ranks."""
+        return self.embed(embedded, self._tp_start)
 
     def _add_level(self, level: int, block: nn.Module, args: Any, hidden: Tensor) -> Tensor:
         if self._slots is None:

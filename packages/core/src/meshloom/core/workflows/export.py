@@ -296,7 +296,8 @@ def _verify(trained: TrainedModel, folder: Path, dtype: torch.dtype | None) -> N
     expected = inference.load_trained(trained, rounded_to=dtype).logits(ids)
     found = family.reference_logits(folder, ids) if dtype else None
     if found is None:
-        found = inference.load_source(str(folder), exact=True).logits(ids)
+        vision = isinstance(family, api.VisionFamily)
+        found = inference.load_source(str(folder), exact=True, vision=vision).logits(ids)
     error = float((found - expected).norm() / expected.norm())
     if not error <= _TOLERANCE:
         raise api.RunError(

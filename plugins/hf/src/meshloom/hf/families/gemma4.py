@@ -2,10 +2,10 @@
 
 import dataclasses
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, ClassVar, cast
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import Gemma4ForConditionalGeneration, PreTrainedModel
 
 from meshloom.core import api
@@ -39,14 +39,14 @@ class Gemma4Vision(DerivedVision, PooledImages):
         "hidden_size_per_layer_input": 0,
         "vision_config": _TINY_TOWER,
         "image_token_id": 257,
+        "pad_token_id": 0,
         SETTINGS: {"max_soft_tokens": 70},
     }
 
     def lacks(self, config: api.Config) -> Mapping[api.Capability, str]:
         text, lacks = config["text_config"], dict[api.Capability, str]()
         if text.get("hidden_size_per_layer_input"):
-            reason = "its per-layer inputs are made from the features of all images"
-            lacks |= {"tp": reason, "pp": reason}
+            lacks["pp"] = "the per-layer inputs of every block are made from the images' features"
         if text.get("use_bidirectional_attention"):
             lacks["cp"] = "its attention is bidirectional within an image"
         return lacks
@@ -56,18 +56,25 @@ class Gemma4Vision(DerivedVision, PooledImages):
         family = cast(Gemma4Vision, super().specialised(config))
         return family.declaring(tower=dataclasses.replace(self.tower, in_embedding=is_read))
 
+    def build(self, config: api.Config) -> nn.Module:
+        model: Any = super().build(config)
+        marks = [getattr(model.config, f"{kind}_token_id") for kind in ("image", "video", "audio")]
+        hook = partial(_as_padding, marks, model.config.text_config.pad_token_id or 0)
+        self.body(model).register_forward_pre_hook(hook, with_kwargs=True)
+        return cast(nn.Module, model)
+
     def forward(self, model: Any, batch: api.MicroBatch) -> Tensor:
-        if not any(example.extras.get("images") for example in batch.examples):
-            return super().forward(model, batch)
-        body, image = self.body(model), model.config.image_token_id
-        if body.config.use_bidirectional_attention:
+        has_images = any(example.extras.get("images") for example in batch.examples)
+        if has_images and model.config.text_config.use_bidirectional_attention:
             batch = cast(api.MicroBatch, BidirectionalImages(batch, self.tokens_of(model)))
-        if not body.config.hidden_size_per_layer_input:
-            return super().forward(model, batch)
+        return super().forward(model, batch)
 
-        def as_padding(_: Any, given: tuple[Tensor]) -> Tensor:
-            """An image token has no per-layer embedding of its own."""
-            return torch.where(given[0] == image, body.config.pad_token_id or 0, given[0])
 
-        with body.embed_tokens_per_layer.register_forward_pre_hook(as_padding):
-            return super().forward(model, batch)
+def _as_padding(
+    marks: list[int | None], padding: int, body: nn.Module, args: Any, kwargs: dict[str, Any]
+) -> Any:
+    """The tokens of other senses have the padding's embeddings, in each layer too."""
+    ids = kwargs["input_ids"]
+    for mark in filter(None, marks):
+        ids = ids.masked_fill(ids == mark, padding)
+    return args, {**kwargs, "input_ids": ids}

@@ -148,7 +148,10 @@ class Comparisons:
         try:
             with errors_only():
                 folder = export(checkpoint, self._scratch / "export")
-                found["meshloom"] = inference.load_source(str(folder), exact=True).logits(self._ids)
+                vision = isinstance(spec.family, api.VisionFamily)
+                loaded = inference.load_source(str(folder), exact=True, vision=vision)
+                found["meshloom"] = loaded.logits(self._ids)
+                del loaded
                 if spec.adapter:
                     folder = export(checkpoint, self._scratch / "merged", merge=True)
         except api.UserError as error:  # the user has no part in these files
