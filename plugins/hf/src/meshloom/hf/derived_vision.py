@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from transformers import CONFIG_MAPPING
 
 from meshloom.core import api
 from meshloom.hf import configs, native_init
@@ -50,7 +51,7 @@ class DerivedVision(TransformersVision):
 
     def _language(self, config: api.Config) -> tuple[api.ModelFamily, api.Config]:
         """The family and the config of the language model alone."""
-        return _language(self.model_class, json.dumps(config))
+        return _language(json.dumps(config))
 
     def lacks(self, config: api.Config) -> Mapping[api.Capability, str]:
         """What the images rule out, beyond what the language model lacks."""
@@ -110,9 +111,10 @@ class DerivedVision(TransformersVision):
 
 
 @functools.lru_cache(maxsize=4)
-def _language(model_class: type, config_json: str) -> tuple[api.ModelFamily, api.Config]:
+def _language(config_json: str) -> tuple[api.ModelFamily, api.Config]:
     config = json.loads(config_json)
-    config[_TIE] = getattr(configs.parse(model_class, config), _TIE)  # the wrapper's decides
+    wrapper = configs.parse(CONFIG_MAPPING[config["model_type"]], config)
+    config[_TIE] = getattr(wrapper, _TIE)  # even by default, it overrules the language model's
     text = classes.language_model(config["model_type"], config)[2]
     text = AnyCausalModel().configure(text, {}, None)
     return AnyCausalModel().specialised(text), text

@@ -21,7 +21,7 @@ _EXACT = {"train.precision": "fp32", "train.accelerator": "cpu"}
 
 def recipe_for(source: str, *, vision: bool = False) -> Recipe:
     """A recipe that only names a model, and with `vision` asks for its tower."""
-    model = {"source": source, "vision": {} if vision else None}
+    model: dict[str, Any] = {"source": source, "vision": {} if vision else None}
     return parse_recipe({"model": model, "data": {"train": NO_DATA}})
 
 
