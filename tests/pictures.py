@@ -31,7 +31,7 @@ TEMPLATE = (
 
 
 def source(folder, family, **changes):
-    """Write a random model with transformers, and return its folder."""
+    """Write a random model with transformers, and return its folder. `...` leaves a key out."""
     backend = tokenizers.Tokenizer.from_str(load_tokenizer("bytes").state)
     marks = ["<|image>", "<image|>"] * (family == "gemma4_vision")
     backend.add_special_tokens(_SPECIAL + marks)
@@ -40,7 +40,8 @@ def source(folder, family, **changes):
     )
     declared = registry.MODELS.load(family)()
     sizes = {"vocab_size": 281, "initializer_range": 0.1, "pad_token_id": None}
-    config = dict(declared.configure({}, {**declared.tiny, **sizes, **changes}, None))
+    values = {k: v for k, v in {**declared.tiny, **sizes, **changes}.items() if v is not ...}
+    config = dict(declared.configure({}, values, None))
     processor = declared.processor(config)
     del config["image_processor"]
     torch.manual_seed(0)

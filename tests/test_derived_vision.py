@@ -23,7 +23,7 @@ exhaustive = pytest.mark.exhaustive
 UNFROZEN = "model.vision.freeze=false"
 LORA = "lora={rank: 3, alpha: 1.5, init_lora_weights: false, target_modules: all-linear}"
 STILL = "optimizer.lr=0", "train.steps=1"  # so the export is the starting point
-GEMMA = {"pad_token_id": 0, "final_logit_softcapping": 3.0}
+GEMMA = {"pad_token_id": 0, "final_logit_softcapping": 3.0, "per_layer_config": ...}
 GEMMA_TOWER = registry.MODELS.load("gemma4_vision").tiny["vision_config"]
 AUDIO = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
 AUDIO |= {"subsampling_conv_channels": [4, 4], "output_proj_dims": 8}

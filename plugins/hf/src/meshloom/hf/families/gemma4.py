@@ -36,6 +36,7 @@ class Gemma4Vision(DerivedVision, PooledImages):
         "num_attention_heads": 4,
         "num_key_value_heads": 2,
         "head_dim": 8,
+        "per_layer_config": {},  # by default, heads without a window are 512 wide
         "hidden_size_per_layer_input": 0,
         "vision_config": _TINY_TOWER,
         "image_token_id": 257,
