@@ -30,7 +30,12 @@ def published(
     config, generation_config = family.exported_config(config), for_readers(generation_config)
     if not (wrapper := _wrapper(spec)):
         exact = frozenset(map(keys.on_disk, buffers))
-        own = _carried(spec) | key_mapping.to_disk(parameters, keys)
+        stored = _source_tensors(spec)
+        # A model with a tower keeps its source's form, as its language model alone does.
+        has_tower = isinstance(family, api.VisionFamily)
+        fused = {n for n in parameters if has_tower and n in stored and keys.of_expert(n, 0)}
+        own = key_mapping.to_disk({n: t for n, t in parameters.items() if n not in fused}, keys)
+        own = _carried(spec, stored) | own | {name: parameters[name] for name in sorted(fused)}
         return Published(config, generation_config, own, exact)
     outer, stored = wrapper
     prefixes = family.wrapper_prefixes(outer)
@@ -39,11 +44,18 @@ def published(
     whole -= {name for group in keys.rearranged for name in group.shapes}
     parts = {name: tensor for name, tensor in parameters.items() if name in whole}
     parts |= key_mapping.to_disk({n: t for n, t in parameters.items() if n not in whole}, keys)
-    tensors |= {_within(key_mapping.bare(key, keys), prefixes): t for key, t in parts.items()}
+    # A wrapper's files may name its language model otherwise than its class does.
+    spelled = {short: key for key in stored if (short := key_mapping.bare(key, keys)) != key}
+
+    def in_wrapper(key: str) -> str:
+        short = key_mapping.bare(key, keys)
+        return spelled.get(short) or _within(short, prefixes)
+
+    tensors |= {in_wrapper(key): tensor for key, tensor in parts.items()}
     text = {key: value for key, value in config.items() if key != "architectures"}
     kept = {k: v for k, v in outer.items() if k != "image_processor" and not _names_code(k)}
     config = kept | {"text_config": text, TIE: bool(config.get(TIE))}
-    exact = frozenset(_within(name, prefixes) for name in buffers)
+    exact = frozenset(map(in_wrapper, buffers))
     return Published(config, generation_config, tensors, exact)
 
 
@@ -52,14 +64,20 @@ def for_readers(generation_config: api.Config) -> api.Config:
     return {key: value for key, value in generation_config.items() if key != "_from_model_config"}
 
 
-def _carried(spec: api.ModelSpec) -> dict[str, api.LazyTensor]:
-    """The source's weights that the model lacks, such as those that predict further tokens."""
+def _source_tensors(spec: api.ModelSpec) -> api.Weights:
+    """The source's tensors, if an export may have to copy some of them."""
     if not (spec.source and spec.family.keys.carried):
         return {}
     try:
-        stored = sources.open_model(spec.source).weights().tensors
+        return sources.open_model(spec.source).weights().tensors
     except api.UserError as error:
         log.warning("Exporting without the source's weights for further tokens, if any. %s", error)
+        return {}
+
+
+def _carried(spec: api.ModelSpec, stored: api.Weights) -> dict[str, api.LazyTensor]:
+    """The source's weights that the model lacks, such as those that predict further tokens."""
+    if not stored:
         return {}
     keys = spec.family.keys
     return key_mapping.carried(key_mapping.match(param_infos(spec), stored, keys).unused, keys)
