@@ -37,7 +37,7 @@ def with_splits(
                 continue
             regions[name] = None
             parts = region.named_modules(prefix=name)
-            is_whole = any(forward.runs_by_document(*part, wiring) for part in parts)
+            is_whole = any(forward.runs_by_document(path, part, wiring) for path, part in parts)
             if own := {} if is_whole else _of_region(name, region, plan):
                 splits |= own
                 widths |= dict.fromkeys(_widths(name, region))
