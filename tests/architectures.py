@@ -61,9 +61,10 @@ def configs_of(kind):
     text |= {"is_encoder_decoder": False} if "is_encoder_decoder" in text else {}
     small = shrinking.shrunken(whole)
     text = small.get("text_config") or small
-    text |= {key: VOCABULARY for key in text if re.match("(decoder_)?vocab_size", key)}
+    text |= {key: VOCABULARY for key in text if re.match("(decoder_|unpadded_)?vocab_size", key)}
     for layer in text.get("per_layer_config", {}).values():
         layer |= {"head_dim": 32} if "head_dim" in layer else {}
+    text |= {"keep_window_size": 99} if kind == "doge" else {}  # equal tokens tie for its window
     text |= {key: 0.0 for key in text if key == "router_aux_loss_coef"}
     text |= {"output_router_logits": False} if "output_router_logits" in text else {}
     short = _with_fewer_layers(text)

@@ -114,6 +114,12 @@ def test_what_happens_only_past_a_long_limit_is_tried():
     assert wiring_of("llama4_text", **sizes).own_attention
 
 
+def test_a_factor_that_is_1_only_in_the_shrunken_copy_is_kept():
+    sizes = {"num_attention_heads": 8, "num_key_value_heads": 8, "hidden_size": 32}
+    assert wiring_of("minicpm3", **sizes, dim_model_base=16).head == "own"
+    assert wiring_of("granite", **sizes).head == "linear"
+
+
 def test_attention_refuses_what_it_would_ignore():
     states = torch.ones(3, 1, 1, 2, 4)
     for name in ("position_bias", "indices", "never_heard_of"):

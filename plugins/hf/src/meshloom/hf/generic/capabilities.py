@@ -16,13 +16,16 @@ from meshloom.hf.generic.sample import Mismatch, ProbeBatch, Sample, require_clo
 class Probes:
     """Runs the probes on a shrunken copy of a model.
 
+    `whole` is the model at its real size, on the meta device.
+
     Attributes:
         anatomy: The given one, with all that the probes found, and with what the model lacks.
         wiring: How the model is to be run.
         shortcuts: What may be fused or shared.
     """
 
-    def __init__(self, config: api.Config, anatomy: api.Anatomy) -> None:
+    def __init__(self, config: api.Config, anatomy: api.Anatomy, whole: Any) -> None:
+        self._whole = whole
         self.anatomy, self.wiring = anatomy, forward.Wiring(forward.body_of(anatomy))
         self.shortcuts, self._lacks = api.Shortcuts(), dict[api.Capability, str]()
         with torch.enable_grad(), torch.random.fork_rng(devices=()):
@@ -54,7 +57,9 @@ class Probes:
         if not self.wiring.packs:
             return
         with self._admitting(doing="fusing"):
-            self.shortcuts = fusing.shortcuts(self._sample.blocks(self._model))
+            self.shortcuts = fusing.shortcuts(
+                self._sample.blocks(self._model), self._sample.blocks(self._whole)
+            )
         with self._admitting("shared_prefixes", doing="sharing a prefix"):
             self._require_plain_rotary()
             self._compare(self._sample.shared, "sharing a prefix")
@@ -101,16 +106,17 @@ class Probes:
 
     @torch.no_grad()
     def _head(self) -> None:
-        """The model's own code makes the logits, unless it provably only calls the last layer."""
-        model, sample = self._model, self._sample
         wiring = dataclasses.replace(self.wiring, head="own")
-        hidden = forward.hidden_states(model, wiring, sample.packed)
-        sample.compare(forward.head(model, wiring)(hidden), "running its head apart")
-        layer, outputs = model.get_output_embeddings(), list[Any]()
-        with layer.register_forward_hook(lambda *call: outputs.append(call)):
-            logits = forward.head(model, wiring)(hidden * 1e3)  # past any cap
-        is_linear = outputs[0][1][0].equal(hidden * 1e3) and logits.equal(layer(hidden * 1e3))
-        self.wiring = dataclasses.replace(wiring, head="linear" if is_linear else "own")
+        self._sample.compare(self._run(wiring), "running its head apart")
+        self.wiring = wiring
+        with self._admitting(doing="calling its last layer alone"):
+            if forward.has_linear_head(self._whole, wiring.body):
+                wiring = dataclasses.replace(wiring, head="linear")
+                self._sample.compare(self._run(wiring), "calling its last layer alone")
+                self.wiring = wiring
+
+    def _run(self, wiring: forward.Wiring) -> torch.Tensor:
+        return self._sample.run(self._model, wiring, self._sample.packed)
 
     def _packing(self) -> None:
         """Try the fastest way first. The reason, if all fail, is the first one's."""

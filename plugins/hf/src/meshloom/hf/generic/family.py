@@ -194,7 +194,7 @@ def _declarations(config_json: str) -> dict[str, object]:
         lora_targets=_lora_targets(blocks, path, called),
         stored_buffers=structure.stored_buffers(model),
     )
-    found = capabilities.Probes(config, anatomy)
+    found = capabilities.Probes(config, anatomy, model)
     counts = [part.num_experts for part in blocks.modules() if hasattr(part, "is_transposed")]
     return {
         "anatomy": found.anatomy,

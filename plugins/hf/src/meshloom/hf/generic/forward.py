@@ -184,6 +184,26 @@ def head(model: Any, wiring: Wiring) -> Callable[[Tensor], Tensor]:
     return own_head
 
 
+def has_linear_head(model: Any, body: str) -> bool:
+    """Whether the model's logits are just its last layer's output. It may be on the meta device.
+
+    A shrunken copy cannot tell: a factor that follows the model's width may be 1 there.
+    """
+    layer, generator = model.get_output_embeddings(), torch.Generator().manual_seed(0)
+    hidden, logits = (torch.randn(1, 2, n, generator=generator) * 1e3 for n in layer.weight.T.shape)
+    seen = []
+
+    def answer(rows: Tensor) -> Tensor:
+        seen.append(rows)
+        return logits.clone()
+
+    path = next(name for name, module in model.named_modules() if module is layer)
+    stub = copy.copy(layer)
+    vars(stub).update(forward=answer, weight=torch.empty(0))
+    found = head(_replaced(model, path, stub), Wiring(body, "own"))(hidden.clone())
+    return found.equal(logits) and seen[0].equal(hidden)
+
+
 class _Given(nn.Module):
     """Stands in for a body, and for its output, of which only the hidden state is set."""
 

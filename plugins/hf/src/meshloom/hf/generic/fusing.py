@@ -18,20 +18,26 @@ _SCALES = torch.tensor([1e-3, 1.0, 1e3]).view(1, 3, 1)
 """Small inputs show an epsilon, and large ones a clamp."""
 
 
-def shortcuts(blocks: list[Any]) -> api.Shortcuts:
-    """A class is declared only if each of its modules in these blocks passes."""
+def shortcuts(blocks: list[Any], whole: list[Any]) -> api.Shortcuts:
+    """A class is declared only if each of its modules in the shrunken `blocks` passes, and has
+    the same factors as in the `whole` ones."""
+    pairs = [*zip(nn.ModuleList(blocks).modules(), nn.ModuleList(whole).modules(), strict=True)]
     return api.Shortcuts(
-        norms=_admitted(blocks, partial(_norm, 0)),
-        offset_norms=_admitted(blocks, partial(_norm, 1)),
-        gated_mlps=_admitted(blocks, _gated_mlp),
+        norms=_admitted(pairs, partial(_norm, 0)),
+        offset_norms=_admitted(pairs, partial(_norm, 1)),
+        gated_mlps=_admitted(pairs, _gated_mlp),
     )
 
 
+def _factors(module: nn.Module) -> dict[str, float]:
+    return {name: value for name, value in vars(module).items() if isinstance(value, float)}
+
+
 @torch.no_grad()
-def _admitted(blocks: list[Any], check: Callable[[Any], _Names | None]) -> dict[type, _Names]:
+def _admitted(pairs: list[Any], check: Callable[[Any], _Names | None]) -> dict[type, _Names]:
     verdicts = collections.defaultdict[type, set[_Names | None]](set)
-    for module in (module for block in blocks for module in block.modules()):
-        verdicts[type(module)].add(check(module))
+    for module, whole in pairs:
+        verdicts[type(module)].add(check(module) if _factors(module) == _factors(whole) else None)
     return {kind: one for kind, (one, *others) in verdicts.items() if one and not others}
 
 

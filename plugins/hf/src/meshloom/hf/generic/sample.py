@@ -83,7 +83,7 @@ class Sample:
         self._generator = generator = torch.Generator().manual_seed(0)
         self._weights: dict[str, nn.Parameter] = {}
         self.own = self.model()
-        vocabulary = len(self.own.get_input_embeddings().weight)
+        vocabulary = min(len(self.own.get_input_embeddings().weight), shrinking.VOCABULARY // 2)
         first, second = (torch.randint(vocabulary, (n,), generator=generator) for n in _LENGTHS)
         second[:_SHARED] = first[:_SHARED]
         self.documents, total = [first, second], sum(_LENGTHS)

@@ -27,10 +27,11 @@ _SMALLER = {
     r"linear_\w*head_dim|\w*(d_state|state_size)|\w*(dt|time_step)_rank": 8,
     r"hidden_size_per_layer_input|laurel_rank": 8,
     r"(mamba_)?chunk_size|block_multiple_of": 8,
-    r"\w*window(_size|_len)?|attention_chunk_size|local_attention|rel_extent": 5,
     r"floor_scale|log_scaling_n_floor|original_max_position_embeddings": 6,
     r"index(er)?_(topk\w*|budget|block_size|num_local_tokens)": 4,
 }
+_WINDOWS = re.compile(r"\w*window(_size|_len)?|attention_chunk_size|local_attention|rel_extent")
+_LEAST_WINDOW, _MOST_WINDOW = 5, 9
 _MAMBA_HEADS = {"mamba_n_heads": "mamba_d_head", "mamba_num_heads": "mamba_head_dim"}
 
 
@@ -55,6 +56,9 @@ def shrunken(config: api.Config) -> dict[str, Any]:
 
 
 def _walk(config: api.Config, hidden: int, narrow: int, heads: int) -> dict[str, Any]:
+    # Sizes that differ must still differ, or a probe could not tell which one the model reads.
+    windows = sorted({n for key, n in config.items() if _WINDOWS.fullmatch(key) and type(n) is int})
+
     def smaller(key: str, value: Any) -> Any:
         if isinstance(value, list):
             return [smaller(key, one) for one in value]
@@ -64,6 +68,10 @@ def _walk(config: api.Config, hidden: int, narrow: int, heads: int) -> dict[str,
             return value
         if key.endswith(("token_id", "token_index")):
             return value if value < VOCABULARY else 1
+        if _WINDOWS.fullmatch(key) and value in windows:
+            return min(value, _LEAST_WINDOW + windows.index(value), _MOST_WINDOW)
+        if "vocab_size" in key and value < config.get("vocab_size", 0):
+            return min(value, VOCABULARY - 8)
         if KV_HEADS.fullmatch(key):
             return (
                 value if heads <= _MOST_HEADS else _MOST_HEADS if value == heads else min(value, 2)

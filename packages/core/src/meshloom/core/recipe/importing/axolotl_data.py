@@ -26,7 +26,7 @@ def evaluates(file: Section) -> Any:
 
 def _types(file: Section) -> set[str]:
     entries = file.get("datasets", list[dict[str, Any]]) or []
-    return {str(entry.get("type")) for entry in entries}
+    return {str(entry.get("type")).lower() for entry in entries}
 
 
 def _is_raw_text(file: Section) -> bool:
