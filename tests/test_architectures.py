@@ -135,7 +135,7 @@ def test_in_one_process(tmp_path, source_of, kind):
             for kind in architectures.TYPES
             for layout in (LAYOUTS if kind in architectures.FIRST_CLASS else ("tp", "pp"))
         ],
-        {("qwen3_5_moe_text", "tp"), ("nemotron_h", "pp")},
+        {("qwen3_5_moe_text", "tp")},
     ),
 )
 @pytest.mark.distributed

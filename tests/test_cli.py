@@ -110,6 +110,7 @@ def test_summary_when_fully_sharded(tmp_path, capsys):
     assert found["memory_bytes"]["optimizer"] == [total // 2 * 8] * 2
     table = command(capsys, "summary", f"model.source={source}", "--depth=3", "lora.rank=2")[1]
     assert "model.layers.3" in table
+    assert "No ep: it has no experts." in table
     assert f"{4 * 2 * (64 + 48 + 48):,}" in table.splitlines()[-2]
 
 

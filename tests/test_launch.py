@@ -187,6 +187,7 @@ def _two_hosts(recipe):
             agent.terminate()
 
 
+@pytest.mark.exhaustive
 def test_two_torchrun_agents_train_one_job(tmp_path):
     first, second = _two_hosts(support.tiny_recipe_file(tmp_path, *SGD))
     assert (first[0], first[2], second[0], second[2]) == (f"{tmp_path / 'run'}\n", 0, "", 0)

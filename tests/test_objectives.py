@@ -205,7 +205,6 @@ def test_distillation_is_the_divergence_that_torch_computes(run, recipe, source,
 
 def _layouts():
     sampled = [("adapter", "dp_shard"), ("full", "pp-cp"), ("teacher", "tp")]
-    sampled += [("teacher", "dp_shard-pp")]
     for kind in ("adapter", "full", "teacher"):
         for names in ("dp_shard", "tp", "pp", "cp", "dp_shard-tp", "pp-cp", "dp_shard-pp"):
             marks = () if (kind, names) in sampled else pytest.mark.exhaustive
@@ -291,6 +290,7 @@ def test_identical_and_overlong_pairs_are_dropped_and_counted(tmp_path, recipe):
     ] == pytest.approx(1e-6)
 
 
+@pytest.mark.exhaustive
 def test_a_dry_run_counts_both_answers_and_the_teacher(recipe, source):
     def peak(*keys):
         return dry_run(recipe("data.max_length=150", *keys)).peak_memory_mb

@@ -50,7 +50,8 @@ def _summary(
     recipe = core.load_recipe(arguments or [], needs_data=False)
 
     found = core.summary(recipe, nproc, depth)
-    print(json.dumps(dataclasses.asdict(found)) if as_json else found.table())
+    text = f"{found.capabilities_text()}\n\n{found.table()}"
+    print(json.dumps(dataclasses.asdict(found)) if as_json else text)
 
 
 TRAIN = command("Train a model. The same command again resumes.", _train)

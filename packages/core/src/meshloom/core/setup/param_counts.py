@@ -48,13 +48,12 @@ class Summary(Counts):
         memory = ", ".join(
             f"{kind} {format_bytes(max(n))}" for kind, n in self.memory_bytes.items()
         )
+        return "\n".join([*lines, f"On the fullest device ({self.layout}): {memory}."])
+
+    def capabilities_text(self) -> str:
         able = [name for name, reason in self.capabilities.items() if reason is True]
-        lines += [f"On the fullest device ({self.layout}): {memory}."]
-        lines += [f"Capabilities: {', '.join(able) or 'none'}."]
-        lines += [
-            f"No {name}: {why}." for name, why in self.capabilities.items() if why is not True
-        ]
-        return "\n".join(lines)
+        lacks = (f"No {name}: {why}." for name, why in self.capabilities.items() if why is not True)
+        return "\n".join([f"Capabilities: {', '.join(able) or 'none'}.", *lacks])
 
 
 def _bounds(values: Sequence[int]) -> list[int]:
