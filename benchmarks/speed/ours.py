@@ -59,6 +59,8 @@ def prepare(job: Job, folder: Path, data: Path) -> None:
         dtype = torch.bfloat16 if job.gpu and job.lora else torch.float32
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
     model.save_pretrained(folder / "unfinished")
+    if job.peer == "trl_sft":  # it loads the tokenizer that lies beside the model
+        transformers.AutoTokenizer.from_pretrained(SMOLLM).save_pretrained(folder / "unfinished")
     (folder / "unfinished").rename(folder / "model")
 
 
