@@ -3,7 +3,7 @@
 import inspect
 import json
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, ClassVar, Self
 from weakref import WeakKeyDictionary
@@ -94,9 +94,7 @@ class TransformersFamily(api.ModelFamily):
 
     def forward(self, model: nn.Module, batch: api.MicroBatch) -> Tensor:
         body = self.body(model)
-        if (modules := _ROTARY_BY_LENGTH.get(body)) is None:
-            modules = _ROTARY_BY_LENGTH[body] = rotary.by_length(body)
-        with rotary.by_example(modules, batch) if modules else nullcontext():
+        with frequencies_by_example(body, batch):
             output = body(
                 input_ids=batch.input_ids,
                 position_ids=batch.position_ids,
@@ -167,6 +165,13 @@ class TransformersFamily(api.ModelFamily):
             inputs = {name: tensor for name, tensor in inputs.items() if name in taken}
         logits: Tensor = model(**inputs, use_cache=False, return_dict=True).logits[0]
         return logits
+
+
+def frequencies_by_example(model: nn.Module, batch: api.MicroBatch) -> AbstractContextManager[None]:
+    """`rotary.by_example`, for those of the model's modules that need it."""
+    if (modules := _ROTARY_BY_LENGTH.get(model)) is None:
+        modules = _ROTARY_BY_LENGTH[model] = rotary.by_length(model)
+    return rotary.by_example(modules, batch) if modules else nullcontext()
 
 
 def _cache_argument(body: Any) -> str:

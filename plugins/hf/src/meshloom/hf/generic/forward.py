@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from meshloom.core import api
 from meshloom.hf import kernels, rotary
+from meshloom.hf.family import frequencies_by_example
 
 _CACHES = ("cache", "past_key_values", "cache_params")
 _TOKEN_DIMENSIONS = {
@@ -159,7 +160,7 @@ def hidden_states(model: Any, wiring: Wiring, batch: api.MicroBatch) -> Tensor:
         with kernels.running(batch):
             return run(input_ids=batch.input_ids)
     if wiring.packs:
-        with kernels.running(batch), rotary.by_example(rotary.by_length(model), batch):
+        with kernels.running(batch), frequencies_by_example(model, batch):
             return run(input_ids=batch.input_ids, position_ids=batch.position_ids)
     outputs = []
     for ids in batch.input_ids.split(list(batch.lengths), dim=1):
