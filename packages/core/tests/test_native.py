@@ -201,6 +201,41 @@ def test_the_product(lanes, seed, monkeypatch):
     assert on(1).equal(on(2))
 
 
+@pytest.mark.parametrize("seed", range(24))
+def test_the_product_in_bf16(seed, monkeypatch):
+    if not compiler.load().most_bf16_depth():
+        pytest.skip("needs AVX-512 with bf16")
+    rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+    count, depth = rng.choice([0, 1, 6, 29]), rng.choice([1, 16, 131, 576, 4096])
+    columns = rng.choice([128, 176, 224] + [16] * (depth > 128))
+
+    def amid_nan(*shape):
+        whole = torch.full([2 * size + 2 for size in shape], torch.nan, dtype=torch.bfloat16)
+        step = 2 if seed % 5 == 4 else 1
+        inner = whole[1 : 1 + shape[0], 1 : 1 + step * shape[1] : step]
+        return inner.copy_(torch.randn(shape, generator=generator))
+
+    rows = amid_nan(count, depth)
+    matrix = amid_nan(columns, depth).T if seed & 1 else amid_nan(depth, columns)
+    start = amid_nan(count, columns).contiguous() if seed & 2 else None
+
+    def on(threads, chosen=slice(None)):
+        monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+        total = None if start is None else start[chosen].clone()
+        return native.product(total, rows[chosen], matrix, 0.5)
+
+    expected = rows.double() @ matrix.double() / 2 + (0 if start is None else start)
+    torch.testing.assert_close(on(1).double(), expected, rtol=2**-8, atol=8e-6 * depth**0.5)
+    assert on(1).equal(on(2))
+    assert on(1)[-1:].equal(on(3, slice(-1, None)))
+
+
+def test_a_bf16_product_deeper_than_its_panel_is_left_to_torch():
+    depth = compiler.load().most_bf16_depth() + 1
+    rows, matrix = torch.ones(2, depth).bfloat16(), torch.ones(depth, 128).bfloat16()
+    assert native.product(None, rows, matrix, 1) is None
+
+
 @pytest.fixture
 def unbuilt(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))

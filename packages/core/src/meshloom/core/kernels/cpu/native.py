@@ -15,7 +15,7 @@ _WIDEST_VECTOR = 16
 HEAD_SIZE_MULTIPLE = 2 * _WIDEST_VECTOR
 _LEAST_WIDTH = 128
 """A narrower model has nothing to gain, and need not wait for the compiler."""
-_LEAST_PRODUCT_SIDE = 384
+_LEAST_PRODUCT_SIDE = {torch.float32: 384, torch.bfloat16: _LEAST_WIDTH}
 _MOST_THIN_ROWS = 96
 _PLAIN = Tensor, torch.nn.Parameter
 _DTYPES = torch.float32, torch.bfloat16
@@ -215,22 +215,31 @@ def rotary(states: Tensor, cos: Tensor, sin: Tensor, transposed: bool) -> Tensor
 
 
 def product(total: Tensor | None, rows: Tensor, matrix: Tensor, scale: float) -> Tensor | None:
-    (count, depth), columns = rows.shape, matrix.shape[1]
+    (count, depth), columns, dtype = rows.shape, matrix.shape[1], rows.dtype
     if (
-        not can_read(rows, matrix, dtypes=[torch.float32])
-        or max(depth, columns) < _LEAST_PRODUCT_SIDE
+        dtype not in _DTYPES
+        or not can_read(rows, matrix, dtypes=[dtype])
+        or max(depth, columns) < _LEAST_PRODUCT_SIDE[dtype]
         or compiler.load() is None
     ):
         return None
     kernels: Any = compiler.load()
-    if not depth or depth != len(matrix) or rows.stride(1) != 1 or columns % kernels.panel():
+    if dtype == torch.bfloat16:
+        if depth > kernels.most_bf16_depth() or columns % _WIDEST_VECTOR:
+            return None
+        rows = rows if rows.stride(1) == 1 else rows.contiguous()
+    elif rows.stride(1) != 1 or columns % kernels.panel():
+        return None
+    if not depth or depth != matrix.shape[0]:
         return None
     result = rows.new_empty(count, columns) if total is None else total
-    is_plain = can_read(result, dtypes=[torch.float32]) and result.is_contiguous()
+    is_plain = can_read(result, dtypes=[dtype]) and result.is_contiguous()
     if result.shape != (count, columns) or not is_plain:
         return None
     kernel, tensors, strides = kernels.product, [rows, matrix, result], matrix.stride()
-    if count <= _MOST_THIN_ROWS and strides[0] == 1:
+    if dtype == torch.bfloat16:
+        kernel = kernels.bf16_product
+    elif count <= _MOST_THIN_ROWS and strides[0] == 1:
         kernel, strides = kernels.thin_product, strides[1:]
         tensors.append(rows.new_empty(count + _WIDEST_VECTOR, depth))
     sizes = count, depth, columns, torch.get_num_threads(), rows.stride(0), *strides
