@@ -1,9 +1,11 @@
 """GRPO against TRL on the same rollouts, across layouts, and the faults that other trainers had."""
 
 import functools
+import gc
 import json
 import math
 import runpy
+import weakref
 
 import datasets
 import numpy as np
@@ -17,7 +19,9 @@ import trl
 import oracles
 import support
 from meshloom.core import api, check, dry_run, evaluate
+from meshloom.core.batching.micro_batch import PackedBatch
 from meshloom.core.builtin.objectives.grpo import Grpo
+from meshloom.core.generation.cache import Cache
 
 exhaustive = pytest.mark.exhaustive
 ADAPTER = ("lora={rank: 3, alpha: 6, target_modules: all-linear, init_lora_weights: false}",)
@@ -215,6 +219,31 @@ def test_accumulation_does_not_scale_the_loss(run):
     replies = sum(map(len, rl.seen(whole)[0]["ids"]))
     tokens, computed = (support.values_of(whole, key)[0] for key in ("tokens", "computed_tokens"))
     assert computed <= replies + (tokens - replies) / 4
+
+
+def test_caches_and_batches_are_freed_without_the_collector(tmp_path, source, monkeypatch):
+    made, left = weakref.WeakSet(), []
+
+    def watch(kind):
+        original = kind.__init__
+
+        def init(self, *arguments, **options):
+            if kind is Cache:
+                left.append(len(made))
+            made.add(self)
+            original(self, *arguments, **options)
+
+        monkeypatch.setattr(kind, "__init__", init)
+
+    watch(Cache)
+    watch(PackedBatch)
+    gc.disable()
+    try:
+        support.train(rl.grpo_recipe(tmp_path, source()), 1)
+    finally:
+        gc.enable()
+    assert len(left) > 1
+    assert not any(left)
 
 
 def test_the_metrics_describe_the_rollouts(run):

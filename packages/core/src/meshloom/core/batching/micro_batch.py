@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -28,6 +29,15 @@ def padded_length(tokens: int, meshes: Meshes) -> int:
 def _filler(*lengths: int) -> Example:
     tokens = sum(lengths)
     return Example(np.zeros(tokens, dtype=np.int64), np.full(tokens, IGNORE), documents=lengths)
+
+
+def _upload(
+    device: torch.device, accelerator: Accelerator | None, values: NDArray[np.integer]
+) -> Tensor:
+    tensor = torch.from_numpy(np.ascontiguousarray(values, np.int64))
+    if accelerator and tensor.device != device:
+        return accelerator.upload(tensor, device)
+    return tensor.to(device)
 
 
 class PackedBatch:
@@ -66,7 +76,9 @@ class PackedBatch:
         idle_documents: int = 1,
     ) -> None:
         self.examples, self.meshes = examples, meshes
-        self._device, self._accelerator, self._kernels = device, accelerator, kernels
+        # Not a method: `Sequences` keeps it, and a reference cycle would keep this batch's tensors,
+        # and the cache of generation, until Python's collector runs.
+        self._upload, self._kernels = partial(_upload, device, accelerator), kernels
         tokens = sum(len(example.input_ids) for example in examples)
         found = packing.find_shared_prefixes(packing.sequences_of(examples)) if sharing else {}
         self.computed_tokens = tokens = tokens - sum(one.length for one in found.values())
@@ -111,12 +123,6 @@ class PackedBatch:
         self.position_of_token = self._upload(local) if self._shares else None
         by_row = sizes, list(map(count_labels, rows)), np.arange(len(rows)) < len(self.examples)
         self.row_sizes, self.row_labels, self.row_is_real = self._upload(np.array(by_row))
-
-    def _upload(self, values: NDArray[np.integer]) -> Tensor:
-        tensor = torch.from_numpy(np.ascontiguousarray(values, np.int64))
-        if self._accelerator and tensor.device != self._device:
-            return self._accelerator.upload(tensor, self._device)
-        return tensor.to(self._device)
 
     @property
     def lengths(self) -> Sequence[int]:
