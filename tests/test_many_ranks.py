@@ -23,6 +23,7 @@ def _pairs(folder):
     [
         ("qwen3_moe", 3, 2, ()),
         pytest.param("qwen3_moe", 2, 1, ("pairs", "parallel.ep=2"), marks=exhaustive),
+        pytest.param("llama", 2, 1, ("pairs", "objective.variant=orpo"), marks=exhaustive),
         pytest.param("llama", 4, 1, ("parallel.pp=2", "parallel.dp_shard=2"), marks=exhaustive),
         pytest.param("llama", 4, 1, ("parallel.tp=2", "parallel.dp_shard=2"), marks=exhaustive),
         pytest.param("llama", 3, 1, ("train.batch_size=2",), marks=exhaustive),
@@ -30,7 +31,7 @@ def _pairs(folder):
 )
 def test_ranks_that_read_slices_train_as_one_process(tmp_path, family, ranks, per_slice, keys):
     own = [*SGD, f"data.eval={tmp_path / 'eval.jsonl'}", *(_pairs(tmp_path) * ("pairs" in keys))]
-    own += [key for key in keys if key.startswith("train.")]
+    own += [key for key in keys if key.startswith(("train.", "objective."))]
     layout = [key for key in keys if key.startswith("parallel.")]
     alone, sliced = (
         support.tiny_recipe(tmp_path, *own, *more, f"output={tmp_path / name}", family=family)
@@ -41,7 +42,8 @@ def test_ranks_that_read_slices_train_as_one_process(tmp_path, family, ranks, pe
     runs.assert_same_run(tmp_path / "sliced", support.train(alone))
 
     size = alone.train.batch_size
-    assert all(max(lengths) < size for lengths, _ in found)
+    is_whole = "objective.variant=orpo" in keys  # its cross-entropy is a mean over the step
+    assert all((max(lengths) == size) == is_whole for lengths, _ in found)
     # Callbacks hear of all of a step's rows, and not only of the main rank's.
     first_rows = [int(origin.rpartition(":")[2]) for origin in found[0][1]]
     assert first_rows == list(range(1, size + 1))

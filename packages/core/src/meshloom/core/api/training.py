@@ -139,6 +139,11 @@ class Objective(Choice):
         """
         return examples
 
+    @property
+    def needs_whole_step(self) -> bool:
+        """Whether training calls `prepared`, for which every rank must read the whole step."""
+        return type(self).prepared is not Objective.prepared
+
     def evaluation(
         self, examples: Sequence[Example], scores: NDArray[np.float64], tokenizer: Tokenizer
     ) -> Evaluation:

@@ -75,7 +75,7 @@ class TrainModule:
         is_fp16 = recipe.train.precision == "16-mixed"
         self.loss_scale = LossScale(recipe.train.loss_scale) if is_fp16 else None
         self._max_grad_norm, self.objective = recipe.optimizer.max_grad_norm, recipe.objective
-        prepares = type(self.objective).prepared is not api.Objective.prepared
+        prepares = self.objective.needs_whole_step
         self._prepare = Preparation(model, recipe, self.batcher, reference) if prepares else None
         self._loss_spec = LossSpec(
             recipe.objective.build(),

@@ -44,6 +44,10 @@ class Preference(api.Objective):
 
         return with_prompt_labels(examples) if self.variant == "orpo" else examples
 
+    @property
+    def needs_whole_step(self) -> bool:
+        return self.variant == "orpo"
+
     def build(self) -> api.Loss:
         return self._orpo if self.variant == "orpo" else self._loss
 
