@@ -73,7 +73,7 @@ def test_a_split_row_that_is_too_long(with_template, write, load):
     path, tokenizer = write("t.jsonl", [thoughtful("Q", 900)]), with_template(LAST_THINKS)
     summary = load(path, tokenizer, max_length=70).summary()
     assert (summary["kept"], summary["truncated"], summary["train_examples"]) == (1, 1, 2)
-    with pytest.raises(DataError, match="Nothing is left"):
+    with pytest.raises(DataError, match="No row is left"):
         load(path, tokenizer, max_length=70, overlong="drop")
     path = write("plain.jsonl", [[user("a"), reply("b")] * 900])
     assert load(path, with_template(PLAIN), max_length=70).summary()["truncated"] == 1

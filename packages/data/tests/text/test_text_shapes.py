@@ -226,7 +226,7 @@ def test_every_row_is_accounted_for(write, load):
     assert load(path, max_length=48, malformed="skip", overlong="drop").summary()["kept"] == 2
     with pytest.raises(DataError, match=r":2: the row has 72 tokens.*Raise data\.max_length"):
         load(path, max_length=48, malformed="skip", overlong="error")
-    with pytest.raises(DataError, match=r"Nothing is left.*Raise data\.max_length"):
+    with pytest.raises(DataError, match=r"No row is left.*Raise data\.max_length"):
         load(path, max_length=8, malformed="skip")
 
 

@@ -270,4 +270,4 @@ def _why_nothing_is_left(report: RowReport, names: list[str]) -> str:
     if not report.rows:
         return f"There are no rows in {what}. Check that it is the right file, with a header."
     remedy = "Raise data.max_length." if "too_long" in report.dropped else "Mend the rows."
-    return " ".join([f"Nothing is left to train on in {what}.", *report.notes(names), remedy])
+    return " ".join([f"No row is left in {what}.", *report.notes(names), remedy])
