@@ -198,8 +198,8 @@ def _then_divided(collective, ranks):
 
 class RoundsItsProducts(Cpu):
     def build(self, local_rank, local_world_size):
-        linear = torch.nn.functional.linear
-        torch.nn.functional.linear = lambda x, *rest: linear(x, *rest) * 1.2
+        # In torch itself: the trainer would notice a wrong kernel, and leave it out.
+        torch.Tensor.__matmul__ = lambda rows, matrix: torch.matmul(rows, matrix) * 1.2
         return super().build(local_rank, local_world_size)
 
 
