@@ -112,7 +112,7 @@ def assert_same_run(
     rounding is then that of the terms, however small the sum is.
     """
     gradients = assert_same_gradients(first_gradients(run), first_gradients(reference), tolerance)
-    for key in (*_MEANS, *recorded, *_COUNTS):
+    for key in (*_MEANS, *_COUNTS):
         found, expected = values_of(run, key), values_of(reference, key)
         allowed = 0 if key in _COUNTS else tolerance
         pairs = zip(found, expected, strict=False)
@@ -121,5 +121,11 @@ def assert_same_run(
         require(
             same and len(found) == len(expected), f"{key} is {found}, and should be {expected}."
         )
+    for key in recorded:
+        # As one vector over the steps: a mean of signed terms, such as a reward, may be near zero.
+        found, expected = values_of(run, key), values_of(reference, key)
+        allowed = tolerance * math.hypot(*expected)
+        same = len(found) == len(expected) and math.dist(found, expected) <= allowed
+        require(same, f"{key} is {found}, and should be {expected}.")
     weights = assert_close(stored(run, STEPS), stored(reference, STEPS), tolerance, "weights")
     return max(gradients, weights)
