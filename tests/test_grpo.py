@@ -160,6 +160,9 @@ def test_gradients_are_those_of_trl(tmp_path, run, source, options, lora):
     assert (support.values_of(ours, "kl")[1] > 0) == ("beta" in options)
 
 
+# A larger alpha saturates an attention layer, whose gradient then has only five digits in fp32.
+_ADAPTED = (*ADAPTER, "lora.alpha=1", "objective.beta=0.2", "objective.loss=grpo")
+_ADAPTED += ("objective.top_p=0.9",)
 _ALL_AT_ONCE = (
     "objective.loss=gspo",
     "objective.updates=2",
@@ -185,10 +188,7 @@ _ALL_AT_ONCE = (
                 "{cp: 2}",
                 "{pp: 2, schedule: zbv}",
             )
-            for keys in (
-                (),
-                (*ADAPTER, "objective.beta=0.2", "objective.loss=grpo", "objective.top_p=0.9"),
-            )
+            for keys in ((), _ADAPTED)
         ),
         pytest.param("{cp: 3, cp_method: ring}", 3, _ALL_AT_ONCE, "llama", marks=exhaustive),
         pytest.param("{dp_shard: 2, tp: 2}", 4, _ALL_AT_ONCE, "llama", marks=exhaustive),
