@@ -1,5 +1,6 @@
 """Object stores and web servers, all on loopback, and the download cache."""
 
+import contextlib
 import datetime
 import itertools
 import multiprocessing
@@ -23,10 +24,12 @@ from meshloom.data import (
     ShardWriter,
     StreamingDataLoader,
     StreamingDataset,
+    clear_cache,
     fetch_file,
     optimize,
     verify,
 )
+from meshloom.data.storage import files, holds
 from meshloom.data.storage.files import list_files
 
 
@@ -230,6 +233,50 @@ def test_errors_reach_a_forked_worker_of_torchs_loader(web, write, tmp_path):
     shutil.rmtree(folder)
     with pytest.raises(DataError, match="is missing"):
         list(torch.utils.data.DataLoader(dataset, num_workers=1))
+
+
+def _fetch_and_wait(url, line):
+    line.send(fetch_file(url))
+    line.recv()
+
+
+@contextlib.contextmanager
+def a_job_that_fetched(url):
+    """Yield the copy's path, and then kill the job."""
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    (job := context.Process(target=_fetch_and_wait, args=(url, theirs))).start()
+    theirs.close()
+    try:
+        yield ours.recv()
+    finally:
+        job.kill()
+        job.join()
+
+
+def test_downloads_make_room_but_not_with_those_in_use(web, tmp_path, monkeypatch):
+    def fetched_earlier(name, days):
+        path = fetch_file(f"{web.url}/{name}")
+        os.utime(path.parent, (then := time.time() - days * 24 * 3600, then))
+        holds.release(path.parents[1])
+        files._prune_once.cache_clear()
+        return path
+
+    monkeypatch.setenv("MESHLOOM_CACHE", str(tmp_path / "cache"))
+    for name in "abcdef":
+        (tmp_path / name).write_text(name * 1000)
+    with a_job_that_fetched(f"{web.url}/a"):
+        a, b, c = fetched_earlier("a", 40), fetched_earlier("b", 40), fetched_earlier("c", 3)
+        assert (a.exists(), b.exists()) == (True, False)
+        d = fetched_earlier("d", 2)
+        assert (fetched_earlier("c", 1), web.gets["c"]) == (c, 1)
+        monkeypatch.setenv("MESHLOOM_CACHE_SIZE", "2500")
+        e = fetch_file(f"{web.url}/e")
+        assert [path.exists() for path in (a, c, d, e)] == [True, True, False, True]
+        assert clear_cache() >= 2000
+        assert [path.exists() for path in (a, c, e)] == [True, False, False]
+    assert clear_cache() >= 1000
+    assert not [path for path in a.parents[1].rglob("*") if path.is_file() and path.stat().st_size]
 
 
 def test_fetch_file_downloads_only_what_changed(web, tmp_path):

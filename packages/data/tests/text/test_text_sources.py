@@ -487,9 +487,8 @@ def test_the_entries_opened_longest_ago_make_room(write, load, runs, monkeypatch
         opened("b")
 
 
-def test_clearing_spares_an_entry_that_is_being_made_and_its_files(write):
+def test_clearing_spares_an_entry_that_is_being_made(write):
     entry = Path(write(f"cache/tokenized/{'a' * 32}/partial", "x")).parent
-    fetched = Path(write(f"cache/downloads/files/{'a' * 32}/a.csv", "x"))
     with build_lock(entry):
         assert clear_cache() == 0
-    assert (clear_cache(), entry.exists(), fetched.exists()) == (2, False, False)
+    assert (clear_cache(), entry.exists()) == (1, False)

@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,6 +14,7 @@ from filelock import FileLock, Timeout
 from meshloom.data.errors import DataError
 from meshloom.data.format.manifest import INDEX
 from meshloom.data.sizes import parse_size
+from meshloom.data.storage import holds
 from meshloom.data.storage.cache import cache_home, download_folder
 
 _PARTS = ("downloads", "rows", "tokenized", "uploads")
@@ -48,56 +50,72 @@ def cache_usage() -> dict[str, int]:
 
 def clear_cache() -> int:
     """Remove tokenized data and downloads that no job is using, and return the bytes freed."""
-    before, is_tokenizing = sum(cache_usage().values()), False
+    before = sum(cache_usage().values())
     for entry in list(tokenized_folder().glob(_DIGEST)):
         try:
-            with build_lock(entry, timeout=0):
-                _remove_unless_held(entry)
-        except Timeout:
-            is_tokenizing = True
+            _remove_tokenized(entry)
         except OSError as error:
             raise DataError(
                 f"Cannot clear {entry.parent}: {error.strerror}. Check its permissions."
             ) from None
     downloads = download_folder(None)
-    # Readers expect a shard to be evicted at any time, but not a file that they are tokenizing.
+    # Readers expect a shard to be evicted at any time.
     for shard in downloads.glob(f"{_DIGEST}.shard"):
         with contextlib.suppress(OSError):
             shard.unlink()
-    for folder in () if is_tokenizing else list(downloads.glob(f"files/{_DIGEST}")):
-        with contextlib.suppress(OSError), FileLock(folder / ".lock", timeout=0):
-            shutil.rmtree(folder, ignore_errors=True)
+    holds.release(files := downloads / "files")
+    if entries := list(files.glob(_DIGEST)):
+        with contextlib.suppress(OSError), holds.removing(files) as remove:
+            for entry in entries:
+                remove(entry)
     return max(0, before - sum(cache_usage().values()))
 
 
 def size_limit() -> int | None:
-    """Return the user's limit on the bytes of tokenized data."""
+    """Return the user's limit on the bytes of tokenized data, and on those of downloaded files."""
     given = os.environ.get("MESHLOOM_CACHE_SIZE")
     return parse_size(given, "MESHLOOM_CACHE_SIZE") if given else None
 
 
 def prune_tokenized(limit: int | None) -> None:
+    """Bound the tokenized data. An entry that a job has open stays."""
+    _prune(tokenized_folder(), limit, _remove_tokenized)
+
+
+def prune_files(folder: Path) -> None:
+    """Bound a folder of downloaded files. One that a running process has asked for stays."""
+    with holds.removing(folder) as remove:
+        _prune(folder, size_limit(), remove)
+
+
+def _prune(folder: Path, limit: int | None, remove: Callable[[Path], None]) -> None:
     """Remove the entries that were opened longest ago, until the rest are few and recent enough.
 
-    The default `limit` is half of the room that the entries could have. One in use always stays.
+    The default `limit` is half of the room that the entries could have.
     """
     opened = {}
-    for entry in tokenized_folder().glob(_DIGEST):
+    for entry in folder.glob(_DIGEST):
         with contextlib.suppress(OSError):  # Another job may remove it just now.
             opened[entry] = entry.stat().st_mtime
     sizes = {entry: _size(entry) for entry in sorted(opened, key=opened.__getitem__)}
     total = sum(sizes.values())
-    limit = limit or (shutil.disk_usage(tokenized_folder()).free + total) // 2
+    limit = limit or (shutil.disk_usage(folder).free + total) // 2
     for entry, size in sizes.items():
         if total <= limit and time.time() - opened[entry] < _UNUSED_SECONDS:
             break
-        with contextlib.suppress(Timeout, OSError), build_lock(entry, timeout=0):
-            _remove_unless_held(entry)
-            total -= 0 if entry.exists() else size
+        with contextlib.suppress(OSError):
+            remove(entry)
+        total -= 0 if entry.exists() else size
 
 
-def _remove_unless_held(entry: Path) -> None:
-    with contextlib.suppress(OSError), (entry / INDEX).open("ab") as index:
+def _remove_tokenized(entry: Path) -> None:
+    """Remove an entry, unless a job is making it or has it open."""
+    with (
+        contextlib.suppress(Timeout),
+        build_lock(entry, timeout=0),
+        contextlib.suppress(OSError),
+        (entry / INDEX).open("ab") as index,
+    ):
         _lock(index, exclusive=True)
         (entry / INDEX).unlink()
         shutil.rmtree(entry, ignore_errors=True)

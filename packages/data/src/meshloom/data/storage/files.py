@@ -1,5 +1,6 @@
 """Single files behind URLs: finding and downloading them."""
 
+import functools
 from fnmatch import fnmatchcase
 from pathlib import Path
 from urllib.parse import unquote
@@ -9,6 +10,8 @@ from filelock import FileLock
 from meshloom.data.errors import OptionError
 from meshloom.data.format.manifest import digest
 from meshloom.data.storage.cache import download_folder
+from meshloom.data.storage.cleanup import prune_files
+from meshloom.data.storage.holds import hold
 from meshloom.data.storage.paths import WILDCARD
 from meshloom.data.storage.remote import RemoteStore
 from meshloom.data.storage.store import FileInfo, Location, Options, Store, normalize, open_store
@@ -40,19 +43,29 @@ def list_files(location: Location, storage_options: Options = None) -> list[str]
 def fetch_file(
     url: Location, cache_dir: Location | None = None, storage_options: Options = None
 ) -> Path:
-    """Return a local copy of a file under its own name, downloading it only if it has changed."""
+    """Return a local copy of a file under its own name, downloading it only if it has changed.
+
+    The copy stays until this process ends. After that, other downloads may take its room.
+    """
     store, (entry,) = _single(normalize(url), storage_options)
     if not isinstance(store, RemoteStore):
         return Path(store.url, entry.name)
     folder = download_folder(cache_dir) / "files" / digest([store.url, entry])
-    folder.mkdir(parents=True, exist_ok=True)
+    hold(folder)
     path, partial = folder / Path(entry.name).name, folder / ".partial"
     with FileLock(folder / ".lock"):
         if not path.exists():
+            _prune_once(folder.parent)
             partial.touch()
             store.download(entry.name, partial)
             partial.replace(path)
     return path
+
+
+@functools.cache
+def _prune_once(folder: Path) -> None:
+    """Pruning lists every file, which is too slow for each of a data set's thousands."""
+    prune_files(folder)
 
 
 def _single(text: str, options: Options) -> tuple[Store, list[FileInfo]]:
