@@ -135,20 +135,34 @@ def test_the_first_failure_counts_even_after_its_store_is_gone():
     ]
 
 
+def test_a_rank_of_a_large_job_polls_rarely_and_finds_a_silent_host_as_soon(monkeypatch):
+    def until_the_next_host_is_lost(world_size):
+        waits, seat = [], RankInfo(world_size=world_size, world_sizes=(1, world_size))
+        dog = Watchdog(shared := dist.HashStore(), seat, 1000)
+        monkeypatch.setattr(dog._finished, "wait", lambda s: waits.append(s) or bool(dog._failure))
+        dog.run()
+        assert b"rank 1 has not answered" in shared.get("failure")
+        return waits[:-2]  # without the grace, and the wait that ended the loop
+
+    few, many = until_the_next_host_is_lost(2), until_the_next_host_is_lost(4096)
+    assert (len(few), sum(few)) == (81, 20.25)
+    assert (len(many), sum(many)) == (11, 22)
+
+
 def test_ranks_do_not_meet_under_an_earlier_starts_name():
     shared, patience = dist.HashStore(), datetime.timedelta(seconds=60)
     names = set()
     with ThreadPoolExecutor(2) as threads:
         for size in (2, 3, 2):
             joining = [
-                threads.submit(store._join_start, shared, r, patience) for r in range(1, size)
+                threads.submit(store._join_start, shared, r, size, patience) for r in range(1, size)
             ]
             time.sleep(0.15)  # they find the last start's keys
             names.add(name := store._open_start(shared, size))
             assert [one.result() for one in joining] == [name] * (size - 1)
     assert len(names) == 3
     with pytest.raises(TimeoutError):
-        store._join_start(shared, 1, datetime.timedelta(0))
+        store._join_start(shared, 1, 2, datetime.timedelta(0))
 
 
 def _layout(folder, ranks, *keys):

@@ -18,7 +18,7 @@ from meshloom.core.distributed.faults import RankLostError, is_transient
 from meshloom.core.distributed.host_reduce import reduce_on_host
 from meshloom.core.distributed.rank_info import RankInfo
 from meshloom.core.distributed.store import meets_on_loopback, open_store
-from meshloom.core.distributed.watchdog import GRACE_SECONDS, Watchdog
+from meshloom.core.distributed.watchdog import Watchdog
 
 T = TypeVar("T")
 
@@ -149,6 +149,6 @@ def _fail(error: Exception, rank_info: RankInfo, watchdog: Watchdog) -> None:
     expected = isinstance(error, api.UserError | api.RunError)
     cause = str(error) if expected else f"{type(error).__name__}: {error}"
     if not watchdog.claim_failure(f"rank {rank_info.rank} failed: {cause}", is_transient(error)):
-        time.sleep(GRACE_SECONDS)
+        time.sleep(watchdog.grace)
         watchdog.relay_failure()
         raise SystemExit(2 if isinstance(error, api.UserError) else 1)

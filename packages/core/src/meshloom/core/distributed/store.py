@@ -14,7 +14,14 @@ from meshloom.core.distributed.rank_info import RankInfo
 
 _ELASTIC_PATIENCE = datetime.timedelta(seconds=60)
 """For a rank to arrive. In an elastic job, its host may have been lost since the rendezvous."""
-_POLL_SECONDS = 0.1
+_POLLS_A_SECOND = 2048
+"""Of all ranks together. A poll is up to four requests, and one thread answers 50,000 a second."""
+_LONGEST_POLL_SECONDS = 4.0
+
+
+def poll_seconds(shortest: float, world_size: int) -> float:
+    """How long a rank waits between two looks at the store, so that many do not swamp it."""
+    return min(max(shortest, world_size / _POLLS_A_SECOND), _LONGEST_POLL_SECONDS)
 
 
 def meets_on_loopback() -> bool:
@@ -40,7 +47,7 @@ def _torchrun_store(rank_info: RankInfo, patience: datetime.timedelta) -> dist.S
         _loopback_server(int(os.environ["MASTER_PORT"]))
     try:
         store, _, _ = next(dist.rendezvous("env://", rank, size, timeout=patience))
-        name = _open_start(store, size) if rank == 0 else _join_start(store, rank, patience)
+        name = _open_start(store, size) if rank == 0 else _join_start(store, rank, size, patience)
     except (dist.DistError, TimeoutError) as error:
         raise RankLostError(f"Rank {rank} could not meet the other ranks: {error}") from error
     return dist.PrefixStore(name, store)
@@ -63,7 +70,7 @@ def _open_start(store: dist.Store, size: int) -> str:
     return name
 
 
-def _join_start(store: dist.Store, rank: int, patience: datetime.timedelta) -> str:
+def _join_start(store: dist.Store, rank: int, size: int, patience: datetime.timedelta) -> str:
     deadline, joined = time.monotonic() + patience.total_seconds(), None
     while not (joined and store.check([f"{joined}/complete"])):
         name = store.get("meshloom/start").decode()
@@ -73,5 +80,5 @@ def _join_start(store: dist.Store, rank: int, patience: datetime.timedelta) -> s
             joined = name
         if time.monotonic() > deadline:
             raise TimeoutError(f"not all came within {patience.total_seconds():g} s")
-        time.sleep(_POLL_SECONDS)
+        time.sleep(poll_seconds(0.1, size))
     return joined

@@ -18,9 +18,10 @@ from meshloom.core.api import RunError, listing
 from meshloom.core.distributed import torchrun
 from meshloom.core.distributed.faults import RankLostError
 from meshloom.core.distributed.rank_info import RankInfo
+from meshloom.core.distributed.store import poll_seconds
 
 _POLL_SECONDS = 0.25
-GRACE_SECONDS = 1.5
+_GRACE_SECONDS = 1.5
 """Time for the rank that failed to print first, and for the others to say where they are."""
 SILENT_SECONDS = 20.0
 """After which an elastic job gives up on a host. One that loses power closes no connection."""
@@ -35,6 +36,10 @@ class Watchdog(threading.Thread):
     def __init__(self, store: dist.Store, rank_info: RankInfo, timeout: float) -> None:
         super().__init__(name="meshloom-watchdog", daemon=True)
         self._store, self._seat, self._timeout = store, rank_info, timeout
+        self._poll = poll_seconds(_POLL_SECONDS, rank_info.world_size)
+        self._lag = self._poll - _POLL_SECONDS
+        """How much later news reaches all ranks of a large job, which poll less often."""
+        self.grace = _GRACE_SECONDS + self._lag
         self._watched = threading.get_ident()
         self._last_progress = time.monotonic()
         self._finished = threading.Event()
@@ -64,16 +69,24 @@ class Watchdog(threading.Thread):
 
     def claim_failure(self, message: str, is_transient: bool = True) -> bool:
         """Tell the other ranks to stop. False when one of them failed first."""
-        if self._failure:  # read in time: the store may have gone with the rank that failed
-            return False
         try:
-            if self._store.add("failures", 1) > 1:
-                self._note_failure()
+            if not self._is_first_to_fail():
                 return False
-            self._store.set("failure", json.dumps([message, is_transient]))
+            self._announce(message, is_transient)
         except dist.DistError:
             pass  # the store's host is gone, so no other report will reach this one's user
         return True
+
+    def _is_first_to_fail(self) -> bool:
+        if self._failure:  # read in time: the store may have gone with the rank that failed
+            return False
+        if not (is_first := self._store.add("failures", 1) == 1):
+            self._note_failure()
+        return is_first
+
+    def _announce(self, message: str, is_transient: bool) -> None:
+        self._store.set("failure", json.dumps([message, is_transient]))
+        time.sleep(self._lag)  # the store may end with this rank
 
     def _note_failure(self) -> None:
         """Read the message at once: the store may be gone by the time that it is shown."""
@@ -89,11 +102,11 @@ class Watchdog(threading.Thread):
 
     def run(self) -> None:
         try:
-            while not self._finished.wait(_POLL_SECONDS):
+            while not self._finished.wait(self._poll):
                 self._look()
                 self._unanswered = 0
         except dist.DistError as error:
-            if not self._finished.wait(GRACE_SECONDS):
+            if not self._finished.wait(self.grace):
                 self._abort(f"Lost the connection to the job's first host: {error}")
 
     def _watch_host(self) -> None:
@@ -114,7 +127,7 @@ class Watchdog(threading.Thread):
         pulse = self._store.add(f"pulse/{other}", 0)
         self._silent, self._pulse = self._silent + 1 if pulse == self._pulse else 0, pulse
         message = f"rank {other} has not answered for {SILENT_SECONDS:g} s."
-        if self._silent * _POLL_SECONDS > SILENT_SECONDS:
+        if self._silent * self._poll > SILENT_SECONDS:
             self.claim_failure(message)
 
     def _look(self) -> None:
@@ -122,15 +135,16 @@ class Watchdog(threading.Thread):
             self._take_pulse()
         if self._store.check(["failure"]):
             self._note_failure()
-            if not self._finished.wait(GRACE_SECONDS):
+            if not self._finished.wait(self.grace):
                 self.relay_failure()
                 os._exit(1)
         if time.monotonic() - self._last_progress > self._timeout:
             self._store.set("stalled", "")
         if self._store.check(["stalled"]):
             self._store.set(f"place/{self._seat.rank}", json.dumps(self._place()))
-            time.sleep(GRACE_SECONDS)
-            if self.claim_failure(message := self._diagnosis()):
+            time.sleep(self.grace)
+            if self._is_first_to_fail():  # only one rank reads every rank's place
+                self._announce(message := self._diagnosis(), is_transient=True)
                 self._abort(message[0].upper() + message[1:])
 
     def _place(self) -> tuple[str, bool]:
