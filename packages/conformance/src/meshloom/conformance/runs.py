@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from meshloom.conformance.checks import require
-from meshloom.conformance.compare import assert_close
+from meshloom.conformance.compare import assert_close, relative_error
 from meshloom.core import api
 
 if TYPE_CHECKING:
@@ -111,6 +111,8 @@ def assert_same_run(
     `cancels` says that the loss adds terms of about 1 with both signs, as a policy's loss does. Its
     rounding is then that of the terms, however small the sum is.
     """
+    import torch
+
     gradients = assert_same_gradients(first_gradients(run), first_gradients(reference), tolerance)
     for key in (*_MEANS, *_COUNTS):
         found, expected = values_of(run, key), values_of(reference, key)
@@ -124,8 +126,7 @@ def assert_same_run(
     for key in recorded:
         # As one vector over the steps: a mean of signed terms, such as a reward, may be near zero.
         found, expected = values_of(run, key), values_of(reference, key)
-        allowed = tolerance * math.hypot(*expected)
-        same = len(found) == len(expected) and math.dist(found, expected) <= allowed
-        require(same, f"{key} is {found}, and should be {expected}.")
+        error = relative_error(*(torch.tensor(x, dtype=torch.float64) for x in (found, expected)))
+        require(error <= tolerance, f"{key} is {found}, and should be {expected}.")
     weights = assert_close(stored(run, STEPS), stored(reference, STEPS), tolerance, "weights")
     return max(gradients, weights)
