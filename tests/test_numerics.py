@@ -61,6 +61,13 @@ def test_a_non_finite_step_stops_the_run_or_is_skipped(tmp_path, action):
     support.assert_identical(support.stored(run, 2, ""), support.stored(run, 1, ""))
 
 
+def test_a_checkpoint_that_could_not_be_opened_is_not_saved(tmp_path, monkeypatch):
+    monkeypatch.setattr("meshloom.core.checkpoint.manifest.MAX_BYTES", 1000)
+    with pytest.raises(api.RunError, match="manifest would be above the 1 GiB limit"):
+        support.train(support.tiny_recipe(tmp_path, "train.steps=1"))
+    assert not list((tmp_path / "run/checkpoints").iterdir())
+
+
 def test_weights_that_an_update_overflowed_are_not_saved(tmp_path):
     recipe = support.tiny_recipe(tmp_path, "optimizer.lr=1e39", "train.steps=1")
     with pytest.raises(api.RunError, match="no longer finite"):

@@ -165,7 +165,12 @@ class _Writer(dcp.StorageWriter):
         whole = manifest.CheckpointManifest(
             state=self._contents.state, files=files, tensors=tensors
         )
-        self._storage.commit(self._name, whole.encode(), files)
+        if len(encoded := whole.encode()) > manifest.MAX_BYTES:
+            raise ValueError(
+                "its manifest would be above the 1 GiB limit; lower parallel.dp_shard, and raise "
+                "parallel.dp_replicate"
+            )
+        self._storage.commit(self._name, encoded, files)
 
 
 def _header(
