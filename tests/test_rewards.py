@@ -126,17 +126,23 @@ def test_many_hung_calls_cost_one_timeout():
     assert len(started) == 1
 
 
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
 def test_a_hang_is_noticed_off_the_main_thread_too():
-    found, release = [], threading.Event()
+    found, hung, release = [], [], threading.Event()
+
+    def hang():
+        hung.append(threading.current_thread())
+        release.wait()
 
     def judge():
         with pytest.raises(api.UserError) as failure:
-            _judge(lambda: [1], lambda: release.wait(), timeout=0.2)([_group(["a"])], STATE)
+            _judge(lambda: [1], hang, timeout=0.2)([_group(["a"])], STATE)
         found.append(str(failure.value))
 
     (thread := threading.Thread(target=judge)).start()
     thread.join()
     release.set()
+    hung[0].join()
     assert "mine_2 did not return" in found[0]
 
 

@@ -88,6 +88,7 @@ def call_all(calls: Sequence[Callable[[], Any]], seconds: float) -> list[Any]:
 def _outcome(call: Callable[[], T], seconds: float) -> T | BaseException:
     if threading.current_thread() is not threading.main_thread():  # no signal can reach it
         future = Future[Any]()
+        future.set_running_or_notify_cancel()  # so that it still takes a result that comes late
         threading.Thread(target=_fulfil, args=(future, call), daemon=True).start()
         return _awaited(future, seconds)
     # Not in a thread: libraries that rewards use, such as Math-Verify, set alarms of their own.
