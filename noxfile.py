@@ -47,8 +47,8 @@ def _pytest(session: nox.Session, markers: str, *options: str) -> None:
     _install_everything(session)
     # Under PYTHONDONTWRITEBYTECODE, every rank and subprocess would compile the source again.
     session.run("python", "-m", "compileall", "-q", *(str(folder / "src") for folder in MEMBERS))
-    # An absolute path, because tests start processes in other folders.
-    env = {"COVERAGE_FILE": str(Path(".coverage").resolve())}
+    # Absolute paths, because tests start processes in other folders.
+    env = {"COVERAGE_ROOT": str(Path.cwd()), "COVERAGE_FILE": str(Path.cwd() / ".coverage")}
     session.run("coverage", "erase", env=env)
     session.run(
         "coverage", "run", "-m", "pytest", "-m", markers, *options, *session.posargs, env=env

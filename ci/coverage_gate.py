@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from coverage import CoverageData
 from diff_base import choose_base
 
 FLOOR = 90
@@ -19,11 +20,18 @@ def _empty_tree() -> str:
     return subprocess.run(command, input="", capture_output=True, text=True).stdout.strip()
 
 
+def _add_files_that_never_ran() -> None:
+    (data := CoverageData()).read()
+    if data.measured_files():
+        data.touch_files([str(file) for file in Path.cwd().glob("p*/*/src/**/*.py")])
+
+
 def main(selection: list[str]) -> None:
     """`selection` holds coverage's `--omit` or `--include`."""
     base, reason = choose_base()
     print(f"Changed lines are counted from {base[:12] or 'nothing'}: {reason}.", flush=True)
     REPORTS.mkdir(exist_ok=True)
+    _add_files_that_never_ran()
     measured = REPORTS / "coverage.xml"
     if not _succeeds("coverage", "xml", "--quiet", "-o", str(measured), *selection):
         sys.exit("There is no coverage to judge. Run `nox -s tests` first.")

@@ -42,9 +42,6 @@ def _gate(folder):
 @pytest.fixture
 def repository(tmp_path):
     folder = tmp_path / "origin"
-    for source in ROOT.glob("p*/*/src"):
-        (folder / source.relative_to(ROOT)).mkdir(parents=True)
-        (folder / source.relative_to(ROOT) / "keep").touch()
     (folder / MODULE).parent.mkdir(parents=True)
     (folder / MODULE).write_text(COVERED)
     for name in ("pyproject.toml", ".gitignore"):
