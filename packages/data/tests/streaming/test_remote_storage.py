@@ -279,6 +279,20 @@ def test_downloads_make_room_but_not_with_those_in_use(web, tmp_path, monkeypatc
     assert not [path for path in a.parents[1].rglob("*") if path.is_file() and path.stat().st_size]
 
 
+def test_the_files_of_a_data_set_do_not_evict_each_other(web, tmp_path, monkeypatch):
+    monkeypatch.setenv("MESHLOOM_CACHE_SIZE", "1")
+    urls, cache = [f"{web.url}/{name}" for name in "ab"], tmp_path / "cache"
+    for name in "ab":
+        (tmp_path / name).write_text(name * 10)
+    fetch_file(urls[1], cache)
+    holds.release(cache / "files")
+    files._prune_once.cache_clear()
+    assert [path.read_text()[0] for path in files.fetch_files(urls, cache)] == ["a", "b"]
+    assert web.gets["b"] == 1
+    with pytest.raises(DataError, match="Cannot keep downloads in"):
+        fetch_file(urls[0], tmp_path / "a" / "cache")
+
+
 def test_fetch_file_downloads_only_what_changed(web, tmp_path):
     source, url, cache = tmp_path / "my data.csv", f"{web.url}/my%20data.csv", tmp_path / "cache"
     source.write_text("a")

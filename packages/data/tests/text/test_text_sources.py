@@ -163,7 +163,9 @@ def test_a_bucket_folder(write, load, tmp_path, monkeypatch):
     # A real client without keys would ask the machine's metadata service for some.
     monkeypatch.setattr("meshloom.data.storage.remote.connect", lambda *_: pytest.fail("connected"))
     monkeypatch.setattr(files, "list_files", listed.get)
-    monkeypatch.setattr(files, "fetch_file", lambda url: tmp_path / "bucket" / Path(url).name)
+    monkeypatch.setattr(
+        files, "fetch_files", lambda urls: [tmp_path / "bucket" / Path(u).name for u in urls]
+    )
     assert [example.origin for example in load("s3://b/d").train] == ["s3://b/d/train.jsonl:1"]
     with pytest.raises(DataError, match="no files"):
         load("s3://b/none")

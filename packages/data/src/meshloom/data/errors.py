@@ -26,5 +26,9 @@ class NotFoundError(DataError, FileNotFoundError, ValueError):
     """A data set or one of its files does not exist."""
 
 
+class UnreachableError(DataError):
+    """A server did not answer, or answered with errors of its own, for as long as it was asked."""
+
+
 class CorruptDataError(DataError):
     """Stored bytes are not the ones that were written."""

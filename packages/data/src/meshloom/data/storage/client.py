@@ -22,14 +22,14 @@ _ALIASES = {
     "region_name": "region",
     "anon": "skip_signature",
 }
-# Enough to outlast a server's restart; the waits double from 0.1 s up to 5 s.
+# Enough to outlast a server's restart; the random waits grow from 0.1 s up to 5 s.
 RETRIES = {
-    "max_retries": 30,
+    "max_retries": 600,  # so that the time is the limit
     "retry_timeout": timedelta(seconds=60),
     "backoff": {
         "init_backoff": timedelta(seconds=0.1),
         "max_backoff": timedelta(seconds=5),
-        "base": 2,
+        "base": 3,
     },
 }
 # obstore's default allows 30 s for a whole download, however large. Stalls are caught instead.

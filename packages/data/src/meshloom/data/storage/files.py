@@ -1,13 +1,14 @@
 """Single files behind URLs: finding and downloading them."""
 
 import functools
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
 from urllib.parse import unquote
 
 from filelock import FileLock
 
-from meshloom.data.errors import OptionError
+from meshloom.data.errors import DataError, OptionError
 from meshloom.data.format.manifest import digest
 from meshloom.data.storage.cache import download_folder
 from meshloom.data.storage.cleanup import prune_files
@@ -47,17 +48,41 @@ def fetch_file(
 
     The copy stays until this process ends. After that, other downloads may take its room.
     """
-    store, (entry,) = _single(normalize(url), storage_options)
+    return fetch_files([url], cache_dir, storage_options)[0]
+
+
+def fetch_files(
+    urls: Iterable[Location], cache_dir: Location | None = None, storage_options: Options = None
+) -> list[Path]:
+    """As `fetch_file`. None of the files has to make room for another of them."""
+    root, found = download_folder(cache_dir) / "files", []
+    stores: dict[str, Store] = {}  # One client for each folder: an idle one keeps its connection.
+    try:
+        for url in urls:
+            store, (entry,) = _single(normalize(url), storage_options)
+            store = stores.setdefault(store.address, store)
+            found.append((store, entry.name, folder := root / digest([store.url, entry])))
+            if isinstance(store, RemoteStore):
+                hold(folder)
+        return [_local_copy(*file) for file in found]
+    except DataError:
+        raise
+    except OSError as error:
+        raise DataError(
+            f"Cannot keep downloads in {root}: {error.strerror or error}. "
+            "Set MESHLOOM_CACHE, or cache_dir, to a folder that can be written and has room."
+        ) from None
+
+
+def _local_copy(store: Store, name: str, folder: Path) -> Path:
     if not isinstance(store, RemoteStore):
-        return Path(store.url, entry.name)
-    folder = download_folder(cache_dir) / "files" / digest([store.url, entry])
-    hold(folder)
-    path, partial = folder / Path(entry.name).name, folder / ".partial"
+        return Path(store.url, name)
+    path, partial = folder / Path(name).name, folder / ".partial"
     with FileLock(folder / ".lock"):
         if not path.exists():
             _prune_once(folder.parent)
             partial.touch()
-            store.download(entry.name, partial)
+            store.download(name, partial)
             partial.replace(path)
     return path
 

@@ -3,6 +3,7 @@
 import io
 import os
 import pickle
+import re
 import subprocess
 import sys
 import time
@@ -10,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
-from meshloom.data.errors import DataError, NotFoundError, WriteError
+from meshloom.data.errors import DataError, NotFoundError, UnreachableError, WriteError
 from meshloom.data.storage.client import cause, connect
 from meshloom.data.storage.store import FileInfo, Options, Store
 from meshloom.data.urls import public_url
@@ -80,7 +81,9 @@ class RemoteStore(Store):
         except FileNotFoundError:
             raise NotFoundError(f"{self.url}/{name} does not exist.") from None
         except (BaseError, OSError, NotImplementedError) as error:
-            raise DataError(
+            # obstore repeats only the requests that may yet succeed.
+            is_outage = isinstance(error, ConnectionError) or re.search(r"\d retries", str(error))
+            raise (UnreachableError if is_outage else DataError)(
                 f"Cannot access {self.url}/{name}: {cause(error)}\n"
                 "Check the address, the network, and the credentials in storage_options."
             ) from None
@@ -96,9 +99,9 @@ def _copy(client: Any, name: str, file: BinaryIO, span: Span) -> None:
         try:
             for chunk in response.stream(min_chunk_size=1 << 22):
                 file.write(chunk)
-        except BaseError:
+        except BaseError as error:
             if attempt == _BROKEN_DOWNLOADS:
-                raise
+                raise ConnectionError(cause(error)) from None
             time.sleep(0.1 * attempt)
         else:
             file.truncate()

@@ -105,7 +105,7 @@ def _is_in_shard_folder(name: str) -> bool:
 
 
 def _remote(url: str, split: Split, notes: list[str]) -> list[DataFile]:
-    from meshloom.data.storage.files import fetch_file, list_files
+    from meshloom.data.storage.files import fetch_files, list_files
 
     urls = list_files(url)
     if not urls:
@@ -118,7 +118,7 @@ def _remote(url: str, split: Split, notes: list[str]) -> list[DataFile]:
             public_url(url), [name.removeprefix(folder) for name in urls], split, notes
         )
         urls = [folder + name for name in names]
-    return [DataFile(public_url(name), fetch_file(name)) for name in urls]
+    return list(map(DataFile, map(public_url, urls), fetch_files(urls)))
 
 
 def _why_missing(location: str, path: Path, split: Split) -> str:
