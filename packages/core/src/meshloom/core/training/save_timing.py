@@ -8,6 +8,8 @@ from meshloom.core.training import schedule
 
 _FIRST_SECONDS = 60
 """The first save comes early. It measures the cost, and shows that the storage works."""
+_FIRST_STEPS = 3
+"""But only after so many steps. The first ones compile, and beside them a save would seem free."""
 _JOB_HOURS = 24
 """The assumed time between interruptions that hit any job, such as preemption."""
 _DEVICE_HOURS = 50_000
@@ -39,6 +41,7 @@ class SaveTimer:
         self._world_size, self._saved_at, self._is_saving = world_size, time.monotonic(), False
         self._seconds_per_flop: float | None = None
         self._waited = self._slowing = 0.0
+        self._steps = 0
 
     @property
     def cost(self) -> float:
@@ -51,7 +54,7 @@ class SaveTimer:
 
     def step_ended(self, seconds: float, flops: float, *, is_saving: bool) -> None:
         """`is_saving` says whether the last save is still being written."""
-        usual = self._seconds_per_flop
+        usual, self._steps = self._seconds_per_flop, self._steps + 1
         if self._is_saving:
             self._slowing += 0 if usual is None else seconds - usual * flops
         elif flops:
@@ -61,7 +64,7 @@ class SaveTimer:
 
     def is_due(self, step: int) -> bool:
         seconds = self._longest
-        if self.is_auto and not self._is_saving:
+        if self.is_auto and not self._is_saving and self._steps >= _FIRST_STEPS:
             seconds = min(seconds, best_interval(self.cost, self._world_size))
         by_steps = bool(self._every and step % self._every == 0)
         return by_steps or time.monotonic() - self._saved_at >= seconds
