@@ -112,15 +112,21 @@ def train_as_a_host_of_its_own(rank_info, recipe):
     training._train(host, recipe.with_values({"output": f"{recipe.output}-{rank_info.rank}"}))
 
 
-def freeze_a_host(rank_info, port, frozen):
-    """Meet as the hosts of an elastic job do. One then stops, and closes no connection."""
+def freeze_a_host(rank_info, port, frozen, is_elastic):
+    """Meet as the hosts of a job do. One then stops, and closes no connection."""
     watchdog.SILENT_SECONDS = 2
     os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "TORCHELASTIC_RUN_ID": "a"}
     watchdog.torchrun._PARENT = os.getppid()
     host = dataclasses.replace(
-        rank_info, local_rank=0, local_world_size=1, store_file=None, world_sizes=(1, 2)
+        rank_info,
+        local_rank=0,
+        local_world_size=1,
+        store_file=None,
+        world_sizes=(1, 2) * is_elastic,
     )
-    with init_distributed(host, choose_accelerator("cpu", 1)[1], 1000) as ranks:
+    with init_distributed(
+        host, choose_accelerator("cpu", 1)[1], 1000 if is_elastic else 8
+    ) as ranks:
         ranks.all_gather(None)
         if ranks.rank == frozen:
             os.kill(os.getpid(), signal.SIGSTOP)

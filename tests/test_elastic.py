@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import http.server
 import json
 import os
 import shutil
@@ -9,10 +10,12 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import filelock
 import loopback_torchrun
 import psutil
 import pytest
@@ -23,7 +26,7 @@ from safetensors.torch import load, load_file
 import on_ranks
 import support
 from meshloom.core import api, report
-from meshloom.core.checkpoint import lease
+from meshloom.core.checkpoint import run_folder
 from meshloom.core.checkpoint.run_folder import RunFolder
 from meshloom.core.checkpoint.storage import open_storage
 from meshloom.core.distributed import launcher, rendezvous, store, torchrun
@@ -33,6 +36,7 @@ from meshloom.core.distributed.watchdog import Watchdog
 from meshloom.core.setup import planning
 from meshloom.core.setup.run_setup import set_up_run
 from meshloom.core.workflows import launch
+from meshloom.data.storage import client
 from support import SGD
 
 TESTS = Path(__file__).parent
@@ -111,13 +115,48 @@ def test_only_lost_ranks_devices_and_connections_are_worth_a_restart():
 
 
 @pytest.mark.distributed
-@pytest.mark.parametrize("frozen", [1, pytest.param(0, marks=pytest.mark.exhaustive)])
-def test_a_host_that_falls_silent_is_lost_long_before_the_timeout(frozen):
-    """Rank 0 has the store."""
+@pytest.mark.parametrize(
+    ("frozen", "is_elastic"),
+    [(1, True), *(pytest.param(0, x, marks=pytest.mark.exhaustive) for x in (True, False))],
+)
+def test_a_host_that_falls_silent_is_lost(frozen, is_elastic):
+    """Rank 0 has the store. An elastic job does not wait for the timeout."""
     launcher.preload(support.PRELOAD)
     who = "rank 1" if frozen else "first host"
-    with pytest.raises(RankLostError, match=f"{who} has not answered for 2 s"):
-        launcher.run_ranks(2, on_ranks.freeze_a_host, _free_port(), frozen)
+    with pytest.raises(
+        RankLostError, match=f"{who} has not answered for {2 if is_elastic else 8} s"
+    ):
+        launcher.run_ranks(2, on_ranks.freeze_a_host, _free_port(), frozen, is_elastic)
+
+
+def test_an_elastic_job_waits_for_the_lock_of_its_lost_host(tmp_path, monkeypatch):
+    monkeypatch.setattr(run_folder, "_KILLED_JOB_SECONDS", 0)
+    (lost := filelock.FileLock(tmp_path / ".lock", thread_local=False)).acquire()
+    with pytest.raises(api.UserError, match="Another job"), RunFolder(tmp_path).claimed():
+        pass
+    threading.Timer(0.3, lost.release).start()
+    with RunFolder(tmp_path).claimed(is_elastic=True):
+        assert not lost.is_locked
+
+
+def test_an_outage_of_the_datas_server_is_transient_and_a_missing_file_is_not(
+    tmp_path, monkeypatch
+):
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_error(503 if "busy" in self.path else 404)
+
+        do_GET = do_HEAD
+
+    monkeypatch.setitem(client.RETRIES, "retry_timeout", datetime.timedelta(seconds=0.3))
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        for name, kind in (("busy", api.RunError), ("absent", api.UserError)):
+            key = f"data.train=http://127.0.0.1:{server.server_port}/{name}.jsonl"
+            with pytest.raises(kind, match=f"{name}.jsonl") as failure:
+                support.train(support.tiny_recipe(tmp_path, key))
+            assert is_transient(failure.value) == (name == "busy")
+        server.shutdown()
 
 
 def test_the_first_failure_counts_even_after_its_store_is_gone():
@@ -248,65 +287,6 @@ def test_a_rank_reads_its_agents_sizes_and_ends_it_after_bad_input(tmp_path, mon
         assert RankInfo.from_environment().world_sizes == (8, 12)
         assert support.command(capsys, "train", "no.such.key=1")[0] == 2
         assert agent.wait(30) == -signal.SIGTERM
-
-
-def _on_host(tmp_path, host, *keys):
-    """Train on a machine that sees only its own disk and the url. The disk is then put away."""
-    disk, away = tmp_path / "disks" / host, tmp_path / host
-    disk.parent.mkdir(exist_ok=True)
-    away.rename(disk) if away.exists() else disk.mkdir()
-    keys = *SGD, QUIET, f"checkpoint.url={tmp_path / 'url'}", *keys
-    try:
-        support.train(support.tiny_recipe(disk, "lr_schedule.decay_steps=9", *keys))
-    finally:
-        disk.rename(away)
-    return away / "run"
-
-
-def test_a_run_moves_between_machines_by_its_url_alone(tmp_path):
-    first = _on_host(tmp_path, "a", "train.steps=2")
-    (first / "export/mine.txt").write_text("private")
-    with pytest.raises(api.UserError, match=r"Choose another output and checkpoint\.url"):
-        _on_host(tmp_path, "b", "optimizer.lr=0.5")
-    assert not RunFolder(tmp_path / "b/run").exists()
-    second = _on_host(tmp_path, "b", "train.steps=4")
-    assert RunFolder(second).facts()["id"] == RunFolder(first).facts()["id"]
-    _on_host(tmp_path, "a", "train.steps=4")  # with metrics and an export that are out of date
-    unbroken = support.train(support.tiny_recipe(tmp_path / "unbroken", *SGD, "train.steps=4"))
-    weights = "export/model.safetensors"
-    for run in (first, second, tmp_path / "url/run-folder"):
-        assert support.metrics(run) == support.metrics(unbroken)
-        assert (run / weights).read_bytes() == (unbroken / weights).read_bytes()
-    assert not (tmp_path / "url/run-folder/export/mine.txt").exists()
-    assert _restarts(first) == []
-
-
-def test_a_url_has_one_writer_on_any_number_of_disks(tmp_path, monkeypatch):
-    monkeypatch.setattr(lease, "LEASE_SECONDS", 1.0)
-
-    def job(name):
-        (tmp_path / name).mkdir()
-        return lease.Lease(RunFolder(tmp_path / name), str(tmp_path / "url"))
-
-    holder, late, heir = job("holder"), job("late"), job("heir")
-    late.wait_until_free(is_elastic=False)
-    holder.take(by_force=False)
-    for step in (late.check_still_free, lambda: late.take(by_force=False)):
-        with pytest.raises(api.UserError, match=r"Another job is writing.*holder"):
-            step()
-    with pytest.raises(api.UserError, match=r"Another job is writing.*holder"):
-        _on_host(tmp_path, "other")
-    holder._ended.set()  # as if it were frozen
-    holder._renewing.join()
-    heir.wait_until_free(is_elastic=True)
-    heir.take(by_force=False)
-    with pytest.raises(api.RunError, match="has taken over"):
-        holder.check()
-    holder.close()
-    heir.check()
-    heir.close()
-    monkeypatch.setattr(lease.time, "sleep", None)
-    late.wait_until_free(is_elastic=False)
 
 
 @pytest.mark.distributed

@@ -55,8 +55,8 @@ class Lease:
                 raise self._refusal(self._found)
 
     def check_still_free(self) -> None:
-        """Refuse if any job has had the lease since `wait_until_free`: it may have saved."""
-        if (now := self._read()).get("token") != self._found.get("token"):
+        """Refuse if any job has written the lease since `wait_until_free`: it may have saved."""
+        if (now := self._read()) != self._found:
             raise self._refusal(now)
 
     def take(self, *, by_force: bool) -> None:

@@ -44,21 +44,29 @@ class Mirror:
         folder = self.folder
         return folder.metrics, folder.spikes, folder.rollouts, folder.classification
 
-    def restore(self, *, has_checkpoint: bool, made_of: list[str]) -> None:
+    def facts(self) -> dict[str, Any]:
+        """The content of the copy's run.json; empty if there is none."""
+        content = self._get(f"{MIRROR}/run.json")
+        return {} if content is None else parse_facts(content, f"{self.url}/{MIRROR}/run.json")
+
+    def restore(self, step: int, made_of: list[str]) -> None:
         """Take the run's record from the copy, if another host has led the run since this one.
 
-        Without a checkpoint, the copy is this run's only if it has the same `id_of`, `made_of`.
+        `step` is the newest checkpoint's. Without one, the copy is this run's only if it has the
+        same `id_of`, `made_of`.
         """
-        if (content := self._get(f"{MIRROR}/run.json")) is None:
+        theirs, ours = self.facts(), self.folder.facts()
+        if not theirs or _start(theirs) == _start(ours):
             return
-        theirs, ours = parse_facts(content, f"{self.url}/{MIRROR}/run.json"), self.folder.facts()
-        if ours.get("checkpoints", self.url) != self.url or _start(theirs) == _start(ours):
-            return
-        if not (has_checkpoint or theirs.get("id_of") == made_of):
+        if ours.get("checkpoints", self.url) != self.url and ours.get("saved_step", 0) >= step:
+            return  # the checkpoint was brought from this folder's place, and the copy is older
+        if not (step or theirs.get("id_of") == made_of):
             return
         with writing(self.folder.path):
             if ours.get("id") != theirs.get("id"):
                 self.folder.keep_earlier_run()
+                if ours.get("exported_step") and self.folder.export.exists():
+                    own_files.keep_aside(self.folder.export)
                 self.folder.note(exported_step=0, lost_step=0)
             self.folder.note(checkpoints=self.url)  # first, in case this is cut short
             for path in (*self._growing, self.folder.references):
@@ -90,7 +98,10 @@ class Mirror:
         if before.get("of") == wanted:
             return
         old = [name for name in before.get("files", []) if _is_inside(name)]
+        run, step = before.get("of", wanted)[:2]
         with writing(self.url):
+            if run != facts["id"] or step > facts["saved_step"]:
+                self._keep_export(old, f"{MIRROR}/export-of-step-{step:d}")
             self._storage.put(_EXPORTED, json.dumps({"files": [*old, *names]}).encode())
             for name in dict.fromkeys(sorted(old, key=lambda name: name not in _READ_FIRST)):
                 self._delete(f"{MIRROR}/export/{name}")
@@ -98,6 +109,13 @@ class Mirror:
                 self._storage.upload(f"{MIRROR}/export/{name}", export / name)
             self._storage.put(_EXPORTED, json.dumps({"files": names, "of": wanted}).encode())
         log.info("Copied the export to %s", self._storage.locate(f"{MIRROR}/export"))
+
+    def _keep_export(self, names: list[str], place: str) -> None:
+        """Move away an export that no checkpoint can make again."""
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                self._storage.move(f"{MIRROR}/export/{name}", f"{place}/{name}")
+        log.warning("The earlier export is kept as %s.", self._storage.locate(place))
 
     def _get(self, name: str) -> bytes | None:
         try:

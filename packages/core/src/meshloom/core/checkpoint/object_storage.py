@@ -96,16 +96,7 @@ class ObjectStorage:
         while manifest.NAME in found.get(target, ()):
             target = f"damaged-{target}"
         for name in sorted(found.get(checkpoint, []), key=lambda n: n == manifest.NAME):
-            old, new = f"{checkpoint}/{name}", f"{target}/{name}"
-            with self._errors():
-                if (size := self.size(checkpoint, name)) <= _LARGEST_COPY:
-                    obstore.rename(self._store, old, new)
-                    continue
-                with obstore.open_writer(self._store, new, buffer_size=_PART_BYTES) as copy:
-                    for start in range(0, size, _PART_BYTES):
-                        end = min(start + _PART_BYTES, size)
-                        copy.write(obstore.get_range(self._store, old, start=start, end=end))
-                obstore.delete(self._store, old)
+            self.move(f"{checkpoint}/{name}", f"{target}/{name}")
 
     def sweep(self) -> None:
         for checkpoint, names in self._files().items():
@@ -137,6 +128,17 @@ class ObjectStorage:
     def get(self, name: str) -> bytes:
         with self._errors():
             return bytes(obstore.get(self._store, name).bytes())
+
+    def move(self, name: str, new_name: str) -> None:
+        with self._errors():
+            if (size := obstore.head(self._store, name)["size"]) <= _LARGEST_COPY:
+                obstore.rename(self._store, name, new_name)
+                return
+            with obstore.open_writer(self._store, new_name, buffer_size=_PART_BYTES) as copy:
+                for start in range(0, size, _PART_BYTES):
+                    end = min(start + _PART_BYTES, size)
+                    copy.write(obstore.get_range(self._store, name, start=start, end=end))
+            obstore.delete(self._store, name)
 
     def delete(self, name: str) -> None:
         with self._errors():

@@ -1,9 +1,11 @@
 """Decide whether a recipe may go on in a run folder. Nothing is written here."""
 
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from meshloom.core import api
 from meshloom.core.checkpoint.manifest import RunState, TrainProgress
+from meshloom.core.checkpoint.mirror import MIRROR, Mirror
 from meshloom.core.checkpoint.run_folder import RunFolder
 from meshloom.core.recipe.changes import check_changes, is_allowed
 from meshloom.core.recipe.schema import Recipe
@@ -16,7 +18,7 @@ def check_place(recipe: Recipe, folder: RunFolder, stored: RunState | None) -> N
     facts, url = folder.facts(), recipe.checkpoint.url
     is_elsewhere = facts.get("checkpoints") != url
     step = stored.progress.step if stored else 0
-    saved = facts.get("saved_step") or facts.get("exported_step") or 0
+    saved = _reached(facts)
     if is_elsewhere and (saved > step or (stored is None and folder.read_metrics())):
         found = (
             f"checkpoint.url={url} has only step {step}"
@@ -33,6 +35,34 @@ def check_place(recipe: Recipe, folder: RunFolder, stored: RunState | None) -> N
             f"{url or folder.path / 'checkpoints'}. Restore them. To start again, remove the run "
             "folder or choose another output."
         )
+
+
+def check_copy(recipe: Recipe, folder: RunFolder, stored: RunState | None) -> None:
+    """Refuse to mix the folder's run with another at `checkpoint.url`, or to start that over."""
+    if not (mirror := Mirror.of(folder, recipe.checkpoint.url)):
+        return
+    ours, theirs = folder.facts(), mirror.facts()
+    if stored is None and (reached := _reached(theirs)):
+        raise api.UserError(
+            f"The run at {mirror.url} had reached step {reached}, and its checkpoints are gone. "
+            f"Restore them. To start again, choose another checkpoint.url, or remove its "
+            f"{MIRROR}/, which has that run's metrics and export."
+        )
+    if stored is None or ours.get("checkpoints") == mirror.url or not _reached(ours):
+        return
+    if theirs:
+        is_same_run = theirs.get("id") == ours.get("id")
+    else:  # only checkpoints were copied there
+        saved_by = stored.recipe["output"]
+        is_same_run = ours.get("output", saved_by) == saved_by or is_allowed(recipe, "output")
+    if not is_same_run:
+        raise api.UserError(
+            f"{folder.path} holds another run than the one at {mirror.url}. Choose another output."
+        )
+
+
+def _reached(facts: dict[str, Any]) -> int:
+    return int(facts.get("saved_step") or facts.get("exported_step") or 0)
 
 
 def progress_of(recipe: Recipe, data: api.PreparedData, stored: RunState | None) -> TrainProgress:

@@ -25,6 +25,11 @@ from meshloom.core.utils.files import (
 FORMAT = "meshloom-run"
 VERSION = 1
 
+_KILLED_JOB_SECONDS = 2
+"""The ranks of a job that was just killed take a moment to let go of its lock."""
+_LOST_HOST_SECONDS = 180
+"""A network file system keeps a lost host's lock until its lease ends: 90 s by default in NFS."""
+
 _OUR_NAMES = (
     *("recipe.yaml", "metrics.jsonl", "spikes.jsonl", "rollouts.jsonl"),
     *("export", "tokenizer", "pinned", "classification.json"),
@@ -123,7 +128,7 @@ class RunFolder:
             write_atomically(self._facts, json.dumps(content, indent=2) + "\n")
 
     @contextmanager
-    def claimed(self) -> Iterator[None]:
+    def claimed(self, *, is_elastic: bool = False) -> Iterator[None]:
         """Lock the folder against other jobs. The lock ends with the process, however that ends."""
         theirs = [name for name in _OUR_NAMES if (self.path / name).exists()]
         is_ours = self.facts() or any(self.path.glob(f"checkpoints/step-*/{manifest.NAME}"))
@@ -135,7 +140,7 @@ class RunFolder:
         lock = filelock.FileLock(self.path / ".lock")
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire(timeout=2)  # the ranks of a job that was just killed take a moment
+            lock.acquire(timeout=_LOST_HOST_SECONDS if is_elastic else _KILLED_JOB_SECONDS)
         except filelock.Timeout:
             raise api.UserError(
                 f"Another job is writing to {self.path}. Wait for it, or choose another output."

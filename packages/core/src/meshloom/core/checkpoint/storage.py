@@ -53,6 +53,8 @@ class Storage(Protocol):
 
     def get(self, name: str) -> bytes: ...
 
+    def move(self, name: str, new_name: str) -> None: ...
+
     def delete(self, name: str) -> None: ...
 
 
@@ -157,6 +159,10 @@ class LocalStorage:
 
     def get(self, name: str) -> bytes:
         return (self.root / name).read_bytes()
+
+    def move(self, name: str, new_name: str) -> None:
+        (target := self.root / new_name).parent.mkdir(parents=True, exist_ok=True)
+        (self.root / name).replace(target)
 
     def delete(self, name: str) -> None:
         (self.root / name).unlink()

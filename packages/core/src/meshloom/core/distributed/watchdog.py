@@ -49,7 +49,7 @@ class Watchdog(threading.Thread):
 
     def start(self) -> None:
         super().start()
-        if torchrun.has_agent():
+        if torchrun.has_agent() or self._seat.world_size > self._seat.local_world_size:
             threading.Thread(target=self._watch_host, name="meshloom-agent", daemon=True).start()
 
     def heartbeat(self) -> None:
@@ -111,12 +111,13 @@ class Watchdog(threading.Thread):
 
     def _watch_host(self) -> None:
         """On a thread of its own, since a question to a store whose host is gone never returns."""
+        limit = SILENT_SECONDS if self._seat.is_elastic else max(self._timeout, SILENT_SECONDS)
         while self.is_alive():
             self._unanswered += 1
             if torchrun.agent_is_gone():  # an agent that is killed leaves its ranks running
                 self._abort("This host's torchrun agent has ended.")
-            if self._seat.is_elastic and self._unanswered * _POLL_SECONDS > SILENT_SECONDS:
-                self._abort(f"The job's first host has not answered for {SILENT_SECONDS:g} s.")
+            if self._unanswered * _POLL_SECONDS > limit:
+                self._abort(f"The job's first host has not answered for {limit:g} s.")
             time.sleep(_POLL_SECONDS)
 
     def _take_pulse(self) -> None:

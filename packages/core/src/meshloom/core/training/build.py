@@ -68,6 +68,7 @@ def build_trainer(
     claimant = folder, saved_by, set(ranks.all_gather(str(folder.path)))
     ended = bool(lease and lease.was_given_up)
     ranks.on_main(lambda: ownership.check_owner(setup.recipe, *claimant, ended))
+    ranks.on_main(lambda: resume_checks.check_copy(setup.recipe, folder, stored))
     if stored:
         stored = ranks.on_main(
             partial(corrected_labels.carried_over, setup.recipe, folder, data, stored)
@@ -96,7 +97,7 @@ def build_trainer(
     mirror = Mirror.of(folder, url) if ranks.is_main else None
     with ranks.untimed_section():
         if mirror:
-            mirror.restore(has_checkpoint=bool(stored), made_of=made_of)
+            mirror.restore(progress.step if stored else 0, made_of)
     predicted = planning.forecast(setup, data, hardware)
     with ranks.untimed_section():  # the weights may have to be downloaded
         weights, base_identity = model_loading.choose_weights(setup, checkpoint)

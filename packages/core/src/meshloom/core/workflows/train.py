@@ -102,7 +102,9 @@ def _train(rank_info: RankInfo, recipe: Recipe, share: float = 1.0) -> TrainResu
             setup = _with_output(alone or _agreed_setup(recipe, ranks), stack)
             folder, url = RunFolder(Path(setup.recipe.output)), setup.recipe.checkpoint.url
             data = launch.agreed_data(setup, ranks)
-            ranks.on_main(lambda: stack.enter_context(folder.claimed()))
+            with ranks.no_timeout():
+                lock = folder.claimed(is_elastic=rank_info.is_elastic)
+                ranks.on_main(lambda: stack.enter_context(lock))
             lease = Lease(folder, url) if url and ranks.is_main else None
             stack.enter_context(contextlib.closing(lease) if lease else contextlib.nullcontext())
             setup = _pin_inputs(recipe, setup, folder, ranks)
