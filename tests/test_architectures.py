@@ -1,6 +1,7 @@
 """Every causal type of transformers, shrunk, does rightly what the manual's table says."""
 
 import functools
+import itertools
 import re
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from torch.nn.functional import cross_entropy, logsigmoid
 import oracles
 import support
 from meshloom.conformance.runs import assert_same_gradients
-from meshloom.core import summary
+from meshloom.core import export, summary
 from meshloom.core.batching.packing import documents_of
 from meshloom.core.setup import inference
 from support import LORA, SGD
@@ -167,6 +168,30 @@ def test_lora_with_recomputed_blocks(tmp_path, source_of, kind, layout):
     base = architectures.load(source)
     adapted = peft.PeftModel.from_pretrained(base, run / "export", is_trainable=True).eval()
     assert_first_step(run, adapted, kind)
+
+
+WITH_EXPERTS = ("qwen3_5_moe_text", "qwen4_moe_text", "qwen3_next", "glm4_moe", "gpt_oss")
+WITH_EXPERTS += ("granitemoehybrid", "qwen2_moe", "olmoe", "phimoe", "deepseek_v2")
+ON_EXPERTS = {
+    "all": ["lora.target_parameters=[gate_up_proj, down_proj]"],
+    "by_name": ["lora.target_modules=[o_proj, gate_proj, up_proj, down_proj]"],
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "targets"),
+    cases(itertools.product(WITH_EXPERTS, ON_EXPERTS), [("qwen3_5_moe_text", "by_name")]),
+)
+def test_peft_applies_an_adapter_on_the_experts(tmp_path, source_of, kind, targets):
+    source = source_of(kind)
+    run = support.train(oracles.from_source(tmp_path, source, *STILL, *LORA, *ON_EXPERTS[targets]))
+    assert any(".experts." in key for key in load_file(run / "export/adapter_model.safetensors"))
+    adapted = peft.PeftModel.from_pretrained(architectures.load(source), run / "export").eval()
+    merged = architectures.load(export(run, tmp_path / "merged", merge=True))
+    found, expected = (
+        model(input_ids=torch.arange(5, 25)[None]).logits for model in (adapted, merged)
+    )
+    assert support.relative_error(found.detach(), expected.detach()) < 1e-4
 
 
 @pytest.mark.distributed

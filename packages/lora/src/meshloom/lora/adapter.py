@@ -25,6 +25,9 @@ PEFT_ROWS = "token_adapter.trainable_tokens_delta"
 UNTIED = {"tie_word_embeddings": False}
 _ALSO_OF_EXPERTS = (".gate_proj", ".up_proj", ".down_proj", ".gate")
 """As last names, PEFT takes these to mean the experts and their routers too."""
+_BY_LAYER_IN_PEFT = ("deepseek_v3", "mixtral", "qwen3_moe")
+"""For these types PEFT fuses factors that are stored for each expert's layers. For another
+type it may load the rest of the adapter, and leave those out without a word."""
 
 
 @dataclass(frozen=True)
@@ -89,6 +92,7 @@ class LoraAdapter:
     """The codec of each quantised weight, by parameter name."""
     token_layers: Mapping[str, str]
     """With trainable tokens: from the embedding and the head to their weight's stored name."""
+    model_type: str | None = None
     scores: bool = False
     """Whether the model has a `ScoreHead`."""
 
@@ -161,7 +165,7 @@ class LoraAdapter:
         """
         keys, anatomy = self.family.keys, self.family.anatomy
         fused = {target.name.rpartition(".")[2] for target in self.targets if target.is_fused}
-        if not (anatomy.experts and fused.issuperset(experts.FUSED)):
+        if not (self.model_type in _BY_LAYER_IN_PEFT and fused.issuperset(experts.FUSED)):
             return []
 
         def last_names(weight: str) -> set[str]:

@@ -62,7 +62,7 @@ def add_adapters(settings: LoraSettings, spec: api.ModelSpec) -> None:
         taken = [*saved, *(target.weight for target in targets)]
         token_layers = tokens.add_rows(settings, spec, taken, ties)
         spec.initializers.append(partial(tokens.initial_rows, ids, token_layers))
-    parts = targets, saved, ties, codecs, token_layers
+    parts = targets, saved, ties, codecs, token_layers, spec.config.get("model_type")
     adapter = LoraAdapter(settings, spec.family, *parts, scores=bool(spec.score_head))
     spec.adapter = adapter
     spec.initializers += [partial(init, adapter) for init in _initializers(settings, spec)]
