@@ -75,6 +75,17 @@ def test_the_kernels_of_a_gpu(ranks, more):
 
 
 @distributed
+@exhaustive
+@pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="Triton is not interpreted")
+def test_triton_takes_the_backward_pass_of_many_short_documents():
+    pytest.importorskip("triton")
+    case = Case(of_lengths(*[5] * 70), kernels="gpu", dtype=torch.float16)
+    (error,), ran, _ = on_ranks(2, rings.worst_errors_on_a_gpu, [case])[0]
+    assert error < 2**-10
+    assert "attention.backward_by_key" in ran
+
+
+@distributed
 def test_dropout_has_the_same_mask_in_both_passes():
     slope, difference, without_dropout = on_ranks(2, rings.slopes_under_dropout)[0]
     assert slope == pytest.approx(difference, rel=1e-6)

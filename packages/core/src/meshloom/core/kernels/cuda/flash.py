@@ -14,6 +14,9 @@ from meshloom.core.utils import torch_private
 
 _GROUPED = torch_private.grouped_heads_option(varlen_attn)
 _BATCHED_MULTIPLE = 512
+_PADDING_ROWS, _HARMLESS_ROWS = 128, 8192
+"""The backward pass sums the queries' gradient in fp32, with so many spare rows for each sequence.
+A rank of a ring has a few tokens of every document, and would need many times its own memory."""
 _CU_SEQLENS: WeakKeyDictionary[api.PackedSequences, Tensor] = WeakKeyDictionary()
 
 
@@ -76,7 +79,8 @@ def partial_attention_backward(
     softcap: float | None,
 ) -> tuple[Tensor, ...] | None:
     """An `api.KernelTable.partial_attention_backward`."""
-    if not _takes(query, key, value, sequences, softcap):
+    is_wasteful = _PADDING_ROWS * len(sequences.keys) > max(2 * len(query), _HARMLESS_ROWS)
+    if is_wasteful or not _takes(query, key, value, sequences, softcap):
         return None
     states = upstream, query, key, value, output, totals.T.contiguous()
     # Only dropout reads these.
