@@ -223,6 +223,11 @@ def test_the_longest_context_of_a_models_folder_fills_the_dry_run(tmp_path, caps
     assert measured == pytest.approx(64, rel=0.05)
 
 
+def test_a_name_on_the_hub_in_the_place_of_a_recipe_gets_the_remedy(capsys):
+    code, _, messages = support.command(capsys, "plan", "Qwen/Qwen2.5-0.5B", "--cluster", "t4")
+    assert (code, "write model.source=Qwen/Qwen2.5-0.5B." in messages) == (2, True)
+
+
 def test_a_run_needs_no_prediction(tmp_path, capsys):
     recipe = support.tiny_recipe_file(tmp_path, "train.cluster=abacus")
     code, _, messages = support.command(capsys, "train", recipe)

@@ -52,6 +52,23 @@ def test_the_least_memory_and_the_longest_context_are_just_enough(llama, kind, d
         search(at_context(job, int(1.1 * margin * found.longest_context)), hardware, pins, top=1)
 
 
+def test_under_a_pinned_micro_batch_every_shorter_context_fits(llama):
+    job, pins = Job(read_model(llama), 2048, 8, lora=LoraSpec()), {"micro_batch_tokens": 16384}
+    hardware = cluster(1, capacity(at_context(job, 1500), cluster(1, 1 << 36), pins).least_memory)
+    assert capacity(at_context(job, 9000), hardware, pins).fits  # alone in its micro-batch
+    found = capacity(job, hardware, pins)
+    assert (found.fits, found.longest_context) == (False, 1500)
+
+
+def test_bf16_has_the_rate_of_fp32_on_a_card_that_emulates_it(llama):
+    job = Job(read_model(llama), 2048, 8, lora=LoraSpec())
+    fp16, bf16 = (
+        search(replace(job, precision=name), read_cluster("t4"), top=1).best[0].step_time
+        for name in ("16-mixed", "bf16-mixed")
+    )
+    assert bf16 > 3 * fp16
+
+
 def test_capacity_refuses_a_layout_that_cannot_run(llama):
     with pytest.raises(PlanError, match="No layout can run on 2 devices"):
         capacity(Job(read_model(llama), 2048, 8), cluster(2, 1 << 34), {"tp": 3})
@@ -92,6 +109,14 @@ def test_a_preset_is_found_as_people_spell_it(name):
     assert read_cluster(name).name == "rtx-5090"
 
 
+def test_a_preset_may_be_named_with_its_memory_and_with_no_other():
+    names = "A100 80GB", "a100-40gb", "h100-80gb", "T4 16 GB", "RTX 4090 24G", "h200-141gb"
+    found = [read_cluster(name).name for name in names]
+    assert found == ["a100", "a100-40gb", "h100", "t4", "rtx-4090", "h200"]
+    with pytest.raises(PlanError, match=r"h100 has .* GiB, and not 94"):
+        read_cluster("h100-94gb")
+
+
 def test_any_card_is_given_by_its_memory_and_rate():
     card = read_cluster("48 GB, 91.5 TFLOPS, 960 GB/s:2")
     assert (card.devices, card.memory_gib, card.memory_gb_per_s) == (2, 48, 960)
@@ -100,7 +125,17 @@ def test_any_card_is_given_by_its_memory_and_rate():
     assert "bandwidth" in read_cluster("24gib,165tflops").sources[1]
 
 
-@pytest.mark.parametrize("text", ["24gb", "165tflops", "24gb,fast", "24gb,16gb,9tflops", "v100"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "24gb",
+        "165tflops",
+        "24gb,fast",
+        "24gb,16gb,9tflops",
+        "v100",
+        pytest.param("x" * 300, id="long"),
+    ],
+)
 def test_half_a_card_is_refused_with_an_example(text):
     with pytest.raises(PlanError, match="as in 24gb,165tflops"):
         read_cluster(text)

@@ -44,6 +44,14 @@ def test_a_ring_is_chosen_where_ulysses_fails_or_repeats_keys(tokens, changes, p
     assert search(job, cluster, {"cp": 32, **pinned}, top=1).best[0].layout.cp_method == method
 
 
+def test_a_ring_without_kernels_loses_to_data_parallelism():
+    job = replace(one_document(1 << 14, num_hidden_layers=2, vocab_size=999), batch_size=2)
+    job = replace(job, precision="16-mixed")
+    for has_kernels, cp in ((True, 3), (False, 1)):
+        cluster = read_cluster({"preset": "t4", "devices": 3, "ring_kernels": has_kernels})
+        assert search(job, cluster, {"pp": 1}, top=1).best[0].layout.cp == cp
+
+
 def test_long_documents_hide_a_rings_traffic_and_short_ones_do_not():
     def share_of_traffic(job):
         layout = Layout(1 << 20, cp=64, cp_method="ring", recompute="full")

@@ -111,7 +111,7 @@ def _verdict(job: Job, cluster: Cluster, found: Capacity) -> list[str]:
 
 def _origins(result: Estimate) -> list[str]:
     cluster = result.cluster
-    peak = cluster.peak_flops("fp32" if result.job.precision == "fp32" else "bf16") / 1e12
+    peak = cluster.peak_flops(cluster.rate_of(result.job.precision)) / 1e12
     shares = (
         "the cluster's own `rates`"
         if cluster.rates

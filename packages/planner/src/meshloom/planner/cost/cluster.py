@@ -1,5 +1,6 @@
 """Clusters: a YAML file, the name of a preset, or a card's memory and rate."""
 
+import os
 import re
 from collections.abc import Mapping
 from functools import cache
@@ -71,6 +72,11 @@ class Cluster(_Strict):
             return "fp32"
         return "bf16-mixed" if self.half_precision == "bf16" else "16-mixed"
 
+    def rate_of(self, precision: Precision) -> Literal["fp32", "bf16"]:
+        """The key of `tflops` for a precision's products. A device without bf16 emulates it."""
+        is_emulated = precision.startswith("bf16") and self.half_precision == "fp16"
+        return "fp32" if precision == "fp32" or is_emulated else "bf16"
+
     def peak_flops(self, number_format: Literal["fp32", "bf16", "fp8"]) -> float:
         if number_format not in self.tflops:
             raise PlanError(
@@ -92,7 +98,8 @@ def read_cluster(source: str | Path | Mapping[str, Any], devices: int | None = N
     """
     if isinstance(source, Mapping):
         data, where = dict(source), "The cluster"
-    elif Path(source).is_file() or str(source).endswith((".yaml", ".yml", ".json")):
+    # Unlike Path.is_file, isfile answers for text that is too long to be a file name.
+    elif os.path.isfile(source) or str(source).endswith((".yaml", ".yml", ".json")):  # noqa: PTH113
         data, where = read_mapping(source), str(source)
     else:
         name, colon, count = str(source).partition(":")
@@ -189,7 +196,7 @@ def _card(text: str) -> dict[str, Any] | None:
 
 @cache
 def _preset(text: str) -> dict[str, Any]:
-    """`RTX 4090`, `rtx4090` and `4090` all name `rtx-4090`."""
+    """`RTX 4090`, `rtx4090` and `4090` all name `rtx-4090`, and `A100 80GB` names `a100`."""
 
     def bare(name: str) -> str:
         return re.sub(r"[ _-]", "", name.lower()).removeprefix("rtx")
@@ -197,5 +204,14 @@ def _preset(text: str) -> dict[str, Any]:
     for name in preset_names():
         if bare(name) == bare(text):
             return read_mapping(_PRESETS / f"{name}.yaml")
+    if sized := re.fullmatch(r"(.+?)[ _-]+(\d+) ?gi?b?", text.lower()):
+        preset = _preset(sized[1])
+        # Cards are sold by a size that ECC and the driver take up to a tenth of.
+        if 0.9 <= preset["memory_gib"] / max(int(sized[2]), 1) <= 1.01:
+            return preset
+        raise PlanError(
+            f"The preset {preset['name']} has {preset['memory_gib']:g} GiB, and not {sized[2]}. "
+            f"Instead, {_ANY_CARD}."
+        )
     refusal = unknown("cluster", text.lower(), preset_names())
     raise PlanError(f"{refusal} Or {_ANY_CARD}, or a YAML file's path.")

@@ -55,7 +55,7 @@ class Estimate:
     @property
     def mfu(self) -> float:
         """The model's own FLOPs, without recompute or masked scores, over the devices' peak."""
-        peak = self.cluster.peak_flops("fp32" if self.job.precision == "fp32" else "bf16")
+        peak = self.cluster.peak_flops(self.cluster.rate_of(self.job.precision))
         return model_flops(self.job) / (self.step_time * self.layout.devices * peak)
 
     @property

@@ -54,7 +54,7 @@ class ModuleTimer:
         self.tokens = tokens / layout.cp
         self.nodes = math.ceil(layout.devices / cluster.devices_per_node)
         pace = 1 / (1 + rates.straggling * math.log2(max(1, self.nodes / layout.pp)))
-        self.peak = pace * cluster.peak_flops("fp32" if job.precision == "fp32" else "bf16")
+        self.peak = pace * cluster.peak_flops(cluster.rate_of(job.precision))
         fp8 = job.precision == "fp8"
         self.block_peak = pace * cluster.peak_flops("fp8") * rates.fp8 if fp8 else self.peak
         self.bandwidth = cluster.memory_gb_per_s * 1e9
@@ -241,6 +241,10 @@ class ModuleTimer:
         scores = tokens * seen * attention.heads / attention.ranks(self.layout.tp)
         flops = 2 * (attention.key_size + attention.value_size) + self.rates.softmax
         forward = scores * flops / (self.peak * self.rates.attention)
+        is_ring = self.eager and causal and sizes.context_split(self.layout, attention)[0] > 1
+        if is_ring and not self.cluster.ring_kernels:  # Its scores are written out, in fp32.
+            rate = self.cluster.peak_flops("fp32") * self.rates.matmul
+            forward = scores * flops / rate + self._stream(2 * scores * _UNFUSED_SCORE_BYTES)
         if flash:
             return _SublayerTime(forward, 2.5 * forward, 0.0)
         traffic = self._stream(scores * _UNFUSED_SCORE_BYTES)

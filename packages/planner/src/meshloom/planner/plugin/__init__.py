@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -74,8 +75,17 @@ def _read(arguments: Sequence[str], usual: Precision, read_data: bool) -> Search
     words = list(arguments)
     if words and (folder := _model_folder(words[0])):
         words[0] = f"model.source={json.dumps(str(folder))}"
+    elif words and re.fullmatch(r"[\w-]+/[\w.-]+", words[0]) and not _is_recipe(words[0]):
+        raise api.UserError(
+            f"{words[0]} is neither a recipe nor a folder with a config.json. For a model on the "
+            f"Hub, write model.source={words[0]}."
+        )
     recipe = api.load_recipe(words, needs_data=False)
     return _request(api.Workload.of(recipe, read_data=read_data), usual)
+
+
+def _is_recipe(word: str) -> bool:
+    return word.endswith((".yaml", ".yml", ".json")) or os.path.exists(word)  # noqa: PTH110
 
 
 def _model_folder(word: str) -> Path | None:

@@ -103,6 +103,9 @@ def _longest_context(job: Job, cluster: Cluster, pins: space.Pins) -> int | None
         def is_too_long(tokens: int, layout: Layout = layout) -> bool:
             longer = at_context(job, tokens)
             size = pins.micro_batch_tokens or longer.longest or tokens
+            if pins.micro_batch_tokens and longer.seq_len == longer.longest:
+                # Equal examples may leave half of it empty, and shorter ones would then not fit.
+                longer = replace(longer, seq_len=longer.seq_len - 1)
             return _need(longer, replace(layout, micro_batch_tokens=size), cluster, pins) > room
 
         if fitting < len(lengths) and not is_too_long(lengths[fitting]):
