@@ -25,6 +25,7 @@ PEFT_ROWS = "token_adapter.trainable_tokens_delta"
 UNTIED = {"tie_word_embeddings": False}
 _ALSO_OF_EXPERTS = (".gate_proj", ".up_proj", ".down_proj", ".gate")
 """As last names, PEFT takes these to mean the experts and their routers too."""
+_GATED = ("gate_up_proj", "down_proj")
 _BY_LAYER_IN_PEFT = ("deepseek_v3", "mixtral", "qwen3_moe")
 """For these types PEFT fuses factors that are stored for each expert's layers. For another
 type it may load the rest of the adapter, and leave those out without a word."""
@@ -93,6 +94,8 @@ class LoraAdapter:
     token_layers: Mapping[str, str]
     """With trainable tokens: from the embedding and the head to their weight's stored name."""
     model_type: str | None = None
+    class_with_tower: str | None = None
+    """The name of transformers' class, if the model has its vision tower and generates text."""
     scores: bool = False
     """Whether the model has a `ScoreHead`."""
 
@@ -106,23 +109,27 @@ class LoraAdapter:
 
         All layers get one rank and one scale, since not every reader knows PEFT's patterns.
         """
-        wrapper, layers = self._wrapper(folder, base), self._expert_layers(weights)
+        wrapper = self._wrapper(folder, base)
+        layers = [] if wrapper else self._expert_layers(weights)  # PEFT goes by the wrapper's type
         outer = functools.partial(_within, self.family.wrapper_prefixes(wrapper))
         updates = [target.update(weights) for target in self.targets]
         rank, alpha = max(update.rank for update in updates), self.settings.alpha
-        tensors = {name: weights[self.ties.get(name, name)].whole() for name in self.saved}
+        owners = {key.rpartition(".")[0] for key in self.saved}
+        whole = sorted(x for x in owners if not x.startswith(tuple(f"{y}." for y in owners)))
+        # PEFT also wants the buffers of those modules, such as a router's bias.
+        within = [key for key in weights if key.startswith(tuple(f"{name}." for name in whole))]
+        tensors = {key: weights[self.ties.get(key, key)].whole() for key in (*self.saved, *within)}
         for target, update in zip(self.targets, updates, strict=True):
             parts = {self._peft_name(target): update}
             if layers and target.is_fused:
                 parts = _by_layer(target.name, update, self.family.keys)
-            for name, part in parts.items():
-                tensors |= _peft_tensors(name, target, part, rank, alpha / rank)
+            for layer, part in parts.items():
+                tensors |= _peft_tensors(layer, target, part, rank, alpha / rank)
         # PEFT ties the rows where the model ties the weights, and stores them once.
         own_rows = [name for name, key in self.token_layers.items() if key == f"{name}.weight"]
         tensors |= {f"{n}.{PEFT_ROWS}": weights[f"{n}.{tokens.ROWS}"].whole() for n in own_rows}
         prefixed = {PEFT_PREFIX + outer(key): t.contiguous() for key, t in tensors.items()}
         fused = [outer(target.name) for target in self.targets if target.is_fused]
-        whole = sorted({key.rpartition(".")[0] for key in self.saved})
         repository, _, revision = (
             (base, "", "") if Path(base).is_absolute() else base.partition("@")
         )
@@ -141,10 +148,11 @@ class LoraAdapter:
             "bias": "none",
             "inference_mode": True,
         }
-        if classes := wrapper.get("architectures"):  # as PEFT records a class without a task type
+        # As PEFT records a class without a task type. With one, it would build no tower.
+        if name := next(iter(wrapper.get("architectures") or ()), self.class_with_tower):
             config["task_type"] = None
             config["auto_mapping"] = {
-                "base_model_class": classes[0],
+                "base_model_class": name,
                 "parent_library": "transformers",
             }
         if revision:
@@ -165,7 +173,7 @@ class LoraAdapter:
         """
         keys, anatomy = self.family.keys, self.family.anatomy
         fused = {target.name.rpartition(".")[2] for target in self.targets if target.is_fused}
-        if not (self.model_type in _BY_LAYER_IN_PEFT and fused.issuperset(experts.FUSED)):
+        if not (self.model_type in _BY_LAYER_IN_PEFT and fused.issuperset(_GATED)):
             return []
 
         def last_names(weight: str) -> set[str]:
@@ -211,7 +219,7 @@ class LoraAdapter:
         names = [target.name for target in self.targets if not target.is_fused]
         if any(outer(name) != name for name in names):
             return list(map(outer, names))  # a tower has the same last names
-        has_experts = any(key.endswith(f".{experts.FUSED[0]}") for key in weights)
+        has_experts = any(key.endswith(f".{_GATED[0]}") for key in weights)
         if has_experts and any(name.endswith(_ALSO_OF_EXPERTS) for name in names):
             return names
         endings = sorted({name.rpartition(".")[2] for name in names})

@@ -11,8 +11,8 @@ from torch.utils.checkpoint import checkpoint
 from meshloom.lora.codec import BlockCodec
 from meshloom.lora.matmul import compute_dtype
 
-FUSED = ("gate_up_proj", "down_proj")
-"""transformers' fused parameters, in their order."""
+FUSED = ("gate_up_proj", "up_proj", "down_proj")
+"""transformers' fused parameters, in their order. Experts without a gate have the second."""
 
 
 def is_fused(name: str, parameter: Tensor) -> bool:

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 
 from torch import Tensor
@@ -37,7 +37,7 @@ def from_pretrained(
     """Return initial values with which the model computes what the adapter at `location` does."""
     stored, absent = read_for(location, spec)
     _check_fit(location, stored, adapter, spec, context.weights)
-    _check_base(location, spec, context.weights)
+    _check_base(location, spec, context.weights, stored.whole)
     if absent:
         logging.getLogger("meshloom").warning(
             "Only the language model is built, so the new adapter leaves out %s. To keep them, "
@@ -100,12 +100,16 @@ def _check_fit(
         )
 
 
-def _check_base(location: str, spec: api.ModelSpec, weights: api.Weights) -> None:
-    """An export that includes its base is right only on those weights."""
+def _check_base(
+    location: str, spec: api.ModelSpec, weights: api.Weights, replaced: Container[str]
+) -> None:
+    """An export that includes its base is right only on those weights, but for the `replaced`."""
     shipped = Path(location).expanduser() / "base"
     if not shipped.is_dir() or shipped.resolve() == Path(spec.source or "").resolve():
         return
     for name, theirs in api.by_parameter(api.open_model(str(shipped))).tensors.items():
+        if name in replaced:
+            continue
         ours = weights.get(name, theirs)
         if name in spec.codecs:
             ours = spec.codecs[name].rounded(ours)

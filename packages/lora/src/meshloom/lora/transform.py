@@ -63,7 +63,9 @@ def add_adapters(settings: LoraSettings, spec: api.ModelSpec) -> None:
         token_layers = tokens.add_rows(settings, spec, taken, ties)
         spec.initializers.append(partial(tokens.initial_rows, ids, token_layers))
     parts = targets, saved, ties, codecs, token_layers, spec.config.get("model_type")
-    adapter = LoraAdapter(settings, spec.family, *parts, scores=bool(spec.score_head))
+    adapter = LoraAdapter(
+        settings, spec.family, *parts, _class_with_tower(spec), scores=bool(spec.score_head)
+    )
     spec.adapter = adapter
     spec.initializers += [partial(init, adapter) for init in _initializers(settings, spec)]
     starts_as_base = settings.init_lora_weights is not False and settings.method != "loftq"
@@ -74,6 +76,15 @@ def add_adapters(settings: LoraSettings, spec: api.ModelSpec) -> None:
         spec.rewritten |= codecs.keys() & {target.weight for target in targets}
     weights = [name for name, _ in model.named_parameters()]
     spec.rewritten |= {name for pattern in implied.replaced for name in match(pattern, weights)}
+
+
+def _class_with_tower(spec: api.ModelSpec) -> str | None:
+    if spec.score_head or not isinstance(spec.family, api.VisionFamily):
+        return None
+    own = (
+        kind for kind in type(spec.module).__mro__ if kind.__module__.startswith("transformers.")
+    )
+    return next((kind.__name__ for kind in own), None)
 
 
 def _initializers(settings: LoraSettings, spec: api.ModelSpec) -> list[_Initializer]:

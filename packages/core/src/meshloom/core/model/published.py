@@ -1,5 +1,6 @@
 """A model's config and tensors in the form in which its source is published."""
 
+import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -83,14 +84,27 @@ def _carried(spec: api.ModelSpec, stored: api.Weights) -> dict[str, api.LazyTens
     return key_mapping.carried(key_mapping.match(param_infos(spec), stored, keys).unused, keys)
 
 
+def wrapper_class(spec: api.ModelSpec) -> str | None:
+    """The class that a source is published with, if the model is only a part of that source."""
+    with contextlib.suppress(api.UserError):  # the export reports it
+        if _may_be_wrapped(spec):
+            config = sources.open_model(str(spec.source)).config
+            if spec.family.wrapper_prefixes(config):
+                return next(iter(config.get("architectures") or ()), None)
+    return None
+
+
+def _may_be_wrapped(spec: api.ModelSpec) -> bool:
+    has_wrappers = type(spec.family).wrapper_prefixes is not api.ModelFamily.wrapper_prefixes
+    return bool(spec.source and has_wrappers and not spec.score_head)
+
+
 def _wrapper(spec: api.ModelSpec) -> tuple[api.Config, api.Weights] | None:
     """The config and the tensors of a source of which the model is only a part."""
-    if spec.score_head:
-        return None
-    if not spec.source or type(spec.family).wrapper_prefixes is api.ModelFamily.wrapper_prefixes:
+    if not _may_be_wrapped(spec):
         return None
     try:
-        source = sources.open_model(spec.source)
+        source = sources.open_model(str(spec.source))
         is_wrapper = spec.family.wrapper_prefixes(source.config)
         return (source.config, source.weights().tensors) if is_wrapper else None
     except api.UserError as error:

@@ -4,6 +4,7 @@ import json
 from typing import NamedTuple
 
 from meshloom.core import api
+from meshloom.core.model.published import wrapper_class
 from meshloom.core.setup.trained_model import TrainedModel
 
 
@@ -48,7 +49,10 @@ def _generator(trained: TrainedModel) -> Usage:
     code = (_CHAT.replace("CONTENT", content) if is_chat else _RAW_TEXT) + _GENERATE
     if has_tower:
         return Usage("image-text-to-text", "AutoModelForImageTextToText", code)
-    return Usage("text-generation", "AutoModelForCausalLM", code)
+    wrapper = str(wrapper_class(trained.setup.spec) or "")  # any text of the source's config
+    return Usage(
+        "text-generation", wrapper if wrapper.isidentifier() else "AutoModelForCausalLM", code
+    )
 
 
 _SHIPPED_BASE = 'f"{path}/base"'

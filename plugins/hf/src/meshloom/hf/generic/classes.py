@@ -76,6 +76,13 @@ def wrapper_ends(config_json: str) -> tuple[str, str] | None:
     return structure.name_of(model, ends[0]), structure.name_of(model, ends[1])
 
 
+def auto_class(stored: api.Config) -> Any:
+    """What loads a stored model. Some wrappers, such as Mistral 3, have no causal class."""
+    if _config_class(stored["model_type"]) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForCausalLM
+    return transformers.AutoModelForImageTextToText
+
+
 def parse(config: api.Config) -> Any:
     return configs.parse(model_classes(config["model_type"])[0], config)
 

@@ -144,9 +144,7 @@ class AnyCausalModel(TransformersFamily):
 
     def reference_logits(self, folder: Path, input_ids: Tensor) -> Tensor:
         config = json.loads((folder / "config.json").read_text("utf-8"))
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, **classes.own_code(config)
-        )
+        model = classes.auto_class(config).from_pretrained(folder, **classes.own_code(config))
         with torch.no_grad():
             return screening.logits_of(model, input_ids)
 
