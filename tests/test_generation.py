@@ -3,6 +3,7 @@
 import collections
 import functools
 import json
+import os
 import random
 
 import architectures
@@ -20,6 +21,7 @@ from meshloom.core.generation import cache, decoders
 from meshloom.core.generation.choosing import choose
 from meshloom.core.generation.generator import Generator, Limits, Request
 from meshloom.core.setup import inference
+from meshloom.core.utils.files import replacing
 from meshloom.data.text import load_tokenizer
 from meshloom.data.text.tokenize.tokenizer import save_tokenizer
 
@@ -242,6 +244,8 @@ def test_ranks_give_the_file_of_one_process(tmp_path, source):
     [
         (["--prompts=rows.jsonl", "--samples=2"], "at a temperature above 0"),
         (["--prompts=rows.jsonl", "--output=rows.jsonl"], "has the prompts"),
+        (["--prompts=*.jsonl", "--output=rows.jsonl"], "has the prompts"),
+        (["--prompts=.", "--output=new.jsonl"], "is in their folder"),
         (
             ["--prompts=rows.jsonl", "--top-p=2"],
             "top_p is 2.0, and should be less than or equal to 1",
@@ -260,6 +264,19 @@ def test_a_mistake_gets_one_message(tmp_path, source, capsys, monkeypatch, argum
     assert (status, out, message in err) == (2, "", True), err
     assert sorted(path.name for path in tmp_path.iterdir()) == ["old", "rows.jsonl"]
     assert (tmp_path / "old").read_text() == "kept"
+
+
+def test_an_output_keeps_its_link_and_its_mode_and_is_one_jobs_whole(tmp_path):
+    (target := tmp_path / "private").touch(0o600)
+    (link := tmp_path / "link").symlink_to(target)
+    with replacing(link) as first, replacing(link) as second:
+        first.write(b"1")
+        second.write(b"22")
+    assert (link.is_symlink(), target.read_text()) == (True, "1")
+    assert target.stat().st_mode & 0o777 == 0o600
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(api.UserError, match="a pipe"):
+        generate_file("unread", "rows.jsonl", tmp_path / "pipe")
 
 
 def test_a_prompt_that_is_too_long_is_refused_before_any_is_answered(tmp_path, monkeypatch):

@@ -25,7 +25,7 @@ def write_error(path: Path | str, error: OSError) -> api.RunError:
 
 
 def write_atomically(path: Path, content: str | bytes | BinaryIO) -> None:
-    with _beside(path) as file:
+    with _beside(path, ".partial") as file:
         if isinstance(content, str | bytes):
             file.write(content.encode() if isinstance(content, str) else content)
         else:
@@ -34,16 +34,21 @@ def write_atomically(path: Path, content: str | bytes | BinaryIO) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Yield a file that takes the place of `path` if the block succeeds."""
+    """Yield a file that takes the place of the user's `path` if the block succeeds.
+
+    No lock guards such a file, so each job writes its own.
+    """
     with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with _beside(path) as file:
+        (path := path.resolve()).parent.mkdir(parents=True, exist_ok=True)
+        with _beside(path, f".{os.urandom(4).hex()}.partial") as file:
+            if path.exists():
+                shutil.copymode(path, file.name)
             yield file
 
 
 @contextmanager
-def _beside(path: Path) -> Iterator[BinaryIO]:
-    partial = path.with_name(f".{path.name}.partial")
+def _beside(path: Path, ending: str) -> Iterator[BinaryIO]:
+    partial = path.with_name(f".{path.name}{ending}")
     try:
         with partial.open("wb") as file:
             yield file

@@ -1,6 +1,7 @@
 """`meshloom generate --prompts` as a function: a reply to each row of a file."""
 
 import dataclasses
+import glob
 import itertools
 import json
 import time
@@ -77,8 +78,7 @@ def generate_file(
             f"There are to be {samples} samples. Ask for one, or for more at a temperature above 0."
         )
     source, output, overrides = str(source), Path(output).expanduser().absolute(), words(overrides)
-    if output.is_dir() or output.resolve() == Path(prompts).expanduser().resolve():
-        raise api.UserError(f"{output} is a folder, or has the prompts. Name a new file.")
+    _check_output(output, Path(prompts).expanduser())
     if others := [one for one in overrides if not one.startswith(("data.", "model.vision"))]:
         raise api.UserError(f"Only keys of data and model.vision apply here, and not {others[0]}.")
     recipe = inference.recipe_for(source, overrides=overrides)
@@ -93,6 +93,16 @@ def generate_file(
     with messages_by_default():
         launch.on_ranks(nproc, recipe, _answer_file, job, is_replicated=True)
     return output
+
+
+def _check_output(output: Path, prompts: Path) -> None:
+    if output.exists() and not output.is_file():
+        raise api.UserError(f"{output} is a folder, a pipe or a device. Name a file.")
+    matches = glob.iglob(str(prompts), recursive=True)  # noqa: PTH207 (it may be absolute)
+    if any(output.resolve().is_relative_to(Path(one).resolve()) for one in (prompts, *matches)):
+        raise api.UserError(
+            f"{output} has the prompts, or is in their folder. Name a file somewhere else."
+        )
 
 
 def _answer_file(rank_info: RankInfo, recipe: Recipe, job: _Job) -> None:
