@@ -5,13 +5,15 @@ import threading
 from contextlib import suppress
 from fractions import Fraction
 
-_DIGITS = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)"
+_DIGITS = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d{1,3}(?!\d))?"
 _NUMBER = re.compile(rf"(?:(?<![\w)])-\$?)?(?<![\d.]){_DIGITS}(?:/\d+)?")
 _DECORATED = re.compile(rf"[\s*$€£]*(?:\\\$)?({_NUMBER.pattern})[\s*$.]*(?:\\?%)?[\s*$.]*")
 _WORD = re.compile(r"(?<![\\\w{])(?!sqrt|sin|cos|tan|log|exp)[^\W\d_]{3,}")
 _TEXT = re.compile(r"\\(?:text|textbf|textrm|mbox|mathrm)\s*\{([^{}]*)\}")
 _UNIT = re.compile(rf"(?<=\S)\s*(?:{_TEXT.pattern}(?:\^\{{?\d\}}?)?|\^\{{?\\circ\}}?)$")
 _COUNTED = re.compile(rf"{_DECORATED.pattern}\s{_WORD.pattern}")
+_COMPOUND = re.compile(r"\d+(?::\d+)+|\d+([-/])\d+\1\d+")
+"""A time, a ratio or a date."""
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _HASHES = re.compile(r"####[ \t]*(\S.*)")
 _LONGEST, _SECONDS = 500, 5
@@ -31,6 +33,8 @@ def of_reference(text: str) -> str:
 def _last_number(text: str) -> str | None:
     """A number within a formula, such as a fraction's lower half, stands for the formula."""
     for word in reversed(text.replace("\N{MINUS SIGN}", "-").split()):
+        if compound := _COMPOUND.search(word):
+            return compound[0]
         if numbers := _NUMBER.findall(word):
             formula = re.sub(r"\\[()\[\]]|\$", "", word.rpartition("=")[2]).rstrip(".,;")
             return formula if re.search(r"[{^]|\w\(", formula) else str(numbers[-1])
@@ -64,6 +68,8 @@ def are_equal(found: str, wanted: str) -> bool:
         return numbers[0] == numbers[1]
     if found.casefold() == wanted.casefold() and (found == wanted or _WORD.search(wanted)):
         return bool(found)
+    if _COMPOUND.fullmatch(found) and _COMPOUND.fullmatch(wanted):
+        return False  # as a difference or a quotient, two dates or times could be equal
     # As products of letters, two words would equal whenever one is an anagram of the other.
     if len(found) > _LONGEST or _WORD.search(found) or _WORD.search(wanted):
         return False
