@@ -327,6 +327,32 @@ def test_a_group_without_advantage_is_not_run_and_still_counts():
     assert kept[0].extras["label_values"]["scale"][0] == 3 / 18
 
 
+def test_a_run_whose_replies_are_all_masked_says_so(tmp_path, source, caplog, monkeypatch):
+    monkeypatch.setattr("meshloom.core.training.on_policy._FLAT_STEPS", 1)
+    endless = oracles.save_tiny(tmp_path / "endless", "llama", vocab_size=rl.END + 1)
+    keys = "objective.mask_truncated=true", "objective.max_new_tokens=2", "train.steps=1"
+    support.train(rl.grpo_recipe(tmp_path, endless, "model.tokenizer=bytes", *keys))
+    assert "100% of the replies are cut off: raise objective.max_new_tokens" in caplog.text
+
+
+def test_a_reward_gets_a_rare_column_and_the_users_own_tokens(tmp_path, source):
+    rows = [*rl.prompt_rows(3), {"prompt": "code", "answer": "1", "tests": "assert"}]
+    file = support.write_rows(tmp_path / "mixed.jsonl", rows)
+    (tmp_path / "own.py").write_text(
+        "def rare(tests): return [float(one is None) for one in tests]\n"
+        "def shown(completions, completion_ids):\n"
+        "    pairs = zip(completions, completion_ids)\n"
+        "    return [str(text).count('<a') - sum(n > 256 for n in ids) for text, ids in pairs]\n"
+        "def new(completion_ids): return [sum(n > 256 for n in ids) for ids in completion_ids]\n"
+    )
+    rewards = ", ".join(f"{tmp_path}/own.py:{name}" for name in ("rare", "shown", "new"))
+    keys = f"data.train={file}", "data.shuffle=false", f"objective.rewards=[{rewards}]"
+    keys += (f"model.new_tokens={json.dumps([f'<a{n}>' for n in range(60)])}", "train.steps=1")
+    run = support.train(rl.grpo_recipe(tmp_path, source(), *keys))
+    rare, shown, new = (support.values_of(run, f"reward/{n}")[0] for n in ("rare", "shown", "new"))
+    assert (rare, shown, new > 0) == (1, 0, True)
+
+
 def test_a_run_without_any_advantage_says_so_and_changes_nothing(tmp_path, source, caplog):
     keys = (
         "objective.rewards=[valid_json]",

@@ -5,7 +5,7 @@ import inspect
 import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,7 +14,10 @@ from meshloom.core import api
 from meshloom.core.rollouts.user_code import Hung, call_all, described
 
 Group = Sequence[api.Rollout]
+_Call = Callable[[], Any]
 _NOT_PASSED = ("prompt", "completion")
+_ALWAYS_PASSED = ("prompts", "completions", "completion_ids", "reference_answers")
+_ALWAYS_PASSED_ONCE = ("trainer_state", "log_metric", "log_extra")
 
 
 @dataclass(frozen=True)
@@ -38,15 +41,23 @@ class Logged:
 
 
 class Judge:
-    """Holds the functions of `rewards`. One that takes more than `timeout` seconds has hung."""
+    """Holds the functions of `rewards`. One that takes more than `timeout` seconds has hung.
 
-    def __init__(self, rewards: Sequence[api.Reward], timeout: float) -> None:
+    `prompts` are searched for the columns that the functions name, which a step's rows may lack.
+    """
+
+    def __init__(
+        self, rewards: Sequence[api.Reward], timeout: float, prompts: Iterable[api.Example] = ()
+    ) -> None:
         self._timeout, seen = timeout, Counter[str]()
         self._rewards: dict[str, tuple[float, api.RewardFunction]] = {}
         for reward in rewards:
             seen[label := reward.label] += 1
             name = label if seen[label] == 1 else f"{label}_{seen[label]}"
             self._rewards[name] = reward.weight, reward.build()
+        self._columns = _named_columns(
+            [function for _, function in self._rewards.values()], prompts
+        )
 
     def __call__(self, groups: Sequence[Group], state: TrainerState) -> Logged:
         """Set `rewards` and `reward` of every reply, or raise `RolloutError`."""
@@ -57,10 +68,12 @@ class Judge:
             "log_metric": lambda name, value: metrics[str(name)].append(float(value)),
             "log_extra": lambda name, values: columns.update({str(name): list(values)}),
         }
-        calls = [_call(function, replies, context) for _, function in self._rewards.values()]
+        known = self._columns | _keywords(replies).keys()
+        call = partial(_call, context=context, columns=known)
+        calls = [call(function, replies) for _, function in self._rewards.values()]
         for name, returned in zip(self._rewards, call_all(calls, self._timeout), strict=True):
             if fault := self._fault(returned, len(replies)):
-                raise self._error(name, fault, groups, context)
+                raise self._error(name, fault, groups, partial(call, self._rewards[name][1]))
             for reply, value in zip(replies, returned, strict=True):
                 reply.rewards[name] = _number(value, name, reply)
         for reply in replies:
@@ -89,12 +102,12 @@ class Judge:
         return None
 
     def _error(
-        self, name: str, fault: str, groups: Sequence[Group], context: dict[str, Any]
+        self, name: str, fault: str, groups: Sequence[Group], call: Callable[[Group], _Call]
     ) -> api.RolloutError:
         """Find the row, by calling the reward on one prompt's replies at a time."""
         rows = [group[0].prompt.origin for group in groups]
         for group in groups if len(groups) > 1 else ():
-            (returned,) = call_all([_call(self._rewards[name][1], group, context)], self._timeout)
+            (returned,) = call_all([call(group)], self._timeout)
             if alone := self._fault(returned, len(group)):
                 fault, rows = alone, [group[0].prompt.origin]
                 break
@@ -116,11 +129,28 @@ def _number(value: Any, name: str, reply: api.Rollout) -> float | None:
     return number
 
 
+def _named_columns(
+    functions: Sequence[api.RewardFunction], prompts: Iterable[api.Example]
+) -> set[str]:
+    """Those of the functions' required parameters that some row has. It reads until all are met."""
+    wanted = {
+        one.name
+        for function in functions
+        for one in inspect.signature(function).parameters.values()
+        if one.default is one.empty and one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)
+    }.difference(_NOT_PASSED, _ALWAYS_PASSED, _ALWAYS_PASSED_ONCE)
+    missing, rest = set(wanted), iter(prompts)
+    while missing and (prompt := next(rest, None)):
+        missing.difference_update(prompt.extras.get("row", {}))
+    return wanted - missing
+
+
 def _call(
-    function: api.RewardFunction, replies: Group, context: dict[str, Any]
-) -> Callable[[], Any]:
+    function: api.RewardFunction, replies: Group, context: dict[str, Any], columns: Collection[str]
+) -> _Call:
     """Each function gets copies, which it may change, of the keywords that it takes."""
-    keywords = copy.deepcopy(_keywords(replies)) | context
+    absent: dict[str, Any] = {name: [None] * len(replies) for name in columns}
+    keywords = absent | copy.deepcopy(_keywords(replies)) | context
     parameters = inspect.signature(function).parameters
     if not any(one.kind is one.VAR_KEYWORD for one in parameters.values()):
         keywords = {name: value for name, value in keywords.items() if name in parameters}

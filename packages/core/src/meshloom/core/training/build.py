@@ -50,7 +50,7 @@ def build_trainer(
     `lease` is the main rank's, for a `checkpoint.url`. It is taken here, and the caller closes it.
     """
     storage, accelerator = folder.checkpoints(setup.recipe.checkpoint.url), hardware.accelerator
-    judge = build_judge(setup.recipe, ranks)
+    judge = build_judge(setup.recipe, data, ranks)
     if not ownership.is_shared(storage, ranks):
         raise api.UserError(
             f"The hosts do not share {storage.locate('')}, so no checkpoint could be saved. Put "

@@ -38,12 +38,18 @@ class Experience:
     """Its line of rollouts.jsonl, without the step."""
 
 
-def build_judge(recipe: Recipe, ranks: DistContext) -> Judge | None:
+def build_judge(recipe: Recipe, data: api.PreparedData, ranks: DistContext) -> Judge | None:
     """The objective's rewards, on the main rank. Collective."""
     if not (plan := recipe.objective.rollouts):
         return None
     with ranks.untimed_section():  # a reward model may have to be downloaded
-        return Judge(plan.rewards, plan.timeout) if ranks.is_main else None
+        if not ranks.is_main:
+            return None
+        parts = filter(None, (data.train, data.eval))
+        prompts = (
+            one for part in parts for at in range(len(part)) for one in part.read(0, at, at + 1)
+        )
+        return Judge(plan.rewards, plan.timeout, prompts)
 
 
 class OnPolicy:
@@ -96,15 +102,16 @@ class OnPolicy:
             groups = self._replier(prompts, self.plan.sampling, seeds)
         logged = self._judged(groups, state)
         metrics = reward_metrics(groups)
+        examples = self.examples(groups)
         if self.plan.rewards:
             metrics |= _spread(groups)
-            self._warn_if_flat(metrics)
+            self._warn_if_flat(metrics, trains=bool(examples))
         if self.plan.tools:
             replies = [reply for group in groups for reply in group]
             results = (sum(m["role"] == "tool" for m in reply.messages) for reply in replies)
             metrics["tool_calls"] = statistics.fmean(results)
         metrics |= {f"logged/{name}": value for name, value in logged.metrics.items()}
-        return Experience(self.examples(groups), metrics, _record(groups, logged))
+        return Experience(examples, metrics, _record(groups, logged))
 
     def evaluation_replies(
         self, prompts: Sequence[api.Example], state: TrainerState
@@ -141,12 +148,21 @@ class OnPolicy:
         with start.running() as forward:
             return per_label(forward, self._module.batcher, examples, compute)
 
-    def _warn_if_flat(self, metrics: dict[str, float | None]) -> None:
-        self._flat_steps = 0 if metrics["groups_with_advantage"] else self._flat_steps + 1
+    def _warn_if_flat(self, metrics: dict[str, float | None], *, trains: bool) -> None:
+        differ = metrics["groups_with_advantage"]
+        self._flat_steps = 0 if differ and trains else self._flat_steps + 1
         times, rest = divmod(self._flat_steps, _FLAT_STEPS)
         if rest or times.bit_count() != 1:
             return
         reward, truncated = metrics["reward"], metrics["truncated"] or 0
+        if differ:
+            log.warning(
+                "For %d steps, no reply has been trained on, so the model learns nothing. %.0f%% "
+                "of the replies are cut off: raise objective.max_new_tokens, or turn off "
+                "objective.mask_truncated.",
+                *(self._flat_steps, 100 * truncated),
+            )
+            return
         log.warning(
             "For %d steps, no reply has had another reward than the rest of its group, so the "
             "model learns nothing. The mean reward is %s, and %.0f%% of the replies are cut off. "

@@ -108,7 +108,7 @@ def _evaluate(
             )
             line: dict[str, Any] = {"step": step}
             if has_loss:
-                judge, plan = build_judge(recipe, ranks), recipe.objective.rollouts
+                judge, plan = build_judge(recipe, data, ranks), recipe.objective.rollouts
                 on_policy = (
                     OnPolicy(setup.recipe, module, model.replier, judge, ranks) if plan else None
                 )

@@ -219,7 +219,16 @@ class TokenizerAdapter:
         return list(ids[end + 1 :])
 
     def decode(self, ids: Sequence[int]) -> str:
-        return str(self._tokenizer.backend.decode(list(ids), skip_special_tokens=True))
+        shown = [one for one in ids if one not in self._hidden_ids]
+        return str(self._tokenizer.backend.decode(shown, skip_special_tokens=False))
+
+    @cached_property
+    def _hidden_ids(self) -> set[int]:
+        """The special tokens, but for the user's own: a reward may look for those."""
+        own, added = self._tokenizer.new_tokens, self._tokenizer.backend.get_added_tokens_decoder()
+        special = {id_ for id_, token in added.items() if token.special}
+        shown = {id_ for id_ in special if added[id_].content in own}
+        return special - (shown and shown.difference(self.stop_ids))
 
     def save(self, folder: Path) -> None:
         with as_user_errors():

@@ -281,7 +281,7 @@ class FileData(api.DataSource):
         from meshloom.data.text.tokenize.tokenizer import load_tokenizer
 
         tokenizer = load_tokenizer(context.tokenizer, self.chat_template, context.new_tokens)
-        return dataclasses.replace(tokenizer, images=context.images)
+        return dataclasses.replace(tokenizer, images=context.images, new_tokens=context.new_tokens)
 
     def load(self, tokenizer: TextTokenizer, context: api.DataContext) -> TextData:
         """Return the examples, from the cache if they are there."""

@@ -49,6 +49,8 @@ class TextTokenizer:
     """Kept for saving: the folder may be gone by then. None for a tokenizer without files."""
     images: ImageTokenFormat | None = None
     """None for a model that takes no images."""
+    new_tokens: Sequence[str] = field(default=(), compare=False)
+    """The special tokens that the user has asked for."""
 
     @cached_property
     def backend(self) -> tokenizers.Tokenizer:
