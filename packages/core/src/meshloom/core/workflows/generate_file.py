@@ -99,7 +99,9 @@ def _check_output(output: Path, prompts: Path) -> None:
     if output.exists() and not output.is_file():
         raise api.UserError(f"{output} is a folder, a pipe or a device. Name a file.")
     matches = glob.iglob(str(prompts), recursive=True)  # noqa: PTH207 (it may be absolute)
-    if any(output.resolve().is_relative_to(Path(one).resolve()) for one in (prompts, *matches)):
+    if any(
+        output.resolve().is_relative_to(Path(one).resolve()) for one in (str(prompts), *matches)
+    ):
         raise api.UserError(
             f"{output} has the prompts, or is in their folder. Name a file somewhere else."
         )
