@@ -12,8 +12,10 @@ _WORD = re.compile(r"(?<![\\\w{])(?!sqrt|sin|cos|tan|log|exp)[^\W\d_]{3,}")
 _TEXT = re.compile(r"\\(?:text|textbf|textrm|mbox|mathrm)\s*\{([^{}]*)\}")
 _UNIT = re.compile(rf"(?<=\S)\s*(?:{_TEXT.pattern}(?:\^\{{?\d\}}?)?|\^\{{?\\circ\}}?)$")
 _COUNTED = re.compile(rf"{_DECORATED.pattern}\s{_WORD.pattern}")
-_COMPOUND = re.compile(r"\d+(?::\d+)+|\d+([-/])\d+\1\d+")
-"""A time, a ratio or a date."""
+_DATE = r"\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-/]\d\d?[-/]\d{4}"
+_MOMENT = re.compile(rf"{_DATE}|\d\d?(?::\d\d)+")
+_COMPOUND = re.compile(rf"\W*({_DATE}|\d+(?:\.\d+)?(?::\d+(?:\.\d+)?)+)(?:[ap]m)?\W*")
+"""A word that is a date, a time or a ratio."""
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _HASHES = re.compile(r"####[ \t]*(\S.*)")
 _LONGEST, _SECONDS = 500, 5
@@ -33,8 +35,8 @@ def of_reference(text: str) -> str:
 def _last_number(text: str) -> str | None:
     """A number within a formula, such as a fraction's lower half, stands for the formula."""
     for word in reversed(text.replace("\N{MINUS SIGN}", "-").split()):
-        if compound := _COMPOUND.search(word):
-            return compound[0]
+        if compound := _COMPOUND.fullmatch(word.rpartition("=")[2]):
+            return compound[1]
         if numbers := _NUMBER.findall(word):
             formula = re.sub(r"\\[()\[\]]|\$", "", word.rpartition("=")[2]).rstrip(".,;")
             return formula if re.search(r"[{^]|\w\(", formula) else str(numbers[-1])
@@ -68,8 +70,10 @@ def are_equal(found: str, wanted: str) -> bool:
         return numbers[0] == numbers[1]
     if found.casefold() == wanted.casefold() and (found == wanted or _WORD.search(wanted)):
         return bool(found)
-    if _COMPOUND.fullmatch(found) and _COMPOUND.fullmatch(wanted):
-        return False  # as a difference or a quotient, two dates or times could be equal
+    # As a difference or a quotient, two dates or times could be equal.
+    if _MOMENT.fullmatch(found) and _MOMENT.fullmatch(wanted):
+        own, right = ([*map(int, re.split(r"\D", one))] for one in (found, wanted))
+        return own == right
     # As products of letters, two words would equal whenever one is an anagram of the other.
     if len(found) > _LONGEST or _WORD.search(found) or _WORD.search(wanted):
         return False
