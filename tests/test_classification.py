@@ -248,6 +248,11 @@ def _labelled(*values):
             ("objective.task=multi_label",),
             ("multi_label", ["a", "b"], [[1, 1], [0, 1]]),
         ),
+        (
+            ("[a, b]", "[b]"),
+            ("objective.task=multi_label",),
+            ("multi_label", ["a", "b"], [[1, 1], [0, 1]]),
+        ),
         (([1, 0], [0.0, 1.0]), (), ("multi_hot", ["0", "1"], [[1, 0], [0, 1]])),
         (("0.5", 2), (), ("regression", None, [[0.5], [2]])),
         (("1,5", 3), ("objective.task=regression",), ("regression", None, [[1.5], [3]])),
@@ -278,6 +283,7 @@ def test_class_labels_keep_their_names_and_ids(tmp_path, recipe, form):
         (_labelled(True, "maybe"), "mixed types: .* has a boolean"),
         (_labelled("a", ["a", "b"]), "mixed types: .* has a list"),
         (_labelled("a", "b", "a|b"), ":3: the label 'a.b' could be one or several"),
+        (_labelled("[c]", "[a, b]"), ":2: the label '.a, b.' could be one or several"),
         (_labelled(*range(0, 900, 30)), "could be amounts or classes"),
         ([{"text": "a", "class": "b", "topic": "c"}], "could be any of 'class', 'topic'"),
         ([{"text": "a", "x": "b", "y": "c"}], "has no label.*label: COLUMN"),
@@ -293,6 +299,15 @@ def test_bad_labels(recipe, data, message):
 def test_labels_that_differ_in_case_are_pointed_out(recipe, caplog):
     assert _settled(recipe, _labelled("Sea", "sea"))[1] == ["Sea", "sea"]
     assert "differ only in case" in caplog.text
+
+
+def test_an_id_in_the_evaluation_needs_a_given_order(tmp_path, recipe):
+    held = f"data.eval={support.write_rows(tmp_path / 'held.jsonl', _labelled(1))}"
+    with pytest.raises(api.UserError, match=":1: the label '1' is not one of"):
+        _settled(recipe, _labelled("b", "a"), held)
+    assert _settled(recipe, _labelled("b", "a"), held, "objective.labels=[b, a]")[1] == ["b", "a"]
+    with pytest.raises(api.UserError, match="YAML takes such a word for a boolean"):
+        _settled(recipe, _labelled("no", "yes"), "objective.labels=[no, yes]")
 
 
 def test_an_evaluation_label_that_training_never_saw(tmp_path, recipe, run):

@@ -23,6 +23,7 @@ _Seen = Mapping[Any, str]
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 _DECIMAL_COMMA = re.compile(r"[+-]?(0,\d+|\d+,(?!\d{3}$)\d+)", re.ASCII)
 _SEPARATOR = re.compile(r"\s*[,;|]\s*")
+_BRACKETED = re.compile(r"^\[\s*([^\[\]]*?)\s*\]$")
 _FLAGS = {"0": 0, "1": 1, "false": 0, "true": 1}
 _EXAMPLES_PER_READ = 1024
 _MANY_NUMBERS = 20
@@ -51,7 +52,8 @@ def _names(task: Task, value: Any) -> list[str]:
     """The names in a row's label."""
     if _is_list(value):
         return list(map(name_of, value))
-    parts = _SEPARATOR.split(name_of(value)) if task == "multi_label" else [name_of(value)]
+    text = name_of(value)
+    parts = _SEPARATOR.split(_BRACKETED.sub(r"\1", text)) if task == "multi_label" else [text]
     return list(filter(None, parts))
 
 
@@ -121,11 +123,13 @@ def _wrong(value: Any, origin: str, wanted: str) -> api.UserError:
 
 
 def _unknown(name: str, origin: str, known: Sequence[str]) -> api.UserError:
+    is_word = name.lower() in ("yes", "no", "on", "off") and {"true", "false"} & set(known)
+    hint = " In objective.labels, YAML takes such a word for a boolean: quote it." * bool(is_word)
     return api.UserError(
         f"{origin}: the label {_shown(name)} is not one of those that the model is trained on "
         f"({api.listing(map(_shown, known))}).{api.did_you_mean(name, known)} Mend or remove the "
         "row, or start a new run with such rows in data.train or with all classes in "
-        "objective.labels."
+        f"objective.labels.{hint}"
     )
 
 
@@ -148,9 +152,14 @@ def settle(
             "nothing to tell apart. Add rows of another class, or check data.columns."
         )
     known = {index for outputs in taught for index in outputs}
+    # Where the classes were merely sorted, nothing says which of them an id would mean.
+    is_sorted = not (names or data.classes or (source and tuple(source.labels) == found.names))
     for value, origin in held.items():
         if (new := found.outputs(value, origin).keys() - known) and not names:
             raise _unknown(found.names[min(new)], origin, [found.names[n] for n in sorted(known)])
+        ids = [name for name in _names(task, value) if name not in found.names]
+        if ids and is_sorted and task in ("single_label", "multi_label"):
+            raise _unknown(ids[0], origin, found.names)
     if is_open:
         classes = f", with {len(found.names)} labels: {api.listing(map(_shown, found.names), 5)}"
         log.info("The task is %s%s.", task, classes * (task != "regression"))
@@ -196,12 +205,13 @@ def _task_of(seen: _Seen, is_named: bool) -> Task:
 
 
 def _refuse_joined(seen: _Seen) -> None:
-    """Such as "sport, news" beside "sport", or "1,5"."""
+    """Such as "sport, news" beside "sport", "[sport, news]" or "1,5"."""
     alone = set(map(name_of, seen))
     for value, origin in seen.items():
         parts = _names("multi_label", value)
         are_numbers = all(_number(part) is not None for part in parts)
-        if len(parts) > 1 and (are_numbers or alone.issuperset(parts)):
+        is_bracketed = _BRACKETED.match(name_of(value))
+        if len(parts) > 1 and (are_numbers or is_bracketed or alone.issuperset(parts)):
             raise api.UserError(
                 f"{origin}: the label {_shown(value)} could be one or several. Set objective.task "
                 f"to {'regression, ' * are_numbers}single_label or multi_label."
