@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import time
 from pathlib import Path
@@ -110,6 +111,51 @@ def test_a_failed_run_ends_no_other_and_a_stopped_one_takes_its_place(tmp_path, 
     assert "Failed. Rank 0 was killed by &lt;SIGKILL&gt;." in report(tmp_path / "run").read_text()
 
 
+def _values(folder, *keys):
+    own = f"data.eval={folder / 'train.jsonl'}", "train.steps=4", "optimizer={type: sgd, lr: 0.01}"
+    return support.tiny_values(folder, *own, *keys)
+
+
+def test_a_new_run_is_not_cut_by_the_end_of_a_finished_one(tmp_path, jobs):
+    sweep(_values(tmp_path), {"optimizer.lr": [0.01]})
+    result = sweep(_values(tmp_path), {"optimizer.lr": [0.01, 0.02]}, stop_early=True)
+    found = [(run.values["optimizer.lr"], run.status) for run in result.runs]
+    assert found == [(0.02, "finished"), (0.01, "finished")]
+
+
+def test_a_pause_uses_none_of_early_stoppings_patience(tmp_path, jobs):
+    stopping = "train.eval_every=3", "callbacks.early_stopping={patience: 1, min_delta: 100}"
+    result = sweep(_values(tmp_path, *stopping), {"optimizer.lr": [0.01, 0.0]}, stop_early=True)
+    assert [run.metrics["step"] for run in result.runs] == [3, 1]
+
+
+def test_the_metric_is_checked_although_the_first_run_fails(tmp_path, jobs):
+    def crash(name, share):
+        if name == "lr=0.03":
+            raise api.RunError("It crashed.")
+
+    jobs.before = crash
+    with pytest.raises(api.UserError, match="--metric is 'eval_los'"):
+        sweep(_values(tmp_path), {"optimizer.lr": [0.03, 0.01]}, metric="eval_los")
+
+
+def test_other_evaluation_rows_are_refused_by_the_url_alone(tmp_path, jobs):
+    keys, vary = ("train.steps=1", f"checkpoint.url={tmp_path / 'url'}"), {"optimizer.lr": [0.01]}
+    for _ in range(2):
+        shutil.rmtree(sweep(_values(tmp_path, *keys), vary).folder)
+    with pytest.raises(api.UserError, match="The data is not that of the run in"):
+        sweep(_values(tmp_path, *keys, f"data.eval={tmp_path / 'eval.jsonl'}"), vary)
+
+
+def test_runs_of_dpo_with_other_betas_are_ranked_by_their_accuracy(tmp_path, jobs):
+    pair = {"prompt": "the tide is", "chosen": "high", "rejected": "not there"}
+    file = support.write_rows(tmp_path / "pairs.jsonl", [pair] * 2)
+    keys = "objective.type=dpo", f"data.train={file}", f"data.eval={file}", "train.steps=1"
+    result = sweep(_values(tmp_path, *keys), {"objective.beta": [0.1, 0.5]})
+    assert (result.metric, result.mode) == ("eval_reward_accuracy", "max")
+    assert ranking.Ranking.by("mae").mode == "min"
+
+
 def test_a_run_is_ranked_by_the_step_that_it_exports(tmp_path, jobs):
     own = "train.steps=2", "train.eval_every=1", "callbacks.early_stopping={}"
     values = support.tiny_values(tmp_path, f"data.eval={tmp_path / 'train.jsonl'}", *own)
@@ -181,8 +227,8 @@ def test_losses_over_other_tokens_rank_nothing(tmp_path, jobs):
         ("eval_loss accuracy macro_f1 score", True, "score"),
         ("eval_loss accuracy macro_f1", True, "macro_f1"),
         ("eval_loss accuracy", False, "accuracy"),
-        ("eval_loss reward_accuracy", True, "eval_loss"),
-        ("eval_loss reward_accuracy", False, "reward_accuracy"),
+        ("eval_loss eval_reward_accuracy", True, "eval_loss"),
+        ("eval_loss eval_reward_accuracy", False, "eval_reward_accuracy"),
         ("eval_loss", False, None),
     ],
 )

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Literal
 
 from meshloom.core import api
 from meshloom.core.utils.console import log
+from meshloom.core.utils.metric_names import is_lower_better
 
 
 class EarlyStopping(api.Callback):
@@ -13,7 +14,7 @@ class EarlyStopping(api.Callback):
     metric: str = "eval_loss"
     """A number in the evaluations' lines of metrics.jsonl."""
     mode: Literal["auto", "min", "max"] = "auto"
-    """Which end is better. `auto` is `min` for a name that ends in "loss", and else `max`."""
+    """Which end is better. `auto` is `min` for `mae` and a name that ends in "loss", else `max`."""
     patience: api.Count = 3
     min_delta: api.NonNegative = 0.0
     """An improvement must be larger than this."""
@@ -29,7 +30,7 @@ class Patience(api.Listener):
 
     def __init__(self, options: EarlyStopping, name: str = "early_stopping") -> None:
         self._options, self._name = options, name
-        is_loss = options.mode == "auto" and options.metric.endswith("loss")
+        is_loss = options.mode == "auto" and is_lower_better(options.metric)
         self._sign = -1 if is_loss or options.mode == "min" else 1
         self._best: float | None = None
         self._best_step = self._misses = 0

@@ -89,6 +89,8 @@ class Trainer:
         self.saver, self.callbacks, self.state = saver, callbacks, state
         self.progress, self.last_step, self.run_id = state.progress, last_step, run_id
         self.saved_step = self.progress.step
+        self.pause_step = last_step
+        """Where `fit` returns. A sweep compares its runs before their last step."""
         self._first_step, self._metrics_file = self.progress.step + 1, folder.metrics
         train, read = self.recipe.train, partial(train_module.read_batch, data.train)
         self._prefetcher = Prefetcher(data.train, train.batch_size, last_step, read)
@@ -142,15 +144,17 @@ class Trainer:
             (stop,) = self.ranks.all_max(api.Request.STOP in self.evaluate() or stop)
         elif self._owes_evaluation():
             self.evaluate()
-        while progress.step < self.last_step and not (stop or signal):
+        while progress.step < self.pause_step and not (stop or signal):
             request = self.train_step()
             save, stop, signal = self._agreed(request, signals)
-            at_end = stop or progress.step == self.last_step
-            if at_end or (eval_every and progress.step % eval_every == 0):
-                save, stop, signal = self._agreed(request | self.evaluate(), signals)
+            is_due = stop or progress.step == self.last_step
+            is_due = bool(is_due or (eval_every and progress.step % eval_every == 0))
+            if is_due or progress.step == self.pause_step:
+                request |= self.evaluate(tells_callbacks=is_due)
+                save, stop, signal = self._agreed(request, signals)
             if save:
                 self.save()
-        return int(signal) if progress.step < self.last_step else 0
+        return int(signal) if progress.step < self.pause_step else 0
 
     def _agreed(self, request: api.Request, signals: list[int]) -> list[float]:
         """Whether to save, whether to stop, and the signal that any rank got. Collective."""
@@ -211,8 +215,11 @@ class Trainer:
         epoch = self.progress.epoch + self.progress.position / len(self.data.train)
         return TrainerState(self.progress.step, self.last_step, epoch)
 
-    def evaluate(self) -> api.Request:
-        """Record the evaluation loss and the callbacks' measures, and return their request."""
+    def evaluate(self, *, tells_callbacks: bool = True) -> api.Request:
+        """Record the evaluation loss and the callbacks' measures, and return their request.
+
+        At a pause the callbacks are not told, or early stopping would end another run than usual.
+        """
         self._prefetcher.wait()
         progress, train, loss = self.progress, self.recipe.train, None
         line: dict[str, Any] = {"step": progress.step}
@@ -229,7 +236,8 @@ class Trainer:
             view, model = self._view(line), self._live_model
             line |= model.run_on_main(lambda: self.callbacks.measure(view, model)) or {}
         progress.is_evaluating = False
-        request = self._record("on_eval", line) if len(line) > 1 else api.Request.NOTHING
+        event = "on_eval" if tells_callbacks else None
+        request = self._record(event, line) if len(line) > 1 else api.Request.NOTHING
         (is_best,) = self.ranks.all_max(api.Request.BEST in request and progress.step > 0)
         if is_best:
             progress.chosen_step = progress.step
@@ -270,7 +278,7 @@ class Trainer:
 
     def _owes_evaluation(self) -> bool:
         """Before the first step: one is due at step 0, and where `train.steps` was lowered to."""
-        if (step := self.progress.step) not in (0, self.last_step):
+        if (step := self.progress.step) not in (0, self.pause_step):
             return False
         lines = self.folder.read_metrics
         return self.ranks.on_main(
@@ -303,10 +311,12 @@ class Trainer:
             f"raise train.skip_non_finite to skip such steps.{in_fp16 * is_fp16}"
         )
 
-    def _record(self, event: str, line: dict[str, Any], rows: Sequence[str] = ()) -> api.Request:
+    def _record(
+        self, event: str | None, line: dict[str, Any], rows: Sequence[str] = ()
+    ) -> api.Request:
         if self.ranks.is_main:
             metrics.append_line(self._metrics_file, line)
-        return self.callbacks.send(event, self._view(line, rows))
+        return self.callbacks.send(event, self._view(line, rows)) if event else api.Request.NOTHING
 
     def _view(self, line: Mapping[str, Any] | None = None, rows: Sequence[str] = ()) -> api.RunView:
         shown, recipe = MappingProxyType(dict(line or {})), MappingProxyType(self.state.recipe)

@@ -111,7 +111,7 @@ def _train(rank_info: RankInfo, recipe: Recipe, share: float = 1.0) -> TrainResu
             trainer = build_trainer(setup, data, hardware, ranks, folder, lease)
             _announce(trainer)
             last_step = trainer.last_step
-            trainer.last_step = pause = max(math.ceil(share * last_step), trainer.progress.step)
+            trainer.pause_step = pause = max(math.ceil(share * last_step), trainer.progress.step)
             signal, step = trainer.fit(), trainer.progress.step
             chosen_step = trainer.progress.chosen_step
             del trainer

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from meshloom.core.recipe.changes import flattened
+from meshloom.core.utils.metric_names import is_lower_better
 
 LOSS = "eval_loss"
 Mode = Literal["auto", "min", "max"]
 
 _BEFORE_THE_LOSS = ("score", "macro_f1", "accuracy")
-_IN_PLACE_OF_THE_LOSS = ("reward_accuracy", "exact_match")
+_IN_PLACE_OF_THE_LOSS = ("eval_reward_accuracy", "exact_match")
 
 
 @dataclass(frozen=True)
@@ -22,9 +23,8 @@ class Ranking:
 
     @classmethod
     def by(cls, metric: str, mode: Mode = "auto") -> Self:
-        """As for early stopping, `auto` is `min` for a name that ends in "loss"."""
         if mode == "auto":
-            return cls(metric, "min" if metric.endswith("loss") else "max")
+            return cls(metric, "min" if is_lower_better(metric) else "max")
         return cls(metric, mode)
 
     def key(self, evaluation: Mapping[str, Any]) -> float:

@@ -39,7 +39,7 @@ def sweep(
         vary: The values of each dotted key, such as `{"optimizer.lr": [1e-4, 3e-4]}`.
         metric: The number of the evaluations that ranks the runs. By default it is the first of
             `score`, `macro_f1`, `accuracy` and `eval_loss` that all runs have.
-        mode: Which end is better. `auto` is `min` for a name that ends in "loss", else `max`.
+        mode: Which end is better. `auto` is `min` for `mae` and the losses, else `max`.
         stop_early: Stop the worse half of the runs after a quarter of their steps, and again
             after half.
         nproc: The ranks of each run.
@@ -114,14 +114,15 @@ class _Rounds:
             log.warning("Ranking by eval_loss, although %s.", self._loss_differs)
         if self._metric == LOSS or not (self._metric or self._loss_differs):
             return
-        probes = trials.of_each_kind(self._trials)
-        self._advance([probe for probe in probes if not probe.record.outcomes], 0.0)
+        while (probes := self._probes()) and not self._pool.signal:
+            self._advance(probes, 0.0)
         if not (shared := self._shared_metrics()):
             return
         if self._metric and self._metric not in shared:
             raise api.UserError(
                 f"--metric is {self._metric!r}, and the runs' evaluations share only "
-                f"{api.listing(shared)}. Choose one, or add the callback that measures it."
+                f"{api.listing(shared)}. Choose one, or add the callback that measures it. Runs "
+                "that have finished are not evaluated again, and then need another output."
             )
         if not (self._metric or ranking.default_metric(shared, same_loss=False)):
             others = api.listing(name for name in shared if name != LOSS)
@@ -131,18 +132,27 @@ class _Rounds:
                 "give --metric eval_loss to rank by it all the same."
             )
 
+    def _probes(self) -> list[Trial]:
+        """One run of each kind that has no evaluation yet. The next stands in for a failed one."""
+        sound = [trial for trial in self._trials if trial.record.status != "failed"]
+        return [probe for probe in trials.of_each_kind(sound) if not probe.record.outcomes]
+
     def _halved(self, running: list[Trial], share: float) -> list[Trial]:
         """Take the runs to this share of their steps, and return those that go on."""
         self._advance(running, share)
         if self._pool.signal:
             return running
         there = [trial for trial in running if trial.record.status != "failed"]
-        by, keep = self._ranking(), math.ceil(len(running) / 2)
-        there.sort(key=lambda trial: by.key(_at(trial, share).ranked))
+        found = {trial.name: _evaluation_at(trial, share) for trial in there}
+        # A run that an earlier command took further, and never evaluated here, cannot be compared.
+        ahead = {name for name, evaluation in found.items() if not evaluation}
+        there = [trial for trial in there if trial.name not in ahead]
+        by, keep = self._ranking(), math.ceil((len(running) - len(ahead)) / 2)
+        there.sort(key=lambda trial: by.key(found[trial.name]))
         for trial in (trial for trial in there[keep:] if trial.record.status != "finished"):
             trial.record.status = "stopped"
             log.info("%s is in the worse half after %.0f%%: stopped.", trial.name, share * 100)
-        kept = {trial.name for trial in there[:keep]}
+        kept = ahead | {trial.name for trial in there[:keep]}
         return [trial for trial in running if trial.name in kept]
 
     def _advance(self, running: Sequence[Trial], share: float) -> None:
@@ -209,7 +219,11 @@ def _is_due(trial: Trial, share: float) -> bool:
     return not is_there and record.status != "failed"
 
 
-def _at(trial: Trial, share: float) -> Outcome:
-    """A run's outcome at this share of its steps. Its latest, if it never paused there."""
-    outcomes = trial.record.outcomes
-    return outcomes.get(share) or outcomes[max(outcomes)]
+def _evaluation_at(trial: Trial, share: float) -> dict[str, Any]:
+    """A run's evaluation at this share of its steps, or at its end if that came sooner."""
+    outcomes, step = trial.record.outcomes, math.ceil(share * trial.folder.facts()["last_step"])
+    outcome = outcomes.get(share) or outcomes[max(outcomes)]
+    if outcome.evaluation["step"] <= step:
+        return outcome.ranked
+    lines = trial.folder.read_metrics()
+    return next((line for line in lines if line["step"] == step and "loss" not in line), {})

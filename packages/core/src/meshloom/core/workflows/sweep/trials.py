@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from meshloom.core import api
-from meshloom.core.checkpoint.manifest import TrainProgress
+from meshloom.core.checkpoint.manifest import DamagedCheckpointError, TrainProgress
+from meshloom.core.checkpoint.reader import Checkpoint, checkpoint_name, stored_steps
 from meshloom.core.checkpoint.run_folder import RunFolder
 from meshloom.core.distributed.rank_info import RankInfo
 from meshloom.core.recipe.changes import check_changes, is_allowed
@@ -98,18 +100,34 @@ def _trial(one: Combination, setup: RunSetup, data: api.PreparedData, hardware: 
 def carry_over(trial: Trial, earlier: Record | None) -> None:
     """Take what an earlier command measured of this run, or refuse a change that would spoil it."""
     if earlier is None or not trial.folder.facts().get("saved_step"):
+        if _rows_at_the_url(trial) not in (None, trial.record.data[1]):
+            raise _other_data(trial.recipe.checkpoint.url)
         return
     check_changes(trial.recipe, earlier.recipe)
     (train, held_out), (old_train, old_held_out) = trial.record.data, earlier.data
     if held_out != old_held_out or not (
         train == old_train or is_allowed(trial.recipe, "data.train")
     ):
-        raise api.UserError(
-            f"The data is not that of the run in {trial.folder.path}, so its results would not "
-            "compare. Restore the data, or choose another output."
-        )
+        raise _other_data(trial.folder.path)
     if (trial.record.recipe, train) == (earlier.recipe, old_train):
         trial.record.outcomes = earlier.outcomes
+
+
+def _rows_at_the_url(trial: Trial) -> str | None:
+    """The fingerprint of the rows on which the run at `checkpoint.url` was evaluated."""
+    if url := trial.recipe.checkpoint.url:
+        storage = trial.folder.checkpoints(url)
+        for step in stored_steps(storage):
+            with suppress(DamagedCheckpointError):
+                return Checkpoint.open(storage, checkpoint_name(step)).state.progress.best_on
+    return None
+
+
+def _other_data(place: object) -> api.UserError:
+    return api.UserError(
+        f"The data is not that of the run in {place}, so its results would not compare. Restore "
+        "the data, or choose another place for the sweep."
+    )
 
 
 def why_losses_differ(trials: Sequence[Trial]) -> str | None:
