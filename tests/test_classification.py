@@ -5,6 +5,7 @@ import json
 import shutil
 from pathlib import Path
 
+import architectures
 import datasets
 import peft
 import pytest
@@ -356,6 +357,20 @@ def test_the_model_cards_snippet_runs(tmp_path, run, keys, monkeypatch, capsys):
     folder = export(trained, tmp_path / "first").rename(tmp_path / "moved")
     out = scored_rows.run_snippet(folder, monkeypatch, capsys)
     assert out == json.loads(generate(trained, "Hello!"))["prediction"]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("keys", [(), ADAPTER])
+def test_the_snippet_runs_where_transformers_cannot_score(
+    tmp_path, source, file, keys, monkeypatch, capsys
+):
+    base, words = tmp_path / "base", f"model.tokenizer={source('llama')}"
+    assert architectures.save("gemma4_text", base)
+    trained = support.train(
+        scored_rows.recipe(tmp_path, base, file("single"), CLASSIFY, words, *keys)
+    )
+    out = scored_rows.run_snippet(trained / "export", monkeypatch, capsys)
+    assert json.loads(out) == json.loads(generate(trained, "Hello!"))
 
 
 def test_a_damaged_config_is_named(tmp_path, run):

@@ -1,6 +1,7 @@
 """The Python in a model card, which loads the export and uses it."""
 
 import json
+import sys
 from typing import NamedTuple
 
 from meshloom.core import api
@@ -76,15 +77,27 @@ def _scorer(trained: TrainedModel) -> Usage:
     return Usage("text-classification", "AutoModelForSequenceClassification", code)
 
 
+def _transformers_has_a_class(spec: api.ModelSpec) -> bool:
+    """For some of its architectures, such as Gemma 4, it has none that scores."""
+    homes = {one.__module__ for one in type(spec.module).__mro__}
+    ending = "ForSequenceClassification" if spec.score_head else ""
+    return any(
+        name.endswith(ending)
+        for home in homes
+        if home.startswith("transformers.models.")
+        for name in getattr(sys.modules[home], "__all__", ())
+    )
+
+
 def snippet(trained: TrainedModel, library: str, repository: str | None) -> Snippet:
     """The program for an export that `library` loads, from `repository` or the current folder."""
     usage = _scorer(trained) if trained.setup.spec.score_head else _generator(trained)
     if library not in ("transformers", "peft"):
         return Snippet(usage.task, None)
     path = 'path = "."  # the folder of this file, or its name on the Hub\n'
-    classes = type(trained.setup.spec.module).__mro__
-    if not any(one.__module__.startswith("transformers.") for one in classes):
-        call = 'print(generate(".", "Hello!", max_new_tokens=32))  # in the folder of this file\n'
+    if not _transformers_has_a_class(spec := trained.setup.spec):
+        length = "" if spec.score_head else ", max_new_tokens=32"
+        call = f'print(generate(".", "Hello!"{length}))  # in the folder of this file\n'
         return Snippet(usage.task, f"from meshloom.core import generate\n\n{call}")
     if repository:
         path = f"path = {json.dumps(repository)}\n"
@@ -93,7 +106,7 @@ def snippet(trained: TrainedModel, library: str, repository: str | None) -> Snip
     if library == "peft":
         imports = f"from peft import PeftConfig, PeftModel\n{imports}"
         find, base = "source = PeftConfig.from_pretrained(path).base_model_name_or_path\n", "source"
-        if trained.setup.spec.score_head:  # its base, with the labels' names, is in the export
+        if spec.score_head:  # its base, with the labels' names, is in the export
             imports, find, base = imports.replace("PeftConfig, ", ""), "", _SHIPPED_BASE
             if repository:
                 imports = f"from huggingface_hub import snapshot_download\n{imports}"
