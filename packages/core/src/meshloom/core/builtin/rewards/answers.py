@@ -4,6 +4,7 @@ import re
 import threading
 from contextlib import suppress
 from fractions import Fraction
+from itertools import pairwise
 
 _DIGITS = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d{1,3}(?!\d))?"
 _NUMBER = re.compile(rf"(?:(?<![\w)])-\$?)?(?<![\d.]){_DIGITS}(?:/\d+)?")
@@ -16,6 +17,8 @@ _DATE = r"\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-/]\d\d?[-/]\d{4}"
 _MOMENT = re.compile(rf"{_DATE}|\d\d?(?::\d\d)+")
 _COMPOUND = re.compile(rf"\W*({_DATE}|\d+(?:\.\d+)?(?::\d+(?:\.\d+)?)+)(?:[ap]m)?\W*")
 """A word that is a date, a time or a ratio."""
+_POWERS = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+_SCALED = re.compile(rf"\d[\s$*~\\,]*({'|'.join(_POWERS)})s?\b", re.IGNORECASE | re.ASCII)
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _HASHES = re.compile(r"####[ \t]*(\S.*)")
 _LONGEST, _SECONDS = 500, 5
@@ -34,12 +37,16 @@ def of_reference(text: str) -> str:
 
 def _last_number(text: str) -> str | None:
     """A number within a formula, such as a fraction's lower half, stands for the formula."""
-    for word in reversed(text.replace("\N{MINUS SIGN}", "-").split()):
+    words = text.replace("\N{MINUS SIGN}", "-").split()
+    for after, word in pairwise(["", *reversed(words)]):
         if compound := _COMPOUND.fullmatch(word.rpartition("=")[2]):
             return compound[1]
         if numbers := _NUMBER.findall(word):
             formula = re.sub(r"\\[()\[\]]|\$", "", word.rpartition("=")[2]).rstrip(".,;")
-            return formula if re.search(r"[{^]|\w\(", formula) else str(numbers[-1])
+            if re.search(r"[{^]|\w\(", formula):
+                return formula
+            scaled = _SCALED.search(f"{word} {after}")
+            return f"{numbers[-1]} {scaled[1]}" if scaled else str(numbers[-1])
     return None
 
 
@@ -65,9 +72,11 @@ def _braced(text: str, start: int) -> str | None:
 
 def are_equal(found: str, wanted: str) -> bool:
     """Plain numbers and words are compared here, and expressions by Math-Verify."""
-    found, wanted = _bare(found[: _LONGEST + 1]), _bare(wanted)
-    if None not in (numbers := [_number(found), _number(wanted)]):
-        return numbers[0] == numbers[1]
+    scales = _scale(found := found[: _LONGEST + 1]), _scale(wanted)
+    found, wanted = _bare(found), _bare(wanted)
+    if (one := _number(found)) is not None and (other := _number(wanted)) is not None:
+        # "5 million" is also 5, since the question may ask for millions.
+        return one * scales[0] == other * scales[1] or (one == other and 1 in scales)
     if found.casefold() == wanted.casefold() and (found == wanted or _WORD.search(wanted)):
         return bool(found)
     # As a difference or a quotient, two dates or times could be equal.
@@ -89,6 +98,11 @@ def _bare(answer: str) -> str:
     """An answer without its unit and its markup."""
     answer = _TEXT.sub(r"\1", _UNIT.sub("", answer.strip().rstrip(".").strip("*$ "))).strip()
     return counted[1] if (counted := _COUNTED.match(answer)) else answer
+
+
+def _scale(answer: str) -> int:
+    scaled = _SCALED.search(_TEXT.sub(r"\1", answer))
+    return int(10 ** _POWERS[scaled[1].lower()]) if scaled else 1
 
 
 def _number(text: str) -> Fraction | None:
