@@ -111,7 +111,7 @@ def source(tmp_path_factory):
             elif key.endswith("A_log"):
                 tensors[key] = -1 - torch.rand(tensors[key].shape)
             elif "gemma" in model and re.search(r"(q_norm|post_\w+norm)\.weight", key):
-                tensors[key] /= 12 if "post_" in key else 2 if "tower" in key else 4
+                tensors[key] /= 12 if "post_" in key else 2 if "tower" in key else 8
             elif key.endswith("linear_attn.conv1d.weight"):
                 tensors[key] *= 2
             elif key.endswith("position_embedding_table"):
