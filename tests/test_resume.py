@@ -497,7 +497,7 @@ def test_an_automatic_interval_saves_and_resumes(tmp_path, monkeypatch):
     monkeypatch.setattr("meshloom.core.training.save_timing._FIRST_SECONDS", 0)
     recipe = support.tiny_recipe(tmp_path, "checkpoint.every=auto", "train.steps=4")
     run = support.train(recipe)
-    # The first save is early. The next is minutes away, so only the last step follows.
-    assert sorted(one.name for one in (run / "checkpoints").iterdir()) == ["step-1", "step-4"]
+    # The first save follows three steps. The next is minutes away, so only the last step follows.
+    assert sorted(one.name for one in (run / "checkpoints").iterdir()) == ["step-3", "step-4"]
     support.train(recipe.with_values({"train.steps": 5, "checkpoint.every": 100}))
     assert [step for step, _ in support.metrics(run)] == [1, 2, 3, 4, 5]
