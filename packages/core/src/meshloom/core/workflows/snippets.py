@@ -5,6 +5,7 @@ import sys
 from typing import NamedTuple
 
 from meshloom.core import api
+from meshloom.core.model.heads.config import CLASS_ENDING
 from meshloom.core.model.published import wrapper_class
 from meshloom.core.setup.trained_model import TrainedModel
 
@@ -80,7 +81,7 @@ def _scorer(trained: TrainedModel) -> Usage:
 def _transformers_has_a_class(spec: api.ModelSpec) -> bool:
     """For some of its architectures, such as Gemma 4, it has none that scores."""
     homes = {one.__module__ for one in type(spec.module).__mro__}
-    ending = "ForSequenceClassification" if spec.score_head else ""
+    ending = CLASS_ENDING if spec.score_head else ""
     return any(
         name.endswith(ending)
         for home in homes

@@ -13,7 +13,7 @@ from meshloom.core import api
 
 KEY = "meshloom_score_head"
 LAYER = "score"
-_CLASS = "ForSequenceClassification"
+CLASS_ENDING = "ForSequenceClassification"
 _THEIR_KEYS = ("id2label", "label2id", "num_labels", "problem_type")
 
 
@@ -30,7 +30,7 @@ def head_of(config: api.Config) -> api.ScoreHead | None:
 
 
 def _as_ours(config: api.Config) -> dict[str, Any] | None:
-    if not any(str(name).endswith(_CLASS) for name in config.get("architectures") or ()):
+    if not any(str(name).endswith(CLASS_ENDING) for name in config.get("architectures") or ()):
         return None
     unnamed = {str(at): f"LABEL_{at}" for at in range(config.get("num_labels") or 2)}
     names = config.get("id2label") or unnamed
@@ -59,7 +59,7 @@ def as_published(config: api.Config) -> api.Config:
     values = {
         **with_head(config, None),
         "architectures": [
-            re.sub(r"(For[A-Z]\w+|LMHeadModel)?$", _CLASS, c, count=1) for c in classes
+            re.sub(r"(For[A-Z]\w+|LMHeadModel)?$", CLASS_ENDING, c, count=1) for c in classes
         ],
         "id2label": {str(at): name for at, name in enumerate(head.labels)},
         "label2id": {name: at for at, name in enumerate(head.labels)},
